@@ -1,0 +1,78 @@
+"""Argument checks whose errors name the value, the cause and the cure."""
+
+import functools
+import inspect
+import math
+import operator
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+_ASYNC_FLAGS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def whole_number(name: str, value: Any, minimum: int = 1) -> int:
+    """Return ``value`` as an int, refusing bools, floats and anything below ``minimum``."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name}={value!r} is not a whole number. Pass an int, {minimum} or more.")
+    number = operator.index(value)
+    if number < minimum:
+        raise ValueError(f"{name}={number} is too small. Pass {minimum} or more.")
+    return number
+
+
+def optional_number(name: str, value: Any, minimum: int = 1) -> int | None:
+    return None if value is None else whole_number(name, value, minimum)
+
+
+def non_negative(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name}={value!r} is not a number. Pass an int or a float.")
+    if math.isnan(value) or value < 0:
+        raise ValueError(f"{name}={value!r} is out of range. Pass zero or more.")
+    return float(value)
+
+
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    """Return the choice that ``value`` spells, in any letter case."""
+    if isinstance(value, str) and value.lower() in choices:
+        return value.lower()
+    raise ValueError(f"{name}={value!r} is not known. Pass one of {', '.join(map(repr, choices))}.")
+
+
+def name_of(fn: Any) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", None) or type(fn).__name__)
+
+
+def is_async(fn: Any) -> bool:
+    """Whether calling ``fn`` only creates a coroutine or an async generator."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    code = getattr(fn, "__code__", None)
+    if code is None and not isinstance(fn, type):
+        code = getattr(type(fn).__call__, "__code__", None)
+    flags = getattr(code, "co_flags", 0)
+    return isinstance(flags, int) and bool(flags & _ASYNC_FLAGS)
+
+
+def require_callable(name: str, fn: Any) -> None:
+    if not callable(fn):
+        raise TypeError(
+            f"{name}={fn!r:.80} is not callable. Pass the function itself, without calling it."
+        )
+
+
+def require_sync(fn: Any, name: str = "fn") -> None:
+    """Refuse what a worker thread cannot run. The two common kinds of function exit early."""
+    kind = type(fn)
+    if kind is BuiltinFunctionType or (
+        kind is FunctionType and not fn.__code__.co_flags & _ASYNC_FLAGS
+    ):
+        return
+    require_callable(name, fn)
+    if is_async(fn):
+        raise TypeError(
+            f"{name}={name_of(fn)} is an async function, and nothing here would await it. "
+            "Await it yourself, or pass a plain function."
+        )

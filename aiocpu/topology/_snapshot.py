@@ -1,0 +1,81 @@
+"""Save the files that the probe reads, and nothing that identifies the machine or its users."""
+
+import io
+import os
+import re
+import struct
+import tarfile
+
+from ._features import parse_auxv
+from ._files import Tree
+from ._reader import read_tree
+from ._socs import PROPERTIES
+
+_IDENTIFYING = re.compile(rb"(?im)^(\s*(?:serial[^:\n]*|[^:\n]*uuid|uid|lpar name|vm\d+ name)\s*:).*$")
+_S390_SERIAL = re.compile(rb"(identification = )\w+")
+
+
+class _RecordingTree(Tree):
+    def __init__(self, root: str | os.PathLike[str]) -> None:
+        super().__init__(root)
+        self.files: dict[str, bytes] = {}
+        self.folders: set[str] = set()
+
+    def data(self, path: str) -> bytes | None:
+        content = super().data(path)
+        if content is not None:
+            self.files[path] = content
+        return content
+
+    def numbered(self, path: str, stem: str) -> list[int]:
+        numbers = super().numbered(path, stem)
+        self.folders.update(f"{path}/{stem}{number}" for number in numbers)
+        return numbers
+
+
+def save_snapshot(target: str | os.PathLike[str], root: str | os.PathLike[str] = "/") -> int:
+    """Write a .tar.gz that unpacks to a root for `Topology.read`. Return its number of files."""
+    tree = _RecordingTree(root)
+    read_tree(tree)
+    if tree.live:  # These stand in for the system calls that a live probe makes.
+        tree.data("proc/self/status")
+        tree.data("proc/sys/kernel/arch")
+    with tarfile.open(target, "w:gz") as archive:
+        for folder in sorted(tree.folders):
+            entry = tarfile.TarInfo(folder)
+            entry.type, entry.mode = tarfile.DIRTYPE, 0o755
+            archive.addfile(entry)
+        for path, content in sorted(tree.files.items()):
+            content = _redact(path, content)
+            entry = tarfile.TarInfo(path)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return len(tree.files)
+
+
+def _redact(path: str, content: bytes) -> bytes:
+    def lines_matching(pattern: str) -> bytes:
+        lines = content.splitlines(keepends=True)
+        return b"".join(line for line in lines if re.search(pattern.encode(), line))
+
+    if path == "proc/cpuinfo":
+        return _S390_SERIAL.sub(rb"\g<1>0", _IDENTIFYING.sub(rb"\1 0", content))
+    if path == "proc/self/mountinfo":
+        return lines_matching(" - (cgroup2?|cpuset) ")
+    if path == "proc/mounts":
+        return lines_matching(r"^\S+ \S+ (cgroup2?|cpuset) ")
+    if path == "proc/self/status":
+        return lines_matching("^Cpus_allowed_list:")
+    if path.endswith("meminfo"):
+        return lines_matching("MemTotal:")
+    if path.endswith("build.prop"):
+        return lines_matching(rf"^\s*({'|'.join(map(re.escape, PROPERTIES))})=")
+    if path == "proc/self/auxv":
+        return _hwcaps_only(content)
+    return content
+
+
+def _hwcaps_only(vector: bytes) -> bytes:
+    """Drop the vector's addresses and user ids."""
+    layout, entries = parse_auxv(vector) or ("", {})
+    return b"".join(struct.pack(layout, *entry) for entry in entries.items())
