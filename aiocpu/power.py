@@ -1,0 +1,131 @@
+"""Which cores a power mode means. Pure: nothing here touches the machine."""
+
+import enum
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ._checks import optional_number, whole_number
+from .topology import Topology
+from .topology._cpulist import cpu_ids, format_cpu_list
+
+__all__ = ["Plan", "PowerMode", "plan"]
+
+
+class PowerMode(enum.StrEnum):
+    """Where a request runs. Every API also takes a mode's name, in any letter case."""
+
+    HIGH = "high"
+    LOW = "low"
+    FULL = "full"
+    NO_BIND = "no_bind"
+    RAND_HIGH = "rand_high"
+    RAND_LOW = "rand_low"
+
+    @classmethod
+    def _missing_(cls, value: object) -> "PowerMode":
+        if isinstance(value, str) and value.upper() in cls.__members__:
+            return cls[value.upper()]
+        names = ", ".join(repr(mode.value) for mode in cls)
+        raise ValueError(f"mode={value!r} is not a power mode. Pass one of {names}.")
+
+
+_ROTATING = (PowerMode.RAND_HIGH, PowerMode.RAND_LOW)
+_ON_LITTLE = (PowerMode.LOW, PowerMode.RAND_LOW)
+_FALLBACK = {
+    PowerMode.HIGH: PowerMode.LOW,
+    PowerMode.LOW: PowerMode.HIGH,
+    PowerMode.RAND_HIGH: PowerMode.RAND_LOW,
+    PowerMode.RAND_LOW: PowerMode.RAND_HIGH,
+}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Plan:
+    """What a mode comes to on one machine."""
+
+    requested: PowerMode
+    mode: PowerMode  # in effect, after any fallback
+    cpus: tuple[int, ...]  # eligible, in order of use
+    threads: int  # how many chunks of one job run at once
+    pin: str  # "core", "cluster" or "none"
+    notes: tuple[str, ...] = ()
+
+
+def plan(
+    topology: Topology,
+    mode: PowerMode | str,
+    threads: int | None = None,
+    *,
+    cpus: Iterable[int] | str | None = None,
+    smt: bool = False,
+    shift: int = 0,
+) -> Plan:
+    """Choose the cores for ``mode`` among the allowed ones (within ``cpus``, if given).
+
+    ``threads`` caps one job; None or 0 means all of the mode's cores. ``smt`` adds each core's
+    other CPUs after the first of every core. ``shift`` rotates the RAND modes.
+    """
+    requested = effective = PowerMode(mode)
+    wanted = optional_number("threads", threads, 0)
+    shift = whole_number("shift", shift, 0)
+    usable, notes = _usable(topology, cpus)
+    order = _in_order_of_use(topology, usable, smt)
+
+    if requested in _FALLBACK:
+        little, on_little = set(topology.little), requested in _ON_LITTLE
+        if own := [cpu for cpu in order if (cpu in little) == on_little]:
+            order = own
+        else:
+            effective = _FALLBACK[requested]
+            kind = "little" if on_little else "big"
+            notes.append(f"no {kind} cores are available, so {requested.name} runs as {effective.name}")
+
+    count = wanted or len(order)
+    if count > len(order):
+        notes.append(f"threads cut from {count} to {len(order)}, the number of the mode's cores")
+        count = len(order)
+    if topology.quota is not None and count > (limit := max(1, math.floor(topology.quota))):
+        notes.append(f"threads cut from {count} to {limit} by a quota of {topology.quota:g} CPUs")
+        count = limit
+
+    if effective in _ROTATING:
+        shift %= len(order)
+        order = (order[shift:] + order[:shift])[:count]
+    return Plan(
+        requested=requested,
+        mode=effective,
+        cpus=tuple(order),
+        threads=count,
+        pin="none" if effective is PowerMode.NO_BIND else _default_pin(topology),
+        notes=tuple(notes),
+    )
+
+
+def _usable(topology: Topology, cpus: Iterable[int] | str | None) -> tuple[set[int], list[str]]:
+    allowed = set(topology.allowed)
+    asked = allowed if cpus is None else set(cpu_ids("cpus", cpus))
+    if not asked & allowed:
+        raise ValueError(
+            f"cpus={sorted(asked)!r:.80} leaves nothing to run on: this process may only use "
+            f"{format_cpu_list(topology.allowed)}. Choose among those, or omit cpus= to use them all."
+        )
+    ignored = format_cpu_list(sorted(asked - allowed))
+    return asked & allowed, [f"CPUs {ignored} are not allowed, and are left out"] if ignored else []
+
+
+def _in_order_of_use(topology: Topology, usable: set[int], smt: bool) -> list[int]:
+    """Fastest tier first. A core's second CPU adds less than any idle core, so it comes later."""
+    taken: dict[tuple[int, ...], int] = {}
+    turn = {}
+    for tier in topology.tiers:
+        for cpu in filter(usable.__contains__, tier):
+            core = topology.cpus[cpu].siblings
+            turn[cpu] = taken[core] = taken.get(core, -1) + 1
+    return sorted((cpu for cpu in turn if smt or not turn[cpu]), key=turn.__getitem__)
+
+
+def _default_pin(topology: Topology) -> str:
+    """Containers that share a host under quotas would all pin to the same first cores."""
+    shared = topology.quota is not None and topology.quota < len(topology.allowed)
+    return "cluster" if shared else "core"

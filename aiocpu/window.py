@@ -1,0 +1,132 @@
+"""How an iteration space splits. Pure: nothing here knows of threads."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from ._checks import whole_number
+
+__all__ = ["Window"]
+
+
+class Window:
+    """An N-dimensional iteration space: one range per axis, in absolute coordinates.
+
+    Each dimension is an int (``range(n)``) or a range with a positive step.
+    """
+
+    __slots__ = ("_ranges",)
+
+    def __init__(self, *dims: int | range) -> None:
+        if not dims:
+            raise ValueError("a Window needs a dimension. Pass an int or a range for each axis.")
+        self._ranges = tuple(map(_dimension, dims))
+
+    @property
+    def ranges(self) -> tuple[range, ...]:
+        return self._ranges
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """An index for arrays: ``image[window.slices]``."""
+        return tuple([slice(r.start, r.stop, r.step) for r in self._ranges])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of steps along each axis."""
+        return tuple(map(len, self._ranges))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def split(self, parts: int, axis: int = 0) -> "list[Window]":
+        """Cut into at most ``parts`` windows, none empty, whose sizes differ by at most a step."""
+        return _Grid.of_parts(self, parts, axis).all()
+
+    def tiles(self, shape: int | Sequence[int]) -> "list[Window]":
+        """Cut into tiles of ``shape`` steps, in row-major order. Those at the far edges are smaller.
+
+        An int means that many steps along every axis.
+        """
+        return _Grid.of_tiles(self, shape).all()
+
+    def __eq__(self, other: object) -> bool:
+        return self._ranges == other._ranges if isinstance(other, Window) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._ranges)
+
+    def __repr__(self) -> str:
+        return f"Window({', '.join(map(repr, self._ranges))})"
+
+
+def _dimension(dim: int | range) -> range:
+    if not isinstance(dim, range):
+        if isinstance(dim, Iterable):
+            raise TypeError(f"{dim!r:.80} is not one dimension. Unpack a shape: Window(*shape).")
+        return range(whole_number("a Window's dimension", dim, 0))
+    if dim.step < 0:
+        raise ValueError(f"{dim!r} runs backwards. Pass a range with a positive step.")
+    return dim
+
+
+def _axis_index(axis: int, dimensions: int) -> int:
+    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+        raise TypeError(f"axis={axis!r} is not a whole number. Pass an int.")
+    if not -dimensions <= axis < dimensions:
+        raise ValueError(
+            f"axis={axis} is out of range for {dimensions} dimensions. "
+            f"Pass one from {-dimensions} to {dimensions - 1}."
+        )
+    return int(axis) % dimensions
+
+
+class _Grid:
+    """A partition of a window whose pieces are computed on demand.
+
+    Along each axis there are ``count`` pieces of ``size`` steps, the first ``longer`` of which
+    have one step more.
+    """
+
+    def __init__(self, window: Window, cuts: list[tuple[int, int, int]]) -> None:
+        self._axes = [(r, *cut) for r, cut in zip(window.ranges, cuts, strict=True)][::-1]
+        self._length = math.prod(count for count, _, _ in cuts) if window.size else 0
+
+    @classmethod
+    def of_parts(cls, window: Window, parts: int, axis: int) -> "_Grid":
+        axis = _axis_index(axis, len(window.shape))
+        cuts = [(1, steps, 0) for steps in window.shape]
+        count = max(1, min(whole_number("parts", parts), window.shape[axis]))
+        cuts[axis] = (count, *divmod(window.shape[axis], count))
+        return cls(window, cuts)
+
+    @classmethod
+    def of_tiles(cls, window: Window, shape: int | Sequence[int]) -> "_Grid":
+        dimensions = len(window.shape)
+        sizes = list(shape) if isinstance(shape, Iterable) else [shape] * dimensions
+        if len(sizes) != dimensions:
+            raise ValueError(
+                f"a tile of {shape!r} does not fit a window of shape {window.shape}. "
+                f"Give {dimensions} sizes, one for each axis."
+            )
+        sizes = [whole_number("a tile's size", size) for size in sizes]
+        pairs = zip(window.shape, sizes, strict=True)
+        return cls(window, [(-(-steps // size), size, 0) for steps, size in pairs])
+
+    def __len__(self) -> int:
+        return self._length
+
+    def piece(self, index: int) -> Window:
+        ranges = []
+        for whole, count, size, longer in self._axes:
+            index, place = divmod(index, count)
+            start = place * size + (place if place < longer else longer)
+            part = whole[start : start + size + (place < longer)]
+            # Slicing rounds the stop up to a whole step, which can pass the window's own.
+            ranges.append(part if part.stop <= whole.stop else range(part.start, whole.stop, part.step))
+        window = Window.__new__(Window)
+        window._ranges = tuple(ranges[::-1])
+        return window
+
+    def all(self) -> list[Window]:
+        return list(map(self.piece, range(self._length)))
