@@ -1,0 +1,1 @@
+"""Workers, the one scheduler, and the jobs that it runs. See docs/architecture.md."""

@@ -1,0 +1,1 @@
+"""What the OS and native libraries let us set."""
