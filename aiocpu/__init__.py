@@ -1,1 +1,52 @@
+"""An asyncio-native CPU runtime: pinned per-core workers, power modes, kernels and streams."""
+
+from . import asgi
+from ._errors import (
+    AiocpuError,
+    AiocpuWarning,
+    Overloaded,
+    RuntimeClosed,
+    TopologyError,
+    WorkerCrashed,
+)
+from ._pool.stats import QueueStats, Stats, WorkerStats
+from ._pool.worker import Worker, current_worker, unpinned
+from ._probe import probe
+from ._schedule import Chunk, KernelJob
+from .power import Plan, PowerMode, plan
+from .runtime import Runtime
+from .streams import Batcher, Pipeline, PipelineStats, StageStats
+from .topology import Cpu, Topology
+from .window import Window
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "AiocpuError",
+    "AiocpuWarning",
+    "Batcher",
+    "Chunk",
+    "Cpu",
+    "KernelJob",
+    "Overloaded",
+    "Pipeline",
+    "PipelineStats",
+    "Plan",
+    "PowerMode",
+    "QueueStats",
+    "Runtime",
+    "RuntimeClosed",
+    "StageStats",
+    "Stats",
+    "Topology",
+    "TopologyError",
+    "Window",
+    "Worker",
+    "WorkerCrashed",
+    "WorkerStats",
+    "asgi",
+    "current_worker",
+    "plan",
+    "probe",
+    "unpinned",
+]

@@ -45,15 +45,23 @@ def name_of(fn: Any) -> str:
     return str(getattr(fn, "__name__", None) or type(fn).__name__)
 
 
-def is_async(fn: Any) -> bool:
-    """Whether calling ``fn`` only creates a coroutine or an async generator."""
+def _code_flags(fn: Any) -> int:
     while isinstance(fn, functools.partial):
         fn = fn.func
     code = getattr(fn, "__code__", None)
     if code is None and not isinstance(fn, type):
         code = getattr(type(fn).__call__, "__code__", None)
     flags = getattr(code, "co_flags", 0)
-    return isinstance(flags, int) and bool(flags & _ASYNC_FLAGS)
+    return flags if isinstance(flags, int) else 0
+
+
+def is_async(fn: Any) -> bool:
+    """Whether calling ``fn`` only creates a coroutine or an async generator."""
+    return bool(_code_flags(fn) & _ASYNC_FLAGS)
+
+
+def is_async_generator(fn: Any) -> bool:
+    return bool(_code_flags(fn) & inspect.CO_ASYNC_GENERATOR)
 
 
 def require_callable(name: str, fn: Any) -> None:

@@ -5,7 +5,7 @@ class AiocpuError(Exception):
     """Base of aiocpu's own errors. What your function raises is never wrapped in one."""
 
 
-class RuntimeClosed(AiocpuError):
+class RuntimeClosed(AiocpuError, RuntimeError):
     """The runtime is not started, is closed, or belongs to the parent of this forked process."""
 
 

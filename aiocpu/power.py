@@ -79,7 +79,9 @@ def plan(
         else:
             effective = _FALLBACK[requested]
             kind = "little" if on_little else "big"
-            notes.append(f"no {kind} cores are available, so {requested.name} runs as {effective.name}")
+            notes.append(
+                f"no {kind} cores are available, so {requested.name} runs as {effective.name}"
+            )
 
     count = wanted or len(order)
     if count > len(order):
@@ -108,7 +110,7 @@ def _usable(topology: Topology, cpus: Iterable[int] | str | None) -> tuple[set[i
     if not asked & allowed:
         raise ValueError(
             f"cpus={sorted(asked)!r:.80} leaves nothing to run on: this process may only use "
-            f"{format_cpu_list(topology.allowed)}. Choose among those, or omit cpus= to use them all."
+            f"{format_cpu_list(topology.allowed)}. Choose among those, or omit cpus=."
         )
     ignored = format_cpu_list(sorted(asked - allowed))
     return asked & allowed, [f"CPUs {ignored} are not allowed, and are left out"] if ignored else []

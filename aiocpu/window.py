@@ -44,7 +44,7 @@ class Window:
         return _Grid.of_parts(self, parts, axis).all()
 
     def tiles(self, shape: int | Sequence[int]) -> "list[Window]":
-        """Cut into tiles of ``shape`` steps, in row-major order. Those at the far edges are smaller.
+        """Cut into tiles of ``shape`` steps, in row-major order. The far edges' are smaller.
 
         An int means that many steps along every axis.
         """
@@ -123,7 +123,9 @@ class _Grid:
             start = place * size + (place if place < longer else longer)
             part = whole[start : start + size + (place < longer)]
             # Slicing rounds the stop up to a whole step, which can pass the window's own.
-            ranges.append(part if part.stop <= whole.stop else range(part.start, whole.stop, part.step))
+            ranges.append(
+                part if part.stop <= whole.stop else range(part.start, whole.stop, part.step)
+            )
         window = Window.__new__(Window)
         window._ranges = tuple(ranges[::-1])
         return window

@@ -51,7 +51,9 @@ def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> Topology:
 
     arm_designs = read_arm_designs(tree, info, present)
     arm = bool(arm_designs) or _looks_like_arm(tree, info)
-    designs = sysfs.spread(sysfs.spread(arm_designs or read_intel_designs(tree), speeds.domains), cores)
+    designs = sysfs.spread(
+        sysfs.spread(arm_designs or read_intel_designs(tree), speeds.domains), cores
+    )
     designs = {cpu: designs[cpu] for cpu in present if cpu in designs}
     kinds = classify(present, designs, speeds, arm=arm)
     if known and known.little and not kinds.little and _leaves_room(known, designs, speeds):

@@ -11,7 +11,9 @@ from ._files import Tree
 from ._reader import read_tree
 from ._socs import PROPERTIES
 
-_IDENTIFYING = re.compile(rb"(?im)^(\s*(?:serial[^:\n]*|[^:\n]*uuid|uid|lpar name|vm\d+ name)\s*:).*$")
+_IDENTIFYING = re.compile(
+    rb"(?im)^(\s*(?:serial[^:\n]*|[^:\n]*uuid|uid|lpar name|vm\d+ name)\s*:).*$"
+)
 _S390_SERIAL = re.compile(rb"(identification = )\w+")
 
 

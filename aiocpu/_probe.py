@@ -1,0 +1,48 @@
+"""Read the topology off the loop."""
+
+import concurrent.futures
+import os
+
+from ._pool.control import start_thread, widen_this_thread
+from ._pool.waiting import watch
+from ._system.affinity import process_mask
+from .topology import Topology
+
+
+async def probe(root: str | os.PathLike[str] = "/") -> Topology:
+    """Return the machine whose ``proc`` and ``sys`` are under ``root``.
+
+    Every file is read in one pass on a thread of its own, so a busy default executor cannot
+    delay it. If cancelled, that pass runs to its end unobserved.
+    """
+    outcome: concurrent.futures.Future[Topology] = concurrent.futures.Future()
+
+    def read() -> None:
+        try:
+            widen_this_thread()
+            outcome.set_result(read_blocking(root))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = start_thread(read, "aiocpu-probe")
+    await watch(outcome)
+    thread.join()
+    return outcome.result()
+
+
+def read_blocking(root: str | os.PathLike[str] = "/") -> Topology:
+    from .topology._reader import read_topology
+
+    return read_topology(root, process_mask())
+
+
+def read_again(topology: Topology) -> Topology:
+    """A new probe with the same overrides, or ``topology`` itself if it is not of this machine."""
+    if topology._replay is None:
+        return topology
+    fresh = read_blocking()
+    for facts in topology._replay:
+        if "little" in facts:
+            facts = facts | {"little": [cpu for cpu in facts["little"] if cpu in fresh.cpus]}
+        fresh = fresh.override(**facts)
+    return fresh
