@@ -7,7 +7,7 @@ import operator
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-_ASYNC_FLAGS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+ASYNC_FLAGS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
@@ -57,7 +57,7 @@ def _code_flags(fn: Any) -> int:
 
 def is_async(fn: Any) -> bool:
     """Whether calling ``fn`` only creates a coroutine or an async generator."""
-    return bool(_code_flags(fn) & _ASYNC_FLAGS)
+    return bool(_code_flags(fn) & ASYNC_FLAGS)
 
 
 def is_async_generator(fn: Any) -> bool:
@@ -75,7 +75,7 @@ def require_sync(fn: Any, name: str = "fn") -> None:
     """Refuse what a worker thread cannot run. The two common kinds of function exit early."""
     kind = type(fn)
     if kind is BuiltinFunctionType or (
-        kind is FunctionType and not fn.__code__.co_flags & _ASYNC_FLAGS
+        kind is FunctionType and not fn.__code__.co_flags & ASYNC_FLAGS
     ):
         return
     require_callable(name, fn)

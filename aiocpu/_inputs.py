@@ -1,15 +1,14 @@
 """Snapshot the iterables of a map, so that workers can take any stretch of them."""
 
 import sys
-from collections.abc import AsyncIterable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterable, Iterable, Sequence
 from typing import Any
 
+from ._pool.maps import Inputs
 
-def snapshot(iterables: tuple[Iterable[Any], ...]) -> tuple[int, Callable[[range], list[Any]]]:
-    """Return the number of items, and a function that gives a new list of those in a span.
 
-    With several iterables, each item is a tuple of arguments.
-    """
+def snapshot(iterables: tuple[Iterable[Any], ...]) -> Inputs:
+    """With several iterables, each item is a tuple of arguments."""
     if not iterables:
         raise TypeError(
             "parallel_map got nothing to map over. Pass at least one iterable after fn."
@@ -23,10 +22,12 @@ def snapshot(iterables: tuple[Iterable[Any], ...]) -> tuple[int, Callable[[range
         )
     first = columns[0]
     if len(columns) > 1:
-        return len(first), lambda s: list(zip(*[c[s.start : s.stop] for c in columns], strict=True))
+        return Inputs(
+            len(first), lambda s: list(zip(*[c[s.start : s.stop] for c in columns], strict=True))
+        )
     if isinstance(first, list):
-        return len(first), lambda span: first[span.start : span.stop]
-    return len(first), lambda span: list(first[span.start : span.stop])
+        return Inputs(len(first), lambda span: first[span.start : span.stop], first)
+    return Inputs(len(first), lambda span: list(first[span.start : span.stop]))
 
 
 def _column(iterable: Any) -> Sequence[Any]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ._checks import one_of, optional_number, require_sync
-from ._pool.maps import MapJob
+from ._pool.maps import Inputs, MapJob
 from ._pool.outbox import Outbox
 from ._pool.routes import Route
 from ._pool.runners import Runner
@@ -63,8 +63,7 @@ class Kernel:
         piece = grid.piece
         job = MapJob(
             self._fn,
-            len(grid),
-            lambda span: list(map(piece, span)),
+            Inputs(len(grid), lambda span: list(map(piece, span))),
             route,
             outbox,
             Runner(),

@@ -21,7 +21,7 @@ NOT_STARTED = (
 
 Options = tuple[PowerMode | None, int | None, tuple[int, ...] | None, str | None]
 
-_MODES: dict[object, PowerMode] = {mode: mode for mode in PowerMode}
+_ONLY_A_MODE: dict[object, Options] = {mode: (mode, None, None, None) for mode in PowerMode}
 
 
 def check_options(
@@ -31,7 +31,10 @@ def check_options(
     priority: str | None,
 ) -> Options:
     if mode is not None:
-        mode = (isinstance(mode, str) and _MODES.get(mode)) or PowerMode(mode)
+        alone = threads is None and cpus is None and priority is None
+        if alone and isinstance(mode, str) and (options := _ONLY_A_MODE.get(mode)):
+            return options
+        mode = PowerMode(mode)
     if threads is not None and not (type(threads) is int and threads >= 0):
         threads = optional_number("threads", threads, 0)
     if priority is not None:
@@ -86,6 +89,10 @@ class Modes:
             self._entries[route.plan.requested] += count
         return route.router.route(route.request._replace(shift=entries // self._rotate_every))
 
+    def on_entry(self, route: Route, options: Options) -> Route:
+        """Naming a RAND mode fixes its shift for the block; as the default, it moves job by job."""
+        return self.rotated(route) if route.rotates and options[0] is not None else route
+
     def plan_of(self, route: Route) -> Plan:
         return self.rotated(route, count=False).plan if route.rotates else route.plan
 
@@ -105,10 +112,12 @@ class PowerBlock:
             raise RuntimeError("this power block is already entered. Call runtime.power() again.")
         modes = self._modes
         route = modes.nested(self._options)
-        if route.rotates and self._options[0] is not None:
-            route = modes.rotated(route)
+        if not route.rotates:
+            self._token = modes.entered.set(route)
+            return route.plan
+        route = modes.on_entry(route, self._options)
         self._token = modes.entered.set(route)
-        return modes.plan_of(route) if route.rotates else route.plan
+        return modes.plan_of(route)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         token, self._token = self._token, None

@@ -10,9 +10,10 @@ import weakref
 from asyncio import CancelledError, get_running_loop
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
-from ._checks import optional_number, require_sync, whole_number
+from ._checks import ASYNC_FLAGS, optional_number, require_sync, whole_number
 from ._errors import RuntimeClosed
 from ._executor import RuntimeExecutor
 from ._inputs import snapshot
@@ -21,7 +22,7 @@ from ._life import Life
 from ._modes import NOT_STARTED, Modes, Options, PowerBlock, check_options
 from ._pool import stats
 from ._pool.job import Call
-from ._pool.maps import MapJob
+from ._pool.maps import Inputs, MapJob
 from ._pool.outbox import Outbox
 from ._pool.pool import Pool
 from ._pool.routes import Route
@@ -210,12 +211,10 @@ class Runtime:
         If cancelled before it starts, ``fn`` never runs. A running call cannot be interrupted, so
         the cancellation waits for it; `Worker.cancelled` and `Worker.on_cancel` let it end early.
         """
-        require_sync(fn)
-        if mode is None and threads is None and priority is None:
-            route = self._modes.in_force()
-            if route.rotates:
-                route = self._modes.rotated(route)
-        else:
+        if type(fn) is not FunctionType or fn.__code__.co_flags & ASYNC_FLAGS:
+            require_sync(fn)
+        route = self._modes.in_force()
+        if mode is not None or threads is not None or priority is not None or route.rotates:
             route = self._modes.for_job(mode, threads, priority)
         loop = get_running_loop()
         outbox = self._outbox
@@ -298,7 +297,11 @@ class Runtime:
         route, outbox = self._locate(mode, threads, priority)
         runner = make_runner(fn, isolate=isolate, star=len(iterables) > 1)
         job = MapJob(
-            *(fn, *snapshot(iterables), route, outbox, runner),
+            fn,
+            snapshot(iterables),
+            route,
+            outbox,
+            runner,
             chunk_size=chunk_size,
             capture=return_exceptions,
             listener=None if progress is None else functools.partial(_count_news, progress),
@@ -324,7 +327,11 @@ class Runtime:
         route, outbox = self._locate(mode, threads, priority)
         runner = make_runner(fn, isolate=isolate, star=True)
         job = MapJob(
-            *(fn, route.plan.threads, lambda span: [args] * len(span), route, outbox, runner),
+            fn,
+            Inputs(route.plan.threads, lambda span: [args] * len(span)),
+            route,
+            outbox,
+            runner,
             static=True,
             describe=lambda index: f"CPU {route.plan.cpus[index]}",
         )
@@ -408,7 +415,9 @@ class Runtime:
         tiling = Tiling(fn, arrays, axis, out, chunk_size)
         route, outbox = self._locate(mode, threads, priority)
         tiling.cut((place.cpu for place in route.places.values()), route.plan.threads)
-        job = MapJob(tiling, tiling.count, list, route, outbox, Runner(), describe=tiling.describe)
+        job = MapJob(
+            tiling, Inputs(tiling.count, list), route, outbox, Runner(), describe=tiling.describe
+        )
         await job.run(abandon_on_cancel)
         assert tiling.out is not None
         return tiling.out

@@ -52,8 +52,8 @@ class Slot(Protocol):
     def separate_calls(self) -> None:
         """The running call has state of its own, which must end when it returns."""
 
-    def settle(self, now: float) -> bool:
-        """With the lock held: book the chunk. Return whether the job needs delivering."""
+    def settle(self, now: float) -> Job | None:
+        """With the lock held: book the chunk. Return the job, if it needs delivering."""
 
 
 class Job:
@@ -202,7 +202,11 @@ class Call(Job):
         if self.waiter.cancelled() or self.stopped:
             return 0
         try:
-            self.result = self.context.run(self.fn, *self.args)
+            args = self.args
+            if len(args) == 1:  # Unpacking would double the cost of the call.
+                self.result = self.context.run(self.fn, args[0])
+            else:
+                self.result = self.context.run(self.fn, *args)
         except BaseException as error:
             self.fail(awaitable_error(error, self.fn), lane)
         return 1
@@ -210,10 +214,10 @@ class Call(Job):
     def separate_calls(self) -> None:
         """There is only the one."""
 
-    def settle(self, now: float) -> bool:
+    def settle(self, now: float) -> Job | None:
         self.running = 0
         self.finished = True
-        return True
+        return self
 
     def forget(self) -> None:
         self.fn = _forgotten

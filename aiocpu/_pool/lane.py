@@ -8,11 +8,11 @@ work before it has parked, or before its thread exists.
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 from collections.abc import Callable, Iterator
+from sys import modules
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._system.native import LIMITS
 from .._system.priority import step_back
@@ -32,6 +32,8 @@ class Lane(Desk):
     def __init__(self, pool: Pool, crew: Crew, bit: int, cpu: int, pin: Pin) -> None:
         super().__init__()
         self.pool = pool
+        self._scheduler = pool.scheduler
+        self._caps_native = pool.native_threads is not None
         self.crew = crew
         self.bit = bit
         self.cpu = cpu
@@ -104,45 +106,56 @@ class Lane(Desk):
             return
         self._bell.acquire()
         slot.job.fail(error, self)
-        scheduler, now = self.pool.scheduler, perf_counter()
-        with scheduler.lock:
+        now = perf_counter()
+        with self._scheduler.lock:
             self.wake = self._summon
-            deliver = slot.settle(now)
-            scheduler.release(self, now, awake=False)
-        if deliver:
-            slot.job.deliver()
+            ended = slot.settle(now)
+            self._scheduler.release(self, now, None)
+        if ended is not None:
+            ended.deliver()
 
     def _serve(self) -> None:
-        scheduler, pin, modules = self.pool.scheduler, self.pin, sys.modules
-        lock, park, caps_native = scheduler.lock, self._bell.acquire, self.pool.caps_native
-        while park() and (slot := self.slot) is not None:
-            while slot is not None:
-                place = slot.route.places[self]
-                if place is not pin.place:
-                    pin.move(place)
-                if caps_native and len(modules) + LIMITS.epoch != self._native_stamp:
-                    self._native_stamp = LIMITS.apply_here()
-                self.began = began = perf_counter()
-                self.current = slot
-                items = slot.execute(self)
-                self.current = self._told = None
-                if self.hooks is not None:
-                    self.drop_hooks()
-                now = perf_counter()
-                self.busy_seconds += now - began
-                self.chunks += 1
-                self.items += items
+        while self._bell.acquire() and self.slot is not None:
+            self._work()
+            if self.pin.place is None:
+                self.pin.move(self.pin.home)
+
+    def _work(self) -> None:
+        """Run chunks until the lane is idle. Its references to jobs end with this frame."""
+        scheduler, pin, caps_native = self._scheduler, self.pin, self._caps_native
+        lock = scheduler.lock
+        slot: Any = self.slot
+        now = perf_counter()
+        while True:  # Python 3.11 does not specialise a loop that has a condition.
+            route = slot.route
+            if route.places[self] is not pin.place:
+                pin.move(route.places[self])
+            if caps_native and len(modules) + LIMITS.epoch != self._native_stamp:
+                self._native_stamp = LIMITS.apply_here()
+            self.began = began = now
+            self.current = slot
+            items = slot.execute(self)
+            self.current = self._told = None
+            if self.hooks is not None:
+                self.drop_hooks()
+            now = perf_counter()
+            self.busy_seconds += now - began
+            self.chunks += 1
+            self.items += items
+            if scheduler.recorders:
                 for recorder in scheduler.recorders:
                     recorder.add(self, slot, began, now, items)
-                with lock:
-                    ended = slot.job if slot.settle(now) else None
-                    scheduler.release(self, now)
-                    following = self.slot
-                if ended is not None:
-                    ended.deliver()
-                slot, ended, following = following, None, None
-            if pin.place is None:
-                pin.move(pin.home)
+            lock.acquire()  # Here and in `submit_call`, `with` would cost twice as much.
+            try:
+                ended = slot.settle(now)
+                slot = scheduler.next_for(self, route, now)
+            finally:
+                lock.release()
+            if ended is not None:
+                ended.deliver()
+                ended = None
+            if slot is None:
+                return
 
     def rehome(self, home: Place, unpinned: frozenset[int]) -> None:
         """On the control thread. A busy lane moves itself, when its chunk ends."""

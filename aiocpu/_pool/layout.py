@@ -1,6 +1,7 @@
 """Which workers a pool has, and where each may run for a plan. Pure."""
 
 import math
+import sys
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ class Layout:
 
         full = plan(topology, PowerMode.FULL, cpus=self.usable, smt=settings.smt)
         self.pin = settings.pin or full.pin
-        self.at_once = math.inf if topology.quota is None else max(1, math.floor(topology.quota))
+        self.at_once = sys.maxsize if topology.quota is None else max(1, math.floor(topology.quota))
         # Floating workers are interchangeable within a tier, so a quota's worth of each is enough.
         by_tier: dict[int, list[int]] = {}
         for cpu in full.cpus:

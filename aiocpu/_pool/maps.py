@@ -7,7 +7,7 @@ import os
 import reprlib
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .._checks import name_of
 from ..window import Window
@@ -22,12 +22,17 @@ if TYPE_CHECKING:
     from .routes import Route
 
 
+class Inputs(NamedTuple):
+    total: int
+    items_of: Callable[[range], list[Any]]  # a new list each time
+    own_list: list[Any] | None = None  # all the items, if the job may overwrite them
+
+
 class MapJob(SplitJob):
     def __init__(
         self,
         fn: Callable[..., Any],
-        total: int,
-        items_of: Callable[[range], list[Any]],
+        inputs: Inputs,
         route: Route,
         outbox: Outbox,
         runner: Runner,
@@ -40,7 +45,10 @@ class MapJob(SplitJob):
     ) -> None:
         """``listener`` gets the items newly done at each arrival; ``describe`` names one."""
         super().__init__(fn, route, outbox, runner, chunk_size)
-        self.results: list[Any] = [None] * total
+        total, items_of, own_list = inputs
+        # Writing results over the items halves the memory, and the passes over it.
+        self._in_place = own_list is not None
+        self.results: list[Any] = [None] * total if own_list is None else own_list
         self.unclaimed = total
         self.has_arrived = False
         self._items_of = items_of
@@ -80,10 +88,15 @@ class MapJob(SplitJob):
     def items_of(self, span: range) -> list[Any]:
         return self._items_of(span)
 
-    def record(self, span: range, results: list[Any]) -> bool:
-        self.results[span.start : span.stop : span.step] = results
+    def store(self, span: range, results: list[Any]) -> None:
+        if span:
+            self.results[span.start : span.stop : span.step] = results
+
+    def record(self, span: range, out: list[Any], first: int) -> bool:
         if self._listener is None:
             return False
+        if not self._in_place:  # The listener may want these before their chunk has ended.
+            self.store(span, out[first : first + len(span)])
         self._news.append(span)
         return len(self._news) == 1
 

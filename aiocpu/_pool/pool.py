@@ -44,7 +44,6 @@ class Pool:
     ) -> None:
         self.initializer = initializer
         self.native_threads = native_threads
-        self.caps_native = native_threads is not None
         self.trouble = PinTrouble()
         self.closed: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.forked = False

@@ -23,7 +23,7 @@ class Runner:
     have so far neither set a variable nor asked for `on_cancel`, share one copy per chunk.
     """
 
-    chunk_seconds = 0.001
+    chunk_seconds = 0.002  # A boundary costs up to 40 µs, and urgent work waits for the next one.
     reports_each_item = True  # whether `slot.out` is up to date while a chunk runs
 
     def __init__(self, *, star: bool = False) -> None:

@@ -11,6 +11,7 @@ No user code runs under the lock, and no job is delivered under it.
 from __future__ import annotations
 
 import math
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,13 +35,22 @@ _PATIENCE_SECONDS = 0.02
 class Level:
     """The waiting slots of one priority, in one queue per set of eligible lanes (as bits)."""
 
-    __slots__ = ("longest_wait", "queues", "total_wait", "turns")
+    __slots__ = ("longest_wait", "queues", "rival", "total_wait", "turns")
+
+    rival: Level  # the other level of its crew
 
     def __init__(self) -> None:
         self.queues: dict[int, deque[Slot]] = {}  # never holds an empty queue
         self.turns = 0
         self.total_wait = 0.0
         self.longest_wait = 0.0
+
+    def count_turn(self, waited: float) -> None:
+        self.turns += 1
+        if waited > 0.0:  # The clock is read before the lock is taken.
+            self.total_wait += waited
+            if waited > self.longest_wait:
+                self.longest_wait = waited
 
     def oldest(self, idle: int) -> int:
         """The key of the queue whose head has waited longest for one of ``idle``, or 0."""
@@ -59,9 +69,10 @@ class Crew:
     def __init__(self, first: Level, second: Level) -> None:
         self.first = first
         self.second = second
+        first.rival, second.rival = second, first
         self.idle = 0  # one bit per lane
         self.busy = 0
-        self.limit = math.inf
+        self.limit = sys.maxsize
         self.overtakes = 0
 
 
@@ -75,7 +86,7 @@ class Scheduler:
         self.low = Crew(Level(), self.levels["low"])
         self.lanes: tuple[Lane, ...] = ()  # retired ones too, while they may still run
         self.max_pending = max_pending
-        self.pending = 0  # jobs of which no chunk has started
+        self.pending = 0  # jobs of which no chunk has started; calls count only under max_pending
         self.rejected = 0
         self.recorders: tuple[Recorder, ...] = ()
         self.refusal: str | None = None  # why new work is refused, once closing
@@ -87,28 +98,32 @@ class Scheduler:
 
     def submit_call(self, call: Call) -> None:
         """`submit` for a job that is its own only slot, unrolled because `run` is the hot path."""
-        with self.lock:
+        self.lock.acquire()
+        try:
             if self.refusal is not None:
                 raise RuntimeClosed(self.refusal)
             route = call.route
             if route.router is not self.router:
                 route = call.route = route.successor()
             crew = route.crew
-            if crew.idle & route.bits and crew.busy < crew.limit:
-                call.running = 1
-                route.level.turns += 1
-                self._hand_over(call, route)
+            if not crew.idle & route.bits or crew.busy >= crew.limit:
+                if self.max_pending is not None:
+                    self._check_room(self.max_pending)
+                    self.pending += 1
+                    call.is_pending = True
+                call.queued_at = perf_counter()
+                queue = route.level.queues.get(route.bits)
+                if queue is None:
+                    route.level.queues[route.bits] = deque((call,))
+                else:
+                    queue.append(call)
                 return
-            if self.max_pending is not None:
-                self._check_room(self.max_pending)
-            self.pending += 1
-            call.is_pending = True
-            call.queued_at = perf_counter()
-            queues = route.level.queues
-            if route.bits in queues:
-                queues[route.bits].append(call)
-            else:
-                queues[route.bits] = deque((call,))
+            call.running = 1
+            route.level.turns += 1
+            lane = _assign(call, route)
+        finally:
+            self.lock.release()
+        lane.wake()  # Outside the lock: on our own core, the lane may preempt us and then need it.
 
     def submit(self, job: Job, slots: Sequence[Slot], *, held: bool = False) -> None:
         """Accept a job, or refuse it whole. A ``held`` one was accepted earlier: see `hold`."""
@@ -143,7 +158,7 @@ class Scheduler:
             self.enqueue(slot, perf_counter())
         elif slot.claim():
             slot.route.level.turns += 1
-            self._hand_over(slot, slot.route)
+            _assign(slot, slot.route).wake()
 
     def enqueue(self, slot: Slot, now: float) -> None:
         """With the lock held. Unless no lane can take the slot, a dispatch must follow."""
@@ -157,20 +172,30 @@ class Scheduler:
         else:
             queues[route.bits] = deque((slot,))
 
-    def _hand_over(self, slot: Slot, route: Route) -> None:
-        crew = route.crew
-        for lane in route.lanes:
-            if crew.idle & lane.bit:
-                crew.idle ^= lane.bit
-                crew.busy += 1
-                lane.slot = slot
-                lane.wake()
-                return
-
     # The chunk boundary
 
-    def release(self, lane: Lane, now: float, *, awake: bool = True) -> None:
-        """With the lock held: a lane has ended a chunk. Its next one, if any, is ``lane.slot``."""
+    def next_for(self, lane: Lane, route: Route, now: float) -> Slot | None:
+        """With the lock held: a lane has ended a chunk of ``route``. Return its next one.
+
+        When that route's queue is the only one, there is nothing to choose between.
+        """
+        level = route.level
+        queues = level.queues
+        if len(queues) == 1 and not level.rival.queues and route.router is self.router:
+            queue = queues.get(route.bits)
+            if queue is not None:
+                slot = queue.popleft()
+                if not queue:
+                    queues.clear()
+                if slot.claim():
+                    level.count_turn(now - slot.queued_at)
+                    lane.slot = slot
+                    return slot
+        self.release(lane, now, lane)
+        return lane.slot
+
+    def release(self, lane: Lane, now: float, awake: Lane | None) -> None:
+        """With the lock held: make a busy lane idle, and hand out what can now run."""
         crew = lane.crew
         crew.busy -= 1
         lane.slot = None
@@ -179,7 +204,7 @@ class Scheduler:
         else:
             crew.idle |= lane.bit
         if crew.second.queues or crew.first.queues:
-            self._dispatch(crew, now, lane if awake else None)
+            self._dispatch(crew, now, awake)
         if self.refusal is not None:
             self._check_quiet()
 
@@ -199,17 +224,13 @@ class Scheduler:
                 del level.queues[bits]
             if not slot.claim():
                 continue
-            level.turns += 1
-            if (waited := now - slot.queued_at) > 0:
-                level.total_wait += waited
-                if waited > level.longest_wait:
-                    level.longest_wait = waited
+            level.count_turn(now - slot.queued_at)
             if awake is not None and awake.bit & bits & crew.idle:
                 crew.idle ^= awake.bit
                 crew.busy += 1
                 awake.slot = slot
             else:
-                self._hand_over(slot, slot.route)
+                _assign(slot, slot.route).wake()
 
     @staticmethod
     def _is_overdue(crew: Crew, slot: Slot, now: float) -> bool:
@@ -282,3 +303,15 @@ class Scheduler:
             self.aborted = True  # Nothing may start after this.
             self._on_quiet()
             self._on_quiet = None
+
+
+def _assign(slot: Slot, route: Route) -> Lane:
+    """With the lock held: give a slot to its route's first idle lane, which must then be woken."""
+    crew = route.crew
+    for lane in route.lanes:
+        if crew.idle & lane.bit:
+            break
+    crew.idle ^= lane.bit
+    crew.busy += 1
+    lane.slot = slot
+    return lane

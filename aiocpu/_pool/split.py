@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _MAX_GROWTH = 8  # per chunk, in case the first items were not typical
 _SHORTEST_SHARE = 0.05  # of a chunk's usual time; below that, balancing costs more than it gains
-_OVERDUE_FACTOR = 8
+_OVERDUE_FACTOR = 6
 
 
 class SplitSlot:
@@ -85,8 +85,11 @@ class SplitSlot:
             self.items = items
             if not job.stopped:  # Read after publishing; `halt` sets it before it looks.
                 job.runner.run(self, items, lane)
+                job.store(self.span[: len(self.out)], self.out)
         except BaseException as error:
             job.fail(awaitable_error(error, job.fn), lane)
+        if self.items is not None:
+            self.items.clear()  # Not under the lock: an item's last reference may go here.
         return len(self.out)
 
     def interrupt(self) -> None:
@@ -99,7 +102,7 @@ class SplitSlot:
     def separate_calls(self) -> None:
         self.job.runner.separate_calls(self)
 
-    def settle(self, now: float) -> bool:
+    def settle(self, now: float) -> Job | None:
         job, done = self.job, len(self.out)
         job.running -= 1
         has_news = self.book()
@@ -111,12 +114,12 @@ class SplitSlot:
         self.span, self.items, self.out, self.booked = range(0), None, [], 0
         if not job.running and (job.stopped or not (job.unclaimed or job.is_open)):
             job.finished = True
-            return True
+            return job
         if self.todo and not job.stopped:
             self.route.scheduler.enqueue(self, now)
         else:
             job.dormant.append(self)
-        return has_news
+        return job if has_news else None
 
     def book(self) -> bool:
         """With the lock held: record the results so far. Return whether the loop needs waking."""
@@ -124,7 +127,7 @@ class SplitSlot:
         if done == first:
             return False
         self.booked = done
-        return self.job.record(self.span[first:done], self.out[first:done])
+        return self.job.record(self.span[first:done], self.out, first)
 
     def recall(self) -> None:
         """With the lock held: take back what a chunk that ran long has not reached."""
@@ -173,8 +176,14 @@ class SplitJob(Job):
         """A new list of these items."""
         raise NotImplementedError
 
-    def record(self, span: range, results: list[Any]) -> bool:
-        """With the lock held. Return whether the loop needs waking."""
+    def store(self, span: range, results: list[Any]) -> None:
+        """On the worker, without the lock: a chunk has ended with these results."""
+
+    def record(self, span: range, out: list[Any], first: int) -> bool:
+        """With the lock held: ``span`` is done, with the results from ``out[first]`` on.
+
+        Return whether the loop needs waking.
+        """
         raise NotImplementedError
 
     def on_error(self, slot: SplitSlot, error: BaseException, lane: Lane) -> bool:

@@ -1,9 +1,10 @@
 """Snapshots of a pool's counters."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 
+from .job import Call, Job, Slot
 from .lane import Lane
 from .scheduler import Level, Scheduler
 
@@ -51,7 +52,9 @@ def snapshot(scheduler: Scheduler) -> Stats:
             workers=tuple(_of_lane(lane, router.layout.pin) for lane in lanes if lane.thread),
             queues={priority: _of_level(level) for priority, level in scheduler.levels.items()},
             running=scheduler.main.busy + scheduler.low.busy,
-            pending=scheduler.pending,
+            pending=sum(
+                job.is_pending or isinstance(job, Call) for job in _live(scheduler.queued())
+            ),
             rejected=scheduler.rejected,
         )
 
@@ -74,10 +77,14 @@ def _of_lane(lane: Lane, pin: str) -> WorkerStats:
     )
 
 
+def _live(slots: Iterable[Slot]) -> set[Job]:
+    """Stopped jobs stay in the queues until a lane passes them over."""
+    return {slot.job for slot in slots if not (slot.job.stopped or slot.job.finished)}
+
+
 def _of_level(level: Level) -> QueueStats:
-    jobs = {slot.job for queue in level.queues.values() for slot in queue}
     return QueueStats(
-        depth=sum(not (job.stopped or job.finished) for job in jobs),
+        depth=len(_live(slot for queue in level.queues.values() for slot in queue)),
         chunks=level.turns,
         wait_seconds=level.total_wait,
         max_wait_seconds=level.longest_wait,

@@ -65,9 +65,7 @@ class Batcher(Generic[T, R]):
                 "this batcher has been entered before. Call runtime.batcher() again."
             )
         self._pool, self._modes, options = self._locate()
-        self._route = self._modes.nested(options)
-        if self._route.rotates and options[0] is not None:
-            self._route = self._modes.rotated(self._route)
+        self._route = self._modes.on_entry(self._modes.nested(options), options)
         self._outbox = self._pool.outbox_for(asyncio.get_running_loop())
         if self._max_pending is None and (limit := self._pool.scheduler.max_pending) is not None:
             self._max_pending = max(limit, self._room.limits.size)

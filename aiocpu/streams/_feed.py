@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._errors import RuntimeClosed
-from .._pool.job import Slot, awaitable_error
+from .._pool.job import Job, Slot, awaitable_error
 from .._pool.runners import Runner
 from .._pool.split import SplitJob, SplitSlot
 
@@ -53,7 +53,7 @@ class _FeedSlot(SplitSlot):
             job.unclaimed -= len(self.todo.popleft())
         return super().claim()
 
-    def settle(self, now: float) -> bool:
+    def settle(self, now: float) -> Job | None:
         if self.items is not None:
             self.job.busy_seconds += now - self.began
         return super().settle(now)
@@ -112,8 +112,8 @@ class FeedJob(SplitJob):
     def items_of(self, span: range) -> list[Any]:
         return list(map(self.inputs.__getitem__, span))
 
-    def record(self, span: range, results: list[Any]) -> bool:
-        self._news.append((span, results))
+    def record(self, span: range, out: list[Any], first: int) -> bool:
+        self._news.append((span, out[first : first + len(span)]))
         return len(self._news) == 1
 
     def on_error(self, slot: SplitSlot, error: BaseException, lane: Lane) -> bool:

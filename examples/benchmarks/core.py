@@ -70,7 +70,10 @@ async def calls(runtime: aiocpu.Runtime, pool: ThreadPoolExecutor, loop: str) ->
 
 
 def mappers(
-    runtime: aiocpu.Runtime, pool: ThreadPoolExecutor, fn: Callable[[Any], Any], items: Sequence[Any]
+    runtime: aiocpu.Runtime,
+    pool: ThreadPoolExecutor,
+    fn: Callable[[Any], Any],
+    items: Sequence[Any],
 ) -> dict[str, Contender]:
     async def each(offload: Offload) -> list[Any]:
         return await asyncio.gather(*(offload(fn, item) for item in items))
@@ -149,7 +152,9 @@ async def scaling(runtime: aiocpu.Runtime) -> None:
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         each = seconds["aiocpu"] / count * 1e9
-        print(f"map of {count:,}: {each:.0f} ns an item, peak {peak / (8 * count):.2f}x its result list")
+        print(
+            f"map of {count:,}: {each:.0f} ns an item, peak {peak / (8 * count):.2f}x its result list"
+        )
 
 
 async def main(loop: str) -> None:
