@@ -1,0 +1,87 @@
+import asyncio
+import json
+import tarfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import aiocpu
+
+from .support import MACHINES, Gate, cores
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=80,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_asyncio_loop_factories(config, item):
+    factories = {"asyncio": asyncio.new_event_loop}
+    try:
+        import uvloop
+    except ImportError:
+        return factories
+    return factories | {"uvloop": uvloop.new_event_loop}
+
+
+@pytest.fixture(autouse=True)
+def _clean_environment(monkeypatch):
+    for name in ("MODE", "CPUS", "PIN", "NUM_THREADS"):
+        monkeypatch.delenv(f"AIOCPU_{name}", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+
+
+@pytest.fixture
+def pair():
+    """Two real cores, as a uniform machine without a quota."""
+    return aiocpu.Topology.synthetic(big=cores(2))
+
+
+@pytest.fixture
+def mixed(pair):
+    """The same two, of which the second is little."""
+    return pair.override(little=pair.allowed[1:])
+
+
+@pytest.fixture
+async def runtime(pair):
+    async with aiocpu.Runtime(topology=pair) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+async def solo():
+    async with aiocpu.Runtime(topology=aiocpu.Topology.synthetic(big=cores(1))) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+async def duo(mixed):
+    async with aiocpu.Runtime(topology=mixed) as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def gate():
+    gate = Gate()
+    yield gate
+    gate.open()
+
+
+@pytest.fixture(scope="session")
+def dumps(tmp_path_factory):
+    """Each real machine's unpacked root and expected answers, by name."""
+    if not MACHINES.is_dir():
+        pytest.skip("needs the dumps of real machines; set AIOCPU_TEST_MACHINES to their folder")
+    base = tmp_path_factory.mktemp("machines")
+    expected = json.loads((MACHINES / "expected.json").read_text())
+    options = {"filter": "tar"} if hasattr(tarfile, "tar_filter") else {}
+    for name in expected:
+        with tarfile.open(MACHINES / f"{name}.tar.gz") as archive:
+            archive.extractall(base / name, **options)
+    return {name: (base / name, answers) for name, answers in expected.items()}

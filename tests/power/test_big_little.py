@@ -1,0 +1,112 @@
+"""On a real or emulated machine with little cores 0-3, big 4-6 and prime 7.
+
+The tests that unplug CPUs and make cgroups need root, and run only with AIOCPU_TEST_HOTPLUG=1.
+"""
+
+import asyncio
+import contextlib
+import os
+import time
+from pathlib import Path
+
+import pytest
+
+import aiocpu
+
+from ..support import mask, started, until
+
+pytestmark = pytest.mark.skipif(
+    aiocpu.Topology.read().tiers != ((7,), (4, 5, 6), (0, 1, 2, 3)),
+    reason="needs an 8-core big.LITTLE machine",
+)
+disruptive = pytest.mark.skipif(
+    not os.environ.get("AIOCPU_TEST_HOTPLUG"),
+    reason="changes the machine; set AIOCPU_TEST_HOTPLUG=1",
+)
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+@contextlib.asynccontextmanager
+async def long_map(runtime):
+    """Keep a map in flight for the whole block, then check that it lost and repeated nothing."""
+    seen, hurry = [], []
+
+    def work(i):
+        if not hurry:
+            time.sleep(0.02)
+        seen.append(i)
+        return i
+
+    task = await started(runtime.parallel_map(work, range(50_000)))
+    await until(lambda: seen)
+    try:
+        yield
+        assert not task.done()
+    finally:
+        hurry.append(True)
+    assert await task == sorted(seen) == list(range(50_000))
+
+
+async def test_high_uses_the_big_cores_and_low_the_little_ones():
+    async with aiocpu.Runtime() as runtime:
+        high, low = await asyncio.gather(
+            *(runtime.broadcast(mask, mode=m) for m in ("high", "low"))
+        )
+        assert (high, low) == ([{7}, {4}, {5}, {6}], [{0}, {1}, {2}, {3}])
+        assert [await runtime.run(mask, mode="high") for _ in range(10)] == [{7}] * 10
+        assert set().union(*await runtime.parallel_map(mask, range(999), mode="low")) <= {
+            0,
+            1,
+            2,
+            3,
+        }
+
+
+@disruptive
+@pytest.mark.parametrize("unplugged", [7, 2])
+async def test_a_core_goes_offline_mid_map_and_comes_back(unplugged):
+    switch = Path(f"/sys/devices/system/cpu/cpu{unplugged}/online")
+    everything = (7, 4, 5, 6, 0, 1, 2, 3)
+    async with aiocpu.Runtime() as runtime, long_map(runtime):
+        switch.write_text("0")
+        try:
+            remaining = tuple(i for i in everything if i != unplugged)
+            assert sorted((await runtime.refresh()).cpus) == sorted(remaining)
+            assert runtime.topology.little == (0, 1, 2, 3)
+            assert await runtime.broadcast(mask) == [{i} for i in runtime.plan.cpus]
+        finally:
+            switch.write_text("1")
+        assert (await runtime.refresh()).cpus == everything
+        assert await runtime.broadcast(mask) == [{i} for i in everything]
+
+
+@pytest.fixture
+def cgroup():
+    parent = CGROUPS / "aiocpu-test"
+    (parent / "leaf").mkdir(parents=True)
+    (parent / "cgroup.subtree_control").write_text("+cpu +cpuset")
+    (parent / "leaf" / "cgroup.procs").write_text(str(os.getpid()))
+    yield parent / "leaf"
+    (CGROUPS / "cgroup.procs").write_text(str(os.getpid()))
+    (parent / "leaf").rmdir()
+    parent.rmdir()
+
+
+@disruptive
+async def test_a_cpuset_and_a_parents_quota_arrive_while_running(cgroup):
+    async with aiocpu.Runtime() as runtime, long_map(runtime):
+        (cgroup / "cpuset.cpus").write_text("2-5")
+        assert (await runtime.refresh()).cpus == (4, 5, 2, 3)
+        assert await runtime.broadcast(mask, mode="high") == [{4}, {5}]
+
+        (cgroup.parent / "cpu.max").write_text("250000 100000")
+        (cgroup / "cpu.max").write_text("600000 100000")
+        plan = await runtime.refresh()
+        assert (runtime.topology.quota, plan.threads, plan.pin) == (2.5, 2, "cluster")
+        assert await runtime.broadcast(mask, mode="low") == [{2, 3}] * 2
+        await until(lambda: runtime.stats().running <= 2)
+
+        (cgroup / "cpuset.cpus").write_text("0-7")
+        (cgroup.parent / "cpu.max").write_text("max")
+        plan = await runtime.refresh()
+        assert (len(plan.cpus), plan.threads) == (8, 6)

@@ -1,0 +1,246 @@
+"""Promises about whole programs, each run as one."""
+
+import signal
+
+import pytest
+
+from ..support import PATIENCE, child, cores, linux_only, run_script, script
+
+both_loops = pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+
+
+def test_importing_is_light_and_starts_nothing():
+    assert (
+        run_script("""
+        import sys, threading, aiocpu
+        heavy = {"numpy", "rich", "anyio", "cloudpickle", "threadpoolctl", "uvloop"}
+        print(heavy & set(sys.modules), threading.active_count())
+    """)
+        == "set() 1"
+    )
+
+
+@both_loops
+def test_exit_without_close_waits_for_the_running_call(loop):
+    source = f"""
+        import asyncio, atexit, threading, {loop}, aiocpu
+        running, exiting = threading.Event(), threading.Event()
+        atexit.register(exiting.set)
+
+        def work(i):
+            running.set()
+            exiting.wait()
+            print("finished", i)
+
+        async def main():
+            global runtime
+            runtime = await aiocpu.Runtime(threads=1).start()
+            await runtime.run(int, priority="low")
+            asyncio.ensure_future(runtime.parallel_map(work, range(9), abandon_on_cancel=True))
+            await asyncio.to_thread(running.wait)
+
+        {loop}.run(main())
+    """
+    assert run_script(source) == "finished 0"
+
+
+@both_loops
+@pytest.mark.parametrize(
+    "waiting", ["await work", "t = asyncio.create_task(work); await asyncio.sleep(999)"]
+)
+def test_one_ctrl_c_ends_a_long_map_after_its_running_calls(loop, waiting):
+    source = f"""
+        import asyncio, signal, time, {loop}, aiocpu
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        begun, ended = [], []
+
+        def slow(i):
+            begun.append(i)
+            if i == 5:
+                print("running", flush=True)
+            time.sleep(0.01)
+            ended.append(i)
+
+        async def main():
+            async with aiocpu.Runtime() as runtime:
+                work = runtime.parallel_map(slow, range(1_000_000))
+                {waiting}
+
+        try:
+            {loop}.run(main())
+        except KeyboardInterrupt:
+            print("interrupted", len(begun) == len(ended))
+    """
+    with child(script(source)) as process:
+        assert process.stdout.readline() == "running\n"
+        process.send_signal(signal.SIGINT)
+        output, _ = process.communicate(timeout=PATIENCE)
+    assert (output, process.returncode) == ("interrupted True\n", 0)
+
+
+def test_a_forked_child_is_refused_and_can_start_its_own_runtime():
+    assert run_script("""
+        import asyncio, os, sys, warnings, aiocpu
+        warnings.filterwarnings("ignore", ".*fork")
+        runtime = asyncio.run(aiocpu.Runtime().start())
+        asyncio.run(runtime.run(int, isolate=True))
+
+        async def in_child():
+            try:
+                await runtime.run(int)
+            except aiocpu.RuntimeClosed as error:
+                print("fork" in str(error))
+            await runtime.aclose()
+            async with aiocpu.Runtime() as own:
+                print(await own.run(int, "2"))
+
+        if not os.fork():
+            asyncio.run(in_child())
+            sys.exit()
+        print(os.wait()[1], asyncio.run(runtime.run(int, "3", isolate=True)))
+        asyncio.run(runtime.aclose())
+    """).split() == ["True", "2", "0", "3"]
+
+
+@both_loops
+def test_a_result_may_arrive_after_its_loop_closed(loop):
+    source = f"""
+        import asyncio, gc, threading, {loop}, aiocpu
+        runtime = {loop}.run(aiocpu.Runtime().start())
+        gate = threading.Event()
+
+        async def leave_behind():
+            asyncio.ensure_future(runtime.run(gate.wait, abandon_on_cancel=True))
+            await asyncio.sleep(0)
+
+        {loop}.run(leave_behind())
+        gate.set()
+        print(set({loop}.run(runtime.broadcast(int, "1"))))
+        {loop}.run(runtime.aclose())
+        gc.collect()
+    """
+    assert run_script(source) == "{1}"
+
+
+@linux_only
+@pytest.mark.parametrize("options", ["", "pin='cluster'", "pin='none'", "topology=everything"])
+def test_no_mask_leaves_the_set_that_the_process_was_given(options):
+    given = cores(2)[1]
+    source = f"""
+        import asyncio, os, warnings, aiocpu
+        warnings.simplefilter("ignore", aiocpu.AiocpuWarning)
+        everything = aiocpu.Topology.read()
+        os.sched_setaffinity(0, [{given}])
+
+        def masks():
+            with aiocpu.unpinned():
+                return {{c for t in os.listdir("/proc/self/task") for c in os.sched_getaffinity(int(t))}}
+
+        async def main():
+            async with aiocpu.Runtime({options}) as runtime:
+                seen = [m for mode in aiocpu.PowerMode for m in await runtime.broadcast(masks, mode=mode)]
+            print(set().union(*seen))
+
+        asyncio.run(main())
+    """
+    assert run_script(source) == str({given})
+
+
+@linux_only
+def test_concurrent_processes_wake_different_cores_first():
+    source = f"""
+        import asyncio, aiocpu
+
+        async def main():
+            async with aiocpu.Runtime(cpus={cores(2)}) as runtime:
+                print(await runtime.run(lambda: aiocpu.current_worker().cpu.id), flush=True)
+                await asyncio.Event().wait()
+
+        asyncio.run(main())
+    """
+    with child(script(source)) as first:
+        taken = first.stdout.readline()
+        for _ in range(5):
+            with child(script(source)) as second:
+                assert second.stdout.readline() not in (taken, "")
+
+
+BLAS = """
+    import asyncio, os, aiocpu, threadpoolctl
+    os.environ["OPENBLAS_NUM_THREADS"] = "2"
+
+    def blas():
+        return [pool["num_threads"] for pool in threadpoolctl.threadpool_info()][0]
+"""
+
+
+@linux_only
+def test_blas_is_capped_even_if_imported_late_and_restored_by_the_last_runtime():
+    cores(2)
+    assert run_script(
+        BLAS
+        + """
+    async def main():
+        first = await aiocpu.Runtime().start()
+        await first.broadcast(int)
+        import numpy
+        print(blas(), set(await first.broadcast(blas)))
+        second = await aiocpu.Runtime().start()
+        await first.aclose()
+        print(await second.run(blas))
+        await second.aclose()
+        print(blas())
+        with threadpoolctl.threadpool_limits(1):
+            print(blas())
+
+    asyncio.run(main())
+    """
+    ).split() == ["2", "{1}", "1", "2", "1"]
+
+
+@linux_only
+def test_the_smallest_open_limit_wins_and_none_leaves_blas_alone():
+    cores(2)
+    assert (
+        run_script(
+            BLAS
+            + """
+    import numpy
+
+    async def main():
+        for limit in (None, 2):
+            async with aiocpu.Runtime(native_threads=limit) as wide:
+                print(await wide.run(blas))
+                async with aiocpu.Runtime(native_threads=1):
+                    print(await wide.run(blas))
+                print(await wide.run(blas))
+
+    asyncio.run(main())
+    """
+        ).split()
+        == ["2", "1", "2"] * 2
+    )
+
+
+@linux_only
+def test_openmp_is_capped_in_every_worker():
+    import ctypes.util
+
+    if not (library := ctypes.util.find_library("gomp")):
+        pytest.skip("needs libgomp")
+    assert (
+        run_script(f"""
+        import asyncio, ctypes, os, aiocpu
+        os.environ["OMP_NUM_THREADS"] = "4"
+
+        async def main():
+            async with aiocpu.Runtime() as runtime:
+                await runtime.broadcast(int)
+                size = ctypes.CDLL({library!r}).omp_get_max_threads
+                await runtime.refresh()
+                print(size(), set(await runtime.broadcast(size)))
+
+        asyncio.run(main())
+    """)
+        == "4 {1}"
+    )

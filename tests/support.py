@@ -1,0 +1,123 @@
+"""Helpers that force an order of events. Their timeouts only turn a hang into a failure."""
+
+import asyncio
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+import aiocpu
+
+PROJECT = Path(__file__).parents[1]
+MACHINES = Path(os.environ.get("AIOCPU_TEST_MACHINES", PROJECT.parent / "shared" / "machines"))
+PATIENCE = 30
+CHILD_ENV = {"PYTHONPATH": os.pathsep.join([str(PROJECT), os.environ.get("PYTHONPATH", "")])}
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's affinity and /proc")
+
+
+def cores(count):
+    found = aiocpu.plan(aiocpu.Topology.read(), "full").cpus
+    if len(found) < count:
+        pytest.skip(f"needs {count} cores")
+    return sorted(found[:count])
+
+
+def mask(*_):
+    return os.sched_getaffinity(0)
+
+
+def cpu(*_):
+    return aiocpu.current_worker().cpu.id
+
+
+def same(item):
+    return item
+
+
+def own_threads():
+    return sorted(t.name for t in threading.enumerate() if t.name.startswith("aiocpu"))
+
+
+class Gate:
+    """A function that holds its callers until it is opened, and then returns its argument."""
+
+    def __init__(self):
+        self.arrived = []
+        self.passed = []
+        self._open = threading.Event()
+
+    def __call__(self, item=None):
+        self.arrived.append(item)
+        assert self._open.wait(PATIENCE)
+        self.passed.append(item)
+        return item
+
+    def open(self):
+        self._open.set()
+
+    async def reached(self, count=1):
+        await until(lambda: len(self.arrived) >= count)
+
+
+async def until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        await asyncio.sleep(0.001)
+
+
+async def turns(count=20):
+    """Let the loop do all that it can without other threads."""
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+async def started(awaitable):
+    task = asyncio.ensure_future(awaitable)
+    await turns(2)
+    return task
+
+
+async def cancelled(task):
+    with pytest.raises(asyncio.CancelledError):
+        await task
+
+
+def script(source, *args):
+    return [sys.executable, "-W", "error", "-c", textwrap.dedent(source), *map(str, args)]
+
+
+def run_script(source, *args):
+    """Run a program, require a clean and silent exit, and return what it printed."""
+    done = subprocess.run(
+        script(source, *args),
+        capture_output=True,
+        text=True,
+        timeout=3 * PATIENCE,
+        env=os.environ | CHILD_ENV,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.strip()
+
+
+@contextlib.contextmanager
+def child(command, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    with subprocess.Popen(command, text=True, env=os.environ | CHILD_ENV, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
