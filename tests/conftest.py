@@ -80,7 +80,7 @@ def dumps(tmp_path_factory):
         pytest.skip("needs the dumps of real machines; set AIOCPU_TEST_MACHINES to their folder")
     base = tmp_path_factory.mktemp("machines")
     expected = json.loads((MACHINES / "expected.json").read_text())
-    options = {"filter": "tar"} if hasattr(tarfile, "tar_filter") else {}
+    options = {"filter": "fully_trusted"} if hasattr(tarfile, "tar_filter") else {}
     for name in expected:
         with tarfile.open(MACHINES / f"{name}.tar.gz") as archive:
             archive.extractall(base / name, **options)

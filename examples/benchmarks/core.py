@@ -1,43 +1,33 @@
 """Calls and maps, against the thread pools that people use today."""
 
 import asyncio
-import hashlib
-import os
 import threading
 import tracemalloc
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 import anyio.to_thread
 import joblib
 import numpy as np
 import threadpoolctl
-from harness import CORES, Contender, hand_cut, race, report, run, sized
+from harness import (
+    CORES,
+    Contender,
+    block_taking,
+    digest,
+    hand_cut,
+    no_op,
+    race,
+    report,
+    run,
+    sized,
+)
 
 import aiocpu
 
 Offload = Callable[..., Awaitable[Any]]
-
-
-def no_op(item: Any) -> Any:
-    return item
-
-
-def digest(block: bytes) -> bytes:
-    return hashlib.sha256(block).digest()
-
-
-def block_taking(seconds: float) -> bytes:
-    """Bytes that take about this long to hash, with the GIL released."""
-    sample, times = bytes(1 << 20), []
-    for _ in range(9):
-        start = perf_counter()
-        digest(sample)
-        times.append(perf_counter() - start)
-    return os.urandom(int(len(sample) * seconds / min(times)))
 
 
 def offloads(runtime: aiocpu.Runtime, pool: ThreadPoolExecutor) -> dict[str, Offload]:
@@ -61,12 +51,38 @@ async def callers(offload: Offload, count: int, calls_each: int) -> int:
 
 async def calls(runtime: aiocpu.Runtime, pool: ThreadPoolExecutor, loop: str) -> None:
     for title, count, each in (
-        ("one no-op call at a time", 1, sized(2000, 20)),
-        ("64 concurrent callers", 64, sized(100, 2)),
+        ("one no-op call at a time", 1, sized(1000, 20)),
+        ("64 concurrent callers", 64, sized(40, 2)),
     ):
         peers = offloads(runtime, pool)
         contenders = {name: partial(callers, peer, count, each) for name, peer in peers.items()}
-        report(f"{title} ({loop})", await race(contenders, count * each), count * each, "µs")
+        report(f"{title} ({loop})", await race(contenders, count * each, 21), count * each, "µs")
+
+
+async def entering_a_mode(runtime: aiocpu.Runtime, loop: str) -> None:
+    async def plain(calls: int) -> int:
+        total = 0
+        for _ in range(calls):
+            total += await runtime.run(no_op, 1)
+        return total
+
+    async def in_a_mode(calls: int) -> int:
+        total = 0
+        for _ in range(calls):
+            async with runtime.power("high"):
+                total += await runtime.run(no_op, 1)
+        return total
+
+    async def together(caller: Callable[[int], Awaitable[int]], count: int, each: int) -> int:
+        return sum(await asyncio.gather(*(caller(each) for _ in range(count))))
+
+    for count, each in ((1, sized(1000, 20)), (64, sized(40, 2))):
+        contenders: dict[str, Contender] = {
+            "aiocpu": partial(together, in_a_mode, count, each),
+            "no mode": partial(together, plain, count, each),
+        }
+        seconds = await race(contenders, count * each, 21)
+        report(f"a mode around each call, {count} at once ({loop})", seconds, count * each, "µs")
 
 
 def mappers(
@@ -97,7 +113,7 @@ async def maps(runtime: aiocpu.Runtime, pool: ThreadPoolExecutor, loop: str) -> 
     seconds = await race(mappers(runtime, pool, no_op, numbers), numbers, 31)
     report(f"map of 200,000 no-ops ({loop})", seconds, len(numbers), "ns")
 
-    light, count = block_taking(100e-6), sized(2000, 40)
+    light, count = block_taking(100e-6), sized(800, 40)
     for title, items in (
         ("map of even 100 µs items", [light] * count),
         ("map with a heavy last quarter", [light] * (count * 3 // 4) + [light * 10] * (count // 4)),
@@ -106,7 +122,7 @@ async def maps(runtime: aiocpu.Runtime, pool: ThreadPoolExecutor, loop: str) -> 
         report(f"{title} ({loop})", seconds)
 
     rng = np.random.default_rng(0)
-    matrices = [rng.random((256, 256)) for _ in range(sized(200, 4))]
+    matrices = [rng.random((256, 256)) for _ in range(sized(80, 4))]
 
     def product(matrix: Any) -> float:
         return float((matrix @ matrix)[0, 0])
@@ -119,7 +135,7 @@ async def maps(runtime: aiocpu.Runtime, pool: ThreadPoolExecutor, loop: str) -> 
 
 async def slow_core(runtime: aiocpu.Runtime, pool: ThreadPoolExecutor, loop: str) -> None:
     """The first thread to arrive in a run does every item three times."""
-    items = [block_taking(100e-6)] * sized(3000, 40)
+    items = [block_taking(100e-6)] * sized(1000, 40)
     first: dict[str, int] = {}
 
     def uneven(block: bytes) -> bytes:
@@ -152,15 +168,14 @@ async def scaling(runtime: aiocpu.Runtime) -> None:
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         each = seconds["aiocpu"] / count * 1e9
-        print(
-            f"map of {count:,}: {each:.0f} ns an item, peak {peak / (8 * count):.2f}x its result list"
-        )
+        print(f"map of {count:,}: {each:.0f} ns an item, peak {peak / (8 * count):.2f}x the result")
 
 
 async def main(loop: str) -> None:
     with ThreadPoolExecutor(CORES) as pool:
         async with aiocpu.Runtime() as runtime:
             await calls(runtime, pool, loop)
+            await entering_a_mode(runtime, loop)
             await maps(runtime, pool, loop)
             await slow_core(runtime, pool, loop)
             if loop == "uvloop":

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import hashlib
 import json
 import operator
 import os
@@ -49,7 +50,7 @@ async def race(
 
 
 def report(title: str, seconds: dict[str, float], per: int = 1, unit: str = "ms") -> float:
-    """Print the medians and aiocpu's speed against the best of the others; keep both for the chart."""
+    """Print the medians, and aiocpu's speed against the best other, which the chart keeps."""
     scale = {"ms": 1e3, "µs": 1e6, "ns": 1e9}[unit] / per
     peer = min((name for name in seconds if name != "aiocpu"), key=seconds.__getitem__)
     ratio = seconds[peer] / seconds["aiocpu"]
@@ -60,6 +61,24 @@ def report(title: str, seconds: dict[str, float], per: int = 1, unit: str = "ms"
         with open(RESULTS / "ratios.jsonl", "a", encoding="utf-8") as file:
             file.write(json.dumps({"title": title, "peer": peer, "ratio": ratio}) + "\n")
     return ratio
+
+
+def digest(block: bytes) -> bytes:
+    return hashlib.sha256(block).digest()
+
+
+def block_taking(seconds: float) -> bytes:
+    """Bytes that take about this long to hash, with the GIL released."""
+    sample, times = bytes(1 << 20), []
+    for _ in range(30):
+        start = perf_counter()
+        digest(sample)
+        times.append(perf_counter() - start)
+    return os.urandom(int(len(sample) * seconds / statistics.median(times)))
+
+
+def no_op(item: Any) -> Any:
+    return item
 
 
 def percentile(values: Sequence[float], share: float) -> float:

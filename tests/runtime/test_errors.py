@@ -123,7 +123,7 @@ async def test_return_exceptions_captures_exception_only(runtime):
     ],
 )
 async def test_what_a_thread_cannot_call_is_refused(runtime, call, fn):
-    with pytest.raises(TypeError, match="async function|not callable"):
+    with pytest.raises(TypeError, match=r"async function|not callable"):
         await call(runtime, fn)
 
 

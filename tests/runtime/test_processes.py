@@ -127,18 +127,21 @@ def test_a_result_may_arrive_after_its_loop_closed(loop):
 def test_no_mask_leaves_the_set_that_the_process_was_given(options):
     given = cores(2)[1]
     source = f"""
-        import asyncio, os, warnings, aiocpu
+        import asyncio, os, threading, warnings, aiocpu
         warnings.simplefilter("ignore", aiocpu.AiocpuWarning)
         everything = aiocpu.Topology.read()
         os.sched_setaffinity(0, [{given}])
 
         def masks():
             with aiocpu.unpinned():
-                return {{c for t in os.listdir("/proc/self/task") for c in os.sched_getaffinity(int(t))}}
+                threads = [t.native_id for t in threading.enumerate() if t.native_id]
+                return set().union(*map(os.sched_getaffinity, threads))
 
         async def main():
             async with aiocpu.Runtime({options}) as runtime:
-                seen = [m for mode in aiocpu.PowerMode for m in await runtime.broadcast(masks, mode=mode)]
+                seen = []
+                for mode in aiocpu.PowerMode:
+                    seen += await runtime.broadcast(masks, mode=mode)
             print(set().union(*seen))
 
         asyncio.run(main())

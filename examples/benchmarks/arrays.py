@@ -1,0 +1,113 @@
+"""NumPy expressions with `map_array`, against one offloaded call, a hand cut and numexpr."""
+
+import asyncio
+import tracemalloc
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numexpr
+import numpy as np
+from harness import CORES, QUICK, Contender, bounds, race, report, run
+from numpy.typing import NDArray
+
+import aiocpu
+
+Array = NDArray[np.float32]
+COLUMNS = 1024
+KB, MB = 1 << 10, 1 << 20
+SIZES = [64 * KB, 256 * KB, MB, 4 * MB, 16 * MB, 64 * MB, 640 * MB]
+
+
+def gelu(x: Array) -> Array:
+    return 0.5 * x * (1 + np.tanh(0.7978846 * (x + 0.044715 * x * x * x)))
+
+
+def softmax(x: Array) -> Array:
+    weights = np.exp(x - x.max(axis=1, keepdims=True))
+    return weights / weights.sum(axis=1, keepdims=True)
+
+
+def layer_norm(x: Array) -> Array:
+    return (x - x.mean(axis=1, keepdims=True)) / np.sqrt(x.var(axis=1, keepdims=True) + 1e-5)
+
+
+# numexpr's own reductions are serial and slow, so its best use leaves them to NumPy.
+def gelu_numexpr(x: Array) -> Array:
+    constants = dict(zip("abc", np.float32([0.5, 0.7978846, 0.044715]), strict=True))
+    return numexpr.evaluate("a * x * (1 + tanh(b * (x + c * x * x * x)))", {"x": x, **constants})
+
+
+def softmax_numexpr(x: Array) -> Array:
+    weights = numexpr.evaluate("exp(x - top)", {"x": x, "top": x.max(axis=1, keepdims=True)})
+    return numexpr.evaluate(
+        "w / s", {"w": weights, "s": weights.sum(axis=1, keepdims=True)}, out=weights
+    )
+
+
+def layer_norm_numexpr(x: Array) -> Array:
+    centred = numexpr.evaluate("x - m", {"x": x, "m": x.mean(axis=1, keepdims=True)})
+    spread = np.sqrt(np.einsum("ij,ij->i", centred, centred)[:, None] / x.shape[1] + 1e-5)
+    return numexpr.evaluate("c / s", {"c": centred, "s": spread}, out=centred)
+
+
+FUNCTIONS = {gelu: gelu_numexpr, softmax: softmax_numexpr, layer_norm: layer_norm_numexpr}
+
+
+async def hand_cut(pool: ThreadPoolExecutor, fn: Callable[[Array], Array], x: Array) -> Array:
+    loop, out = asyncio.get_running_loop(), np.empty_like(x)
+
+    def fill(cut: slice) -> None:
+        out[cut] = fn(x[cut])
+
+    await asyncio.gather(*(loop.run_in_executor(pool, fill, cut) for cut in bounds(len(x))))
+    return out
+
+
+async def repeated(contender: Contender, times: int) -> Array:
+    for _ in range(times - 1):
+        await contender()
+    return await contender()
+
+
+def agree(answer: Array, expected: Array) -> bool:
+    rows = slice(None, None, max(1, len(expected) // 257))
+    return answer.shape == expected.shape and np.allclose(answer[rows], expected[rows], atol=1e-5)
+
+
+async def main() -> None:
+    loop, rng = asyncio.get_running_loop(), np.random.default_rng(0)
+    with ThreadPoolExecutor(CORES) as pool:
+        async with aiocpu.Runtime() as runtime:
+            for size in SIZES[:3] if QUICK else SIZES:
+                x = rng.standard_normal((size // (4 * COLUMNS), COLUMNS), dtype=np.float32)
+                label, times = (
+                    f"{size // MB} MB" if size >= MB else f"{size // KB} KB",
+                    max(1, 4 * MB // size),
+                )
+                for fn, with_numexpr in FUNCTIONS.items():
+                    contenders: dict[str, Contender] = {
+                        "aiocpu": partial(runtime.map_array, fn, x),
+                        "one call": partial(loop.run_in_executor, pool, fn, x),
+                        "hand-cut slices": partial(hand_cut, pool, fn, x),
+                    }
+                    if size == 64 * MB or QUICK:
+                        contenders["numexpr"] = partial(loop.run_in_executor, pool, with_numexpr, x)
+                    contenders = {
+                        name: partial(repeated, c, times) for name, c in contenders.items()
+                    }
+                    seconds = await race(contenders, fn(x), 3 if size > 64 * MB else 11, agree)
+                    numexpr_seconds = seconds.pop("numexpr", None)
+                    report(f"{fn.__name__} on {label}", seconds, times)
+                    if numexpr_seconds:
+                        tracemalloc.start()
+                        await runtime.map_array(fn, x)
+                        extra = (tracemalloc.get_traced_memory()[1] - size) / MB
+                        tracemalloc.stop()
+                        print(
+                            f"    numexpr {numexpr_seconds / times * 1e3:.4g} ms; our peak: the output + {extra:.1f} MB"
+                        )
+
+
+if __name__ == "__main__":
+    run(main())

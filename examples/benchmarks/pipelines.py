@@ -1,0 +1,89 @@
+"""Three no-op stages on threads: what a pipeline costs per item."""
+
+import asyncio
+import tracemalloc
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+from aiostream import stream
+from harness import CORES, no_op, race, report, run, sized
+from spdl.pipeline import PipelineBuilder
+
+import aiocpu
+
+STAGES, BUFFER = 3, 64
+
+
+async def ours(runtime: aiocpu.Runtime, source: Iterable[int]) -> int:
+    pipeline, total = runtime.pipeline(source, BUFFER), 0
+    for _ in range(STAGES):
+        pipeline = pipeline.map(no_op)
+    async with pipeline as results:
+        async for item in results:
+            total += item
+    return total
+
+
+async def by_hand(pool: ThreadPoolExecutor, count: int) -> int:
+    loop = asyncio.get_running_loop()
+    queues: list[asyncio.Queue[Any]] = [asyncio.Queue(BUFFER) for _ in range(STAGES + 1)]
+
+    async def produce() -> None:
+        for item in range(count):
+            await queues[0].put(item)
+
+    async def stage(number: int) -> None:
+        for _ in range(count):
+            item = await loop.run_in_executor(pool, no_op, await queues[number].get())
+            await queues[number + 1].put(item)
+
+    async def consume() -> int:
+        return sum([await queues[-1].get() for _ in range(count)])
+
+    return (await asyncio.gather(consume(), produce(), *map(stage, range(STAGES))))[0]
+
+
+async def with_aiostream(pool: ThreadPoolExecutor, count: int) -> int:
+    async def offloaded(item: int) -> int:
+        return await asyncio.get_running_loop().run_in_executor(pool, no_op, item)
+
+    items = stream.iterate(range(count))
+    for _ in range(STAGES):
+        items = stream.map(items, offloaded, task_limit=1)
+    async with items.stream() as results:
+        return sum([item async for item in results])
+
+
+def with_spdl(count: int) -> int:
+    builder = PipelineBuilder().add_source(range(count))
+    for _ in range(STAGES):
+        builder = builder.pipe(no_op)
+    pipeline = builder.add_sink(BUFFER).build(num_threads=CORES)
+    with pipeline.auto_stop():
+        return sum(pipeline)
+
+
+async def main() -> None:
+    count = sized(3000, 50)
+    with ThreadPoolExecutor(CORES) as pool:
+        async with aiocpu.Runtime() as runtime:
+            contenders = {
+                "aiocpu": lambda: ours(runtime, (item for item in range(count))),
+                "queues by hand": partial(by_hand, pool, count),
+                "aiostream": partial(with_aiostream, pool, count),
+                "SPDL": partial(asyncio.to_thread, with_spdl, count),
+            }
+            report("three no-op stages", await race(contenders, sum(range(count)), 7), count, "µs")
+            for length in (sized(100_000, 100), sized(1_000_000, 1000)):
+                tracemalloc.start()
+                assert await ours(runtime, iter(range(length))) == sum(range(length))
+                print(
+                    f"peak memory over {length:,} items: {tracemalloc.get_traced_memory()[1] >> 10} KB"
+                )
+                tracemalloc.stop()
+
+
+if __name__ == "__main__":
+    run(main())

@@ -1,0 +1,84 @@
+import asyncio
+import concurrent.futures
+import threading
+
+import pytest
+
+import aiocpu
+
+from ..support import PATIENCE, cpu, run_script, same
+
+
+async def test_it_works_with_run_in_executor_in_its_own_mode_or_the_callers(duo):
+    loop, (big, little) = asyncio.get_running_loop(), duo.topology.allowed
+    async with duo.power("high"):
+        assert await loop.run_in_executor(duo.executor("low"), cpu) == little
+        assert await loop.run_in_executor(duo.executor(), cpu) == big
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        await loop.run_in_executor(duo.executor(), next, iter(()))
+
+
+async def test_submit_and_map_need_no_running_loop(runtime):
+    with runtime.executor() as executor:  # The loop is blocked throughout.
+        assert isinstance(executor, concurrent.futures.Executor)
+        assert executor.submit(dict, fn=1, mode=2).result(PATIENCE) == {"fn": 1, "mode": 2}
+        assert list(executor.map(pow, range(500), [2] * 500)) == [i * i for i in range(500)]
+        assert isinstance(executor.submit(divmod, 1, 0).exception(PATIENCE), ZeroDivisionError)
+        last = executor.submit(same, 1)
+    assert last.done()
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        executor.submit(same, 1)
+    assert await runtime.run(same, 2) == 2
+
+
+async def test_only_a_queued_future_can_be_cancelled(solo, gate):
+    executor = solo.executor()
+    running, queued = executor.submit(gate, 1), executor.submit(gate, 2)
+    await gate.reached()
+    assert (running.running(), running.cancel(), queued.cancel()) == (True, False, True)
+    assert concurrent.futures.wait([queued], timeout=0).done == {queued}
+    gate.open()
+    executor.shutdown()
+    assert (running.result(0), gate.arrived) == (1, [1])
+
+
+async def test_shutdown_cancels_its_own_futures_only(solo, gate):
+    mine, theirs = solo.executor(), solo.executor()
+    futures = [mine.submit(gate, 0), mine.submit(gate, 1), theirs.submit(gate, 2)]
+    await gate.reached()
+    mine.shutdown(wait=False, cancel_futures=True)
+    gate.open()
+    await solo.aclose()
+    assert [future.cancelled() for future in futures] == [False, True, False]
+    assert gate.passed == [0, 2]
+
+
+async def test_a_done_callback_may_submit(solo, gate):
+    executor, followed = solo.executor(), threading.Event()
+    executor.submit(gate).add_done_callback(lambda _: executor.submit(followed.set))
+    gate.open()
+    assert followed.wait(PATIENCE)
+
+
+async def test_an_aborted_close_fails_queued_futures(solo, gate):
+    executor = solo.executor()
+    _, queued = executor.submit(gate), executor.submit(same, 1)
+    closing = asyncio.create_task(solo.aclose())
+    await asyncio.sleep(0)
+    closing.cancel()
+    with pytest.raises(aiocpu.RuntimeClosed):
+        await asyncio.wrap_future(queued)
+    gate.open()
+    await asyncio.wait([closing])
+
+
+def test_futures_submitted_before_exit_still_run():
+    assert (
+        run_script("""
+        import asyncio, time, aiocpu
+        executor = asyncio.run(aiocpu.Runtime(reserve=0).start()).executor()
+        futures = [executor.submit(time.sleep, 0.02) for _ in range(9)]
+        executor.submit(print, "ran")
+    """)
+        == "ran"
+    )

@@ -1,0 +1,264 @@
+import asyncio
+import contextvars
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import aiocpu
+
+from ..support import (
+    PATIENCE,
+    cancelled,
+    child,
+    linux_only,
+    script,
+    started,
+    until,
+)
+
+pytestmark = linux_only
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+async def test_closures_run_in_one_companion_per_worker_which_ends_with_the_runtime(runtime):
+    offset = 10
+    results = await runtime.parallel_map(
+        lambda a, b: a + b + offset, range(5000), [1] * 5000, isolate=True
+    )
+    assert results == list(range(11, 5011))
+    pids = await runtime.broadcast(os.getpid, isolate=True)
+    assert len({*pids, os.getpid()}) == 3
+    assert await runtime.run(os.getpid, isolate=True) in pids
+    async with runtime.pipeline(range(200)).map(
+        lambda _: os.getpid(), isolate=True, concurrency=2
+    ) as stream:
+        assert {pid async for pid in stream} <= set(pids)
+    await runtime.aclose()
+    assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
+
+
+async def test_a_companion_follows_its_lanes_core_priority_and_blas_cap(duo):
+    def describe():
+        worker = aiocpu.current_worker()
+        with aiocpu.unpinned():
+            lifted = os.sched_getaffinity(0)
+        nice = os.getpriority(os.PRIO_PROCESS, 0)
+        return (
+            os.sched_getaffinity(0),
+            lifted,
+            nice,
+            worker.cpu.id,
+            worker.pinned,
+            worker.scratch(2, "f4").shape,
+        )
+
+    for mode in ("high", "no_bind", "high", "low"):
+        assert await duo.run(describe, mode=mode, isolate=True) == await duo.run(
+            describe, mode=mode
+        )
+
+    def blas_threads():
+        import numpy  # noqa: F401
+        import threadpoolctl
+
+        return {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
+
+    async with aiocpu.Runtime(pin="none") as unpinned:
+        assert await unpinned.run(blas_threads, isolate=True) == {1}
+
+
+async def test_the_function_is_sent_once_per_job(solo):
+    class Counter:
+        pickled = 0
+
+        def __init__(self):
+            self.calls = 0
+
+        def __getstate__(self):
+            Counter.pickled += 1
+            return vars(self)
+
+        def __call__(self, _):
+            self.calls += 1
+            return self.calls
+
+    counter = Counter()
+    for jobs in (1, 2):
+        assert await solo.parallel_map(counter, range(9), chunk_size=1, isolate=True) == list(
+            range(1, 10)
+        )
+        assert (Counter.pickled, counter.calls) == (jobs, 0)
+
+
+async def test_arrays_cross_as_writable_copies_and_context_does_not(solo):
+    def negate(array):
+        array *= -1
+        return array
+
+    for array in (
+        np.arange(5.0),
+        np.arange(3e6),
+        np.ones((900, 700), order="F"),
+        np.arange(1e5)[::2],
+    ):
+        result = await solo.run(negate, array, isolate=True)
+        np.testing.assert_array_equal(result, -array, strict=True)
+        assert result.flags.writeable
+    contextvars.ContextVar("variable").set(1)
+    assert not await solo.run(lambda: len(contextvars.copy_context()), isolate=True)
+
+
+async def test_classes_sent_by_value_come_home_as_themselves(solo):
+    class Point:
+        def moved(self):
+            return Point()
+
+    method = Point.moved
+    assert type(await solo.run(Point.moved, Point(), isolate=True)) is Point
+    assert Point.moved is method
+
+
+async def test_errors_keep_their_type_attributes_and_remote_traceback(solo):
+    class Awkward(Exception):
+        def __init__(self, code, detail):
+            super().__init__(f"code {code}")
+            self.detail, self.lock = detail, threading.Lock()
+
+    class Wordy(Exception):
+        def __init__(self, code):
+            super().__init__(f"code {code}")
+
+    def failing_function(make):
+        raise make()
+
+    for make in (
+        lambda: KeyError("k"),
+        lambda: Awkward(7, "why"),
+        lambda: Wordy(7),
+        lambda: SystemExit(3),
+    ):
+        expected = make()
+        with pytest.raises(type(expected)) as caught:
+            await solo.run(failing_function, make, isolate=True)
+        assert caught.value.args == expected.args
+        assert getattr(caught.value, "detail", None) == getattr(expected, "detail", None)
+        assert "in failing_function" in str(caught.value.__cause__)
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        await solo.run(lambda: next(iter(())), isolate=True)
+    with pytest.raises(ZeroDivisionError) as caught:
+        await solo.parallel_map(lambda i: 1 / (i - 700), range(999), isolate=True)
+    assert "item 700" in caught.value.__notes__[0]
+    results = await solo.parallel_map(
+        lambda i: 1 // (i % 9), range(99), isolate=True, return_exceptions=True
+    )
+    assert [isinstance(r, ZeroDivisionError) for r in results] == [i % 9 == 0 for i in range(99)]
+
+
+async def test_what_cannot_be_pickled_is_named(solo):
+    lock = threading.Lock()
+    for call, words in (
+        (solo.run(lambda: lock, isolate=True), "variable 'lock'"),
+        (
+            solo.parallel_map(lambda _: lock, [1], isolate=True, return_exceptions=True),
+            "variable 'lock'",
+        ),
+        (solo.run(max, 1, lock, isolate=True), "argument 2 of max"),
+        (solo.run(threading.Lock, isolate=True), "result of"),
+        (
+            solo.parallel_map(id, [*range(40), lock], chunk_size=50, isolate=True),
+            r"(?s)the item.*item 40",
+        ),
+        (
+            solo.parallel_map(
+                lambda i: i == 3 and threading.Lock(), range(9), chunk_size=9, isolate=True
+            ),
+            r"(?s)result.*item 3",
+        ),
+    ):
+        with pytest.raises(TypeError, match=words):
+            await call
+    assert await solo.run(int, isolate=True) == 0
+
+
+@pytest.mark.parametrize("die", [lambda: os._exit(3), lambda: os.kill(os.getpid(), signal.SIGKILL)])
+async def test_a_dead_companion_fails_only_its_job_and_is_replaced(runtime, die):
+    doomed = runtime.parallel_map(lambda i: i == 50 and die(), range(99), isolate=True)
+    other = runtime.parallel_map(abs, range(3000), isolate=True)
+    crash, results = await asyncio.gather(doomed, other, return_exceptions=True)
+    assert isinstance(crash, aiocpu.WorkerCrashed)
+    assert "code 3" in str(crash) or "signal 9" in str(crash)
+    assert results == list(range(3000))
+
+
+async def test_a_companion_killed_while_idle_fails_nothing(solo):
+    pid = await solo.run(os.getpid, isolate=True)
+    os.kill(pid, signal.SIGKILL)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    assert await solo.run(os.getpid, isolate=True) != pid
+
+
+async def test_cancelling_stops_a_chunk_after_its_running_item(solo, tmp_path):
+    def work(i):
+        (tmp_path / f"began {i}").touch()
+        while not (tmp_path / "go").exists():
+            time.sleep(0.001)
+        (tmp_path / f"ended {i}").touch()
+
+    task = await started(solo.parallel_map(work, range(99), chunk_size=99, isolate=True))
+    await until((tmp_path / "began 0").exists)
+    task.cancel()
+    (tmp_path / "go").touch()
+    await cancelled(task)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["began 0", "ended 0", "go"]
+
+
+def test_a_script_needs_no_main_guard(tmp_path):
+    (tmp_path / "helper.py").write_text("def triple(x): return 3 * x")
+    (tmp_path / "main.py").write_text(
+        "import asyncio, dataclasses, aiocpu, helper\n"
+        "print('start', flush=True)\n"
+        "@dataclasses.dataclass\n"
+        "class Box: value: int\n"
+        "async def main():\n"
+        "    runtime = await aiocpu.Runtime().start()\n"
+        "    triple = lambda box: Box(helper.triple(box.value))\n"
+        "    boxes = await runtime.parallel_map(triple, [Box(2)], isolate=True)\n"
+        "    print(boxes == [Box(6)])\n"
+        "asyncio.run(main())\n"
+    )
+    command = [*script("")[:-2], tmp_path / "main.py"]
+    with child(command) as process:
+        assert process.communicate(timeout=PATIENCE) == ("start\nTrue\n", "")
+
+
+async def test_no_companion_outlives_a_killed_parent():
+    source = """
+        import asyncio, os, aiocpu
+
+        def spin():
+            print(os.getpid(), flush=True)
+            while True:
+                pass
+
+        async def main():
+            runtime = await aiocpu.Runtime().start()
+            print(await runtime.run(os.getpid, isolate=True, priority="low"), flush=True)
+            await runtime.run(spin, isolate=True)
+
+        asyncio.run(main())
+    """
+    with child(script(source)) as process:
+        pids = [int(process.stdout.readline()) for _ in range(2)]
+        assert all(map(is_running, pids))
+    await until(lambda: not any(map(is_running, pids)))

@@ -1,0 +1,126 @@
+import json
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from aiocpu import Topology
+from aiocpu._cli import demo, main, timeline
+from aiocpu._pool.trace import Bar
+
+from .support import PROJECT, linux_only
+from .topology.machines import mhz, present, write
+from .topology.test_reading import FULL
+
+
+def output_of(capsys, *args):
+    assert main(list(map(str, args))) == 0
+    return capsys.readouterr().out
+
+
+def snapshot_of(capsys, root, folder):
+    output_of(capsys, "snapshot", folder.with_suffix(".tar.gz"), "--root", root)
+    with tarfile.open(folder.with_suffix(".tar.gz")) as archive:
+        options = {"filter": "fully_trusted"} if hasattr(tarfile, "data_filter") else {}
+        archive.extractall(folder, **options)
+    return folder
+
+
+def test_topology_shows_the_machine(tmp_path, capsys):
+    text = output_of(capsys, "topology", "--root", write(tmp_path, FULL))
+    for fact in (
+        "big: CPUs 2-3",
+        "little: CPUs 0-1",
+        "cortex-a55",
+        "L2 1.25 MiB",
+        "dotprod",
+        "1.5 CPUs",
+        "cpu_capacity",
+    ):
+        assert fact in text
+    stored = json.loads(output_of(capsys, "topology", "--json", "--root", tmp_path))
+    assert Topology.from_dict(stored) == Topology.read(tmp_path)
+
+
+@pytest.mark.parametrize("command", ["topology", "plan"])
+def test_output_stays_compact_at_256_interleaved_cpus(tmp_path, capsys, command):
+    text = output_of(
+        capsys, command, "--root", write(tmp_path, present(256) | mhz([4000, 2000] * 128))
+    )
+    assert len(text.splitlines()) < 20
+    assert max(map(len, text.splitlines())) <= 100
+    assert "\x1b" not in text
+
+
+def test_plan_says_which_cores_and_why(tmp_path, capsys):
+    text = output_of(capsys, "plan", "HIGH", "--threads", 5, "--root", write(tmp_path, FULL))
+    assert "CPUs 2; 1 thread; pin: cluster" in text
+    assert "cut from 5" in text
+    assert "LOW" not in text
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["topology", "--root", "{}"],
+        ["plan", "turbo"],
+        ["plan", "--threads", "-1"],
+        ["demo", "{}"],
+        ["demo", "{}/x"],
+        ["snapshot", "{}/x/y.tar.gz"],
+    ],
+)
+def test_bad_input_gives_one_line_and_status_2(tmp_path, capsys, args):
+    assert main([arg.format(tmp_path) for arg in args]) == 2
+    assert len(capsys.readouterr().err.splitlines()) == 1
+
+
+def test_a_snapshot_reads_the_same_and_holds_no_secrets(tmp_path, capsys):
+    secrets = {
+        "proc/cpuinfo": FULL["proc/cpuinfo"] + "Serial\t\t: SECRET",
+        "proc/mounts": FULL["proc/mounts"] + "\n/dev/sda /home/SECRET ext4 rw 0 0",
+        "system/build.prop": FULL["system/build.prop"] + "\nro.serialno=SECRET",
+        "etc/passwd": "SECRET",
+    }
+    root = write(tmp_path / "root", FULL | secrets)
+    copy = snapshot_of(capsys, root, tmp_path / "copy")
+    assert Topology.read(copy) == Topology.read(root)
+    assert not [
+        path for path in copy.rglob("*") if path.is_file() and b"SECRET" in path.read_bytes()
+    ]
+
+
+@linux_only
+def test_a_snapshot_of_the_live_machine_reads_the_same(tmp_path, capsys):
+    assert Topology.read(snapshot_of(capsys, "/", tmp_path / "copy")) == Topology.read()
+
+
+def test_snapshots_of_real_machines_read_the_same(tmp_path, capsys, dumps):
+    for number, (root, _) in enumerate(list(dumps.values())[::5]):
+        assert Topology.read(snapshot_of(capsys, root, tmp_path / str(number))) == Topology.read(
+            root
+        )
+
+
+def test_the_demo_runs_as_a_module():
+    command = [sys.executable, "-m", "aiocpu", "demo", "tests"]
+    text = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True, check=True).stdout
+    for part in ("answers match the serial run", "speed-up", "Timeline", "Loop lag"):
+        assert part in text
+
+
+def test_the_demo_notices_a_wrong_answer(tmp_path, capsys, monkeypatch):
+    (tmp_path / "file").write_text("text")
+    answers = [(1, "a"), (1, "b")]
+    monkeypatch.setattr(demo, "compress_and_hash", lambda path: answers.pop())
+    assert main(["demo", str(tmp_path)]) == 1
+    assert "answers differ" in capsys.readouterr().out
+
+
+def test_the_timeline_shades_each_slice_by_its_busy_share():
+    bars = [
+        Bar("w", 0, began, ended, "f", 1, "full", "normal", 1)
+        for began, ended in ((0, 1.5), (3, 4))
+    ]
+    assert timeline.draw(bars, 0, 4, 4, timeline.BLOCKS) == "█▄ █"
