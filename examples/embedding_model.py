@@ -1,13 +1,11 @@
-"""Sentence embeddings from Xenova/all-MiniLM-L6-v2, one thread per call. It knows nothing of aiocpu."""
-
-import os
+"""Sentence embeddings from Xenova/all-MiniLM-L6-v2, on the calling thread alone."""
 
 import numpy as np
 import onnxruntime
+import tokenizers
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from pydantic_core import to_json
-from tokenizers import Tokenizer
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 MAX_TOKENS = 256
@@ -17,7 +15,7 @@ BATCH_SIZE = 8  # On a CPU, larger batches only add padding.
 class Model:
     def __init__(self) -> None:
         # The caller spreads calls over the cores, so neither library should start a pool.
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        tokenizers.set_max_threads(1)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         self._session = onnxruntime.InferenceSession(
@@ -25,9 +23,10 @@ class Model:
             options,
             providers=["CPUExecutionProvider"],
         )
-        self._tokenizer = Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-        self._tokenizer.enable_truncation(MAX_TOKENS)
-        self._tokenizer.enable_padding()
+        tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
+        tokenizer.truncation = tokenizers.Truncation(max_length=MAX_TOKENS)
+        tokenizer.padding = tokenizers.Padding()
+        self._tokenizer = tokenizer.compile()
 
     def embed(self, texts: list[str]) -> NDArray[np.float32]:
         """One unit vector per text: the mean over its tokens."""

@@ -1,4 +1,4 @@
-"""A separable box blur in 2-D tiles. Each tile reads a halo around itself, and writes only itself."""
+"""A separable box blur in 2-D tiles, each of which reads a halo and writes only itself."""
 
 from functools import partial
 

@@ -105,7 +105,8 @@ async def main() -> None:
                         extra = (tracemalloc.get_traced_memory()[1] - size) / MB
                         tracemalloc.stop()
                         print(
-                            f"    numexpr {numexpr_seconds / times * 1e3:.4g} ms; our peak: the output + {extra:.1f} MB"
+                            f"    numexpr {numexpr_seconds / times * 1e3:.4g} ms; "
+                            f"our peak memory: the output + {extra:.1f} MB"
                         )
 
 

@@ -1,7 +1,6 @@
 """One numba kernel under `parallel_for` and under `numba.prange`, which blocks the loop."""
 
 import math
-import os
 from functools import partial
 
 import numba
@@ -69,9 +68,7 @@ async def main() -> None:
             async with loop_lag() as lags:
                 await contender.func(*contender.args[:-1], 1)
             print(f"    worst loop lag during one call, {name}: {max(lags) * 1e3:.1f} ms")
-    print(
-        f"    prange ran on {numba.threading_layer()}, with {numba.get_num_threads()} of {os.cpu_count()} CPUs"
-    )
+    print(f"    prange ran on {numba.get_num_threads()} threads of {numba.threading_layer()}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """The trade-off behind the low lane's OS priority.
 
 A nicer lane delays requests less. But when other processes starve it while it holds the GIL, the
-loop stalls too. This sets private constants, which users have no reason to do.
+loop stalls too. This sets a private constant, which users have no reason to do.
 """
 
 import contextlib
@@ -17,8 +17,7 @@ from priorities import ITEMS_PER_JOB, latencies, under_load
 import aiocpu
 from aiocpu._system import priority
 
-LONG = priority.SLICE_NANOSECONDS
-SETTINGS = [(0, 0), (5, 0), (10, 0), (19, 0), (0, LONG), (5, LONG), (10, LONG), (19, LONG)]
+INCREMENTS = [0, 5, 10, 13, 15, 19]
 
 
 @contextlib.contextmanager
@@ -38,9 +37,9 @@ def bulk_item(block: bytes) -> int:
 async def main() -> None:
     block = block_taking(0.001)
     times, lags = defaultdict(list), defaultdict(list)
-    for _ in range(sized(4, 1)):
-        for setting in SETTINGS:
-            priority.NICE_INCREMENT, priority.SLICE_NANOSECONDS = setting
+    for _ in range(sized(6, 1)):
+        for nice in INCREMENTS:
+            priority.NICE_INCREMENT = nice
             async with aiocpu.Runtime() as runtime:
                 job = partial(
                     runtime.parallel_map, bulk_item, [block] * sized(ITEMS_PER_JOB, 1), mode="low"
@@ -51,17 +50,16 @@ async def main() -> None:
                         with hogs(foreign):
                             async with loop_lag() as lag:
                                 seconds = sized(1500, 20) / 1000
-                                times[setting, foreign] += await latencies(
+                                times[nice, foreign] += await latencies(
                                     request, digest(block), seconds
                                 )
-                        lags[setting, foreign] += lag
-    for setting in SETTINGS:
+                        lags[nice, foreign] += lag
+    for nice in INCREMENTS:
+        alone, crowded = (percentile(times[nice, hogging], 0.95) * 1e3 for hogging in (0, CORES))
+        lag = lags[nice, CORES]
         print(
-            f"nice +{setting[0]}, {'long' if setting[1] else 'default'} slice: "
-            f"request p95 {percentile(times[setting, 0], 0.95) * 1e3:.1f} ms; with other processes "
-            f"hogging every core, p95 {percentile(times[setting, CORES], 0.95) * 1e3:.1f} ms, loop lag "
-            f"p99 {percentile(lags[setting, CORES], 0.99) * 1e3:.0f} ms, "
-            f"worst {max(lags[setting, CORES]) * 1e3:.0f} ms"
+            f"nice +{nice}: request p95 {alone:.1f} ms; with a hog on every core {crowded:.1f} ms, "
+            f"and loop lag p99 {percentile(lag, 0.99) * 1e3:.0f} ms, worst {max(lag) * 1e3:.0f} ms"
         )
 
 

@@ -14,6 +14,8 @@ from embedding_server import Text, Texts
 from fastapi import FastAPI, Response
 from harness import CORES
 
+from aiocpu._system.priority import NICE_INCREMENT
+
 Offload = Callable[..., Awaitable[Any]]
 
 
@@ -28,7 +30,7 @@ def offloads(kind: str) -> tuple[Offload, Offload]:
     first = on(ThreadPoolExecutor(CORES))
     if kind == "FIFO pool":
         return first, first
-    return first, on(ThreadPoolExecutor(CORES, initializer=os.nice, initargs=(10,)))
+    return first, on(ThreadPoolExecutor(CORES, initializer=os.nice, initargs=(NICE_INCREMENT,)))
 
 
 def create_app(kind: str) -> FastAPI:

@@ -79,9 +79,7 @@ async def main() -> None:
             for length in (sized(100_000, 100), sized(1_000_000, 1000)):
                 tracemalloc.start()
                 assert await ours(runtime, iter(range(length))) == sum(range(length))
-                print(
-                    f"peak memory over {length:,} items: {tracemalloc.get_traced_memory()[1] >> 10} KB"
-                )
+                print(f"peak over {length:,} items: {tracemalloc.get_traced_memory()[1] >> 10} KB")
                 tracemalloc.stop()
 
 

@@ -80,7 +80,7 @@ async def main() -> None:
     for name in servers:
         calm, busy = percentile(idle[name], 0.95), percentile(loaded[name], 0.95)
         print(
-            f"{name}: p95 {calm * 1e3:.2f} ms idle, {busy * 1e3:.2f} ms loaded ({busy / calm:.2f}x, "
+            f"{name}: p95 {calm * 1e3:.2f} ms idle, {busy * 1e3:.2f} loaded ({busy / calm:.2f}x, "
             f"{len(loaded[name])} requests); bulk {statistics.median(rates[name]):.1f} items/s"
         )
 

@@ -55,7 +55,7 @@ def measure(label: str, root: str) -> None:
         times.append(perf_counter() - start)
     median = statistics.median(times)
     print(
-        f"probe of {label}, {count} CPUs: {median * 1e3:.1f} ms, {median / count * 1e6:.0f} µs a CPU"
+        f"probe of {label}, {count} CPUs: {median * 1e3:.1f} ms, {median / count * 1e6:.0f} µs each"
     )
 
 

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import socket
 import statistics
 import subprocess
@@ -26,9 +27,7 @@ SERVERS = {
         for kind in ("two pools, one niced", "FIFO pool", "to_thread")
     },
 }
-WORDS = (
-    ["the", "quick", "server", "reads", "each", "long", "request", "and", "soon", "returns", "a", "small", "vector", "of", "numbers"]
-)
+WORDS = re.findall("[a-z]+", random.__doc__)  # any English will do
 _rng = random.Random(0)
 QUERY = {"text": "how do I keep my server responsive under load"}
 BULK = {"texts": [" ".join(_rng.choices(WORDS, k=_rng.randint(8, 60))) for _ in range(64)]}
@@ -57,7 +56,8 @@ def server(command: list[Any]) -> Iterator[int]:
 async def post(port: int, path: str, payload: Any) -> bytes:
     """A bare client, since it shares the cores with the server."""
     body = json.dumps(payload).encode()
-    head = f"POST {path} HTTP/1.0\r\nContent-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"POST {path} HTTP/1.0\r\nContent-Type: application/json\r\n"
+    head += f"Content-Length: {len(body)}\r\n\r\n"
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(head.encode() + body)
     reply = await reader.read()
@@ -111,8 +111,9 @@ async def main() -> None:
         calm, busy = percentile(idle[name], 0.99), percentile(loaded[name], 0.99)
         medians = [percentile(times[name], 0.5) * 1e3 for times in (idle, loaded)]
         print(
-            f"{name}: p99 {calm * 1e3:.1f} ms idle, {busy * 1e3:.1f} ms loaded ({busy / calm:.2f}x); "
-            f"p50 {medians[0]:.1f} and {medians[1]:.1f} ms; bulk {statistics.median(rates[name]):.1f} texts/s"
+            f"{name}: p99 {calm * 1e3:.1f} ms idle, {busy * 1e3:.1f} loaded ({busy / calm:.2f}x); "
+            f"p50 {medians[0]:.1f} and {medians[1]:.1f} ms; "
+            f"bulk {statistics.median(rates[name]):.1f} texts/s"
         )
 
 
