@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -11,6 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ._checks import name_of, optional_number
+from ._pool.maps import add_note
+from ._pool.worker import current_worker
 from .topology import Cpu
 from .topology._model import ASSUMED_L2
 from .window import _axis_index
@@ -19,6 +22,8 @@ from .window import _axis_index
 # their time passing it around.
 _MIN_TILE_BYTES_WITH_GIL = 256 * 1024
 _MIN_TILE_BYTES = 32 * 1024
+# Up to here a tile is the whole L2, as fewer calls gain more than fitting does. Beyond, half.
+_AMPLE_TILE_BYTES = 1 << 20
 # Below this, a second worker's wake-up and the copy into the output cost more than they gain.
 _MIN_SPLIT_BYTES = 256 * 1024
 # Slices across the fast axis touch memory in runs; shorter ones waste cache lines and prefetch.
@@ -27,7 +32,7 @@ _OVERLAP_EFFORT: Any = 100_000  # NumPy's stubs know only -1 and 0.
 
 
 class Tiling:
-    """One `map_array` call. The workers call it once for each tile."""
+    """One `map_array` call. The workers call it `count` times, and each call does one tile."""
 
     def __init__(
         self,
@@ -39,14 +44,17 @@ class Tiling:
     ) -> None:
         if not arrays:
             raise TypeError("map_array got nothing to map over. Pass at least one array after fn.")
-        self.__name__ = name_of(fn)
         self._fn = fn
-        self._inputs = [_as_array(array) for array in arrays]
         self._axis = axis
-        axes = [_axis_index(axis, array.ndim) for array in self._inputs]
-        self._leading = [(slice(None),) * own for own in axes]
-        lengths = [array.shape[own] for array, own in zip(self._inputs, axes, strict=True)]
-        if len(set(lengths)) > 1:
+        self._inputs: list[NDArray[Any]] = []
+        self._leading: list[tuple[slice, ...]] = []  # the index of each input, up to the axis
+        lengths = []
+        for given in arrays:
+            array = given if type(given) is np.ndarray and given.ndim else _as_array(given)
+            self._inputs.append(array)
+            self._leading.append((slice(None),) * _axis_index(axis, array.ndim))
+            lengths.append(array.shape[axis])
+        if lengths.count(lengths[0]) != len(lengths):
             raise ValueError(
                 f"the inputs have unequal lengths {lengths} along axis {axis}. Make them equally "
                 "long, or bind an array that should stay whole with functools.partial."
@@ -57,8 +65,13 @@ class Tiling:
         self._out_is_given = out is not None
         self.out = out
         self.count = 1
+        self._shares: list[range] = []
         if out is not None:
             self._check_out(out)
+
+    @property
+    def __name__(self) -> str:
+        return name_of(self._fn)
 
     def _check_out(self, out: NDArray[Any]) -> None:
         if not isinstance(out, np.ndarray):
@@ -78,48 +91,65 @@ class Tiling:
                 )
 
     def cut(self, cpus: Iterable[Cpu], threads: int) -> None:
-        """Choose the number of tiles, for the smallest cache among the workers."""
+        """Choose the tiles, and give each worker a contiguous share of them."""
         if self._steps is not None:
             self.count = max(1, -(-self._length // self._steps))
-            return
-        total = sum(array.nbytes for array in self._inputs)
-        if total < _MIN_SPLIT_BYTES:
-            return
+        elif (total := sum([array.nbytes for array in self._inputs])) >= _MIN_SPLIT_BYTES:
+            self.count = self._count_for(total, min(cpu.l2 or ASSUMED_L2 for cpu in cpus), threads)
+        if self.count > 1:
+            edges = [i * self.count // threads for i in range(threads + 1)]
+            self._shares = list(map(range, edges, edges[1:]))
+
+    def _count_for(self, total: int, cache: int, threads: int) -> int:
         has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
         floor = _MIN_TILE_BYTES_WITH_GIL if has_gil and threads > 1 else _MIN_TILE_BYTES
-        tile_bytes = max(floor, min(cpu.l2 or ASSUMED_L2 for cpu in cpus))
+        tile_bytes = max(floor, min(cache, _AMPLE_TILE_BYTES), cache // 2)
+        _keep_temporaries_mapped(tile_bytes)
         count = -(-total // tile_bytes)
         for array, leading in zip(self._inputs, self._leading, strict=True):
-            stride = abs(array.strides[len(leading)])
-            if 0 < stride * self._length < array.nbytes:
-                count = min(count, stride * self._length // _MIN_RUN_BYTES)
+            across = abs(array.strides[len(leading)]) * self._length
+            if 0 < across < array.nbytes:
+                count = min(count, max(1, across // _MIN_RUN_BYTES))
         # Equal shares for the workers, as long as each share is worth waking one.
-        workers = max(1, min(threads, 2 * total // _MIN_SPLIT_BYTES))
-        self.count = min(self._length, -(-max(count, 1) // workers) * workers)
+        workers = min(threads, 2 * total // _MIN_SPLIT_BYTES)
+        return min(self._length, -(-count // workers) * workers)
 
-    def span(self, tile: int) -> slice:
+    def _take_span(self) -> slice:
+        """The next tile of this worker's share, or else the last of the largest share left.
+
+        Workers that took neighbouring tiles would fault in and clear the same huge pages.
+        """
+        own = current_worker().index
+        with self._lock:
+            shares = self._shares
+            if shares[own]:
+                tile, shares[own] = shares[own][0], shares[own][1:]
+            else:
+                other = shares.index(max(shares, key=len))
+                tile, shares[other] = shares[other][-1], shares[other][:-1]
         if self._steps is not None:
             return slice(tile * self._steps, min(self._length, (tile + 1) * self._steps))
         return slice(tile * self._length // self.count, (tile + 1) * self._length // self.count)
 
-    def describe(self, tile: int) -> str:
-        span = self.span(tile)
-        return f"the slice {span.start}:{span.stop} along axis {self._axis}"
-
-    def __call__(self, tile: int) -> None:
-        span = self.span(tile)
+    def __call__(self, _: object) -> None:
+        span = self._take_span() if self.count > 1 else slice(0, self._length)
         pairs = zip(self._inputs, self._leading, strict=True)
-        result = self._fn(*[array[(*leading, span)] for array, leading in pairs])
+        try:
+            result = self._fn(*[array[(*leading, span)] for array, leading in pairs])
+        except BaseException as error:
+            where = f"the slice {span.start}:{span.stop} along axis {self._axis}"
+            add_note(error, f"aiocpu: raised by {self.__name__} on {where}")
+            raise
         axis = self._check_length(result, span.stop - span.start)
         if self.out is None:
             # A view may be of an input or of scratch space, and the caller is owed a new array.
-            if self.count == 1 and result.flags.owndata and result.flags.writeable:
+            if self.count == 1 and result.base is None and result.flags.writeable:
                 self.out = result
                 return
             with self._lock:
                 if self.out is None:
                     self.out = self._allocate(result, axis)
-        target = self.out[(*(slice(None),) * _axis_index(self._axis, self.out.ndim), span)]
+        target = self.out[(*(slice(None),) * (self._axis % self.out.ndim), span)]
         if target.shape != result.shape or target.dtype != result.dtype:
             other = "out" if self._out_is_given else "another slice's result"
             raise ValueError(
@@ -147,6 +177,16 @@ class Tiling:
         first = self._inputs[0]
         is_fortran = first.ndim > 1 and abs(first.strides[0]) < abs(first.strides[-1])
         return np.empty(shape, result.dtype, order="F" if is_fortran else "C")
+
+
+@functools.cache
+def _keep_temporaries_mapped(tile_bytes: int) -> None:
+    """Stop glibc from returning each tile's temporaries to the OS, to fault them in again.
+
+    It keeps up to twice the largest block (under 32 MiB) that was ever freed; see mallopt(3).
+    Freeing one that was never touched raises that mark at no cost.
+    """
+    np.empty(min(8 * tile_bytes, 30 << 20), np.uint8)
 
 
 def _is_masked(array: object) -> bool:

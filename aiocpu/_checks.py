@@ -12,6 +12,8 @@ ASYNC_FLAGS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     """Return ``value`` as an int, refusing bools, floats and anything below ``minimum``."""
+    if type(value) is int and value >= minimum:
+        return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name}={value!r} is not a whole number. Pass an int, {minimum} or more.")
     number = operator.index(value)

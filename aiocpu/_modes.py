@@ -79,7 +79,12 @@ class Modes:
     def for_job(
         self, mode: PowerMode | str | None, threads: int | None, priority: str | None
     ) -> Route:
-        route = self.nested(check_options(mode, threads, None, priority))
+        if mode is None and threads is None and priority is None:
+            route = self.in_force()
+            if route.scheduler.refusal is not None:
+                raise RuntimeClosed(route.scheduler.refusal)
+        else:
+            route = self.nested(check_options(mode, threads, None, priority))
         return self.rotated(route) if route.rotates else route
 
     def rotated(self, route: Route, *, count: bool = True) -> Route:

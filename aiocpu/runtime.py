@@ -29,7 +29,7 @@ from ._pool.routes import Route
 from ._pool.runners import Runner, make_runner
 from ._pool.settings import Settings
 from ._pool.trace import tracing
-from ._pool.waiting import drop, wind_down
+from ._pool.waiting import drop, wait_for, wind_down
 from ._schedule import KernelJob
 from ._system.affinity import confined
 from .power import Plan, PowerMode
@@ -43,6 +43,8 @@ if TYPE_CHECKING:
     import concurrent.futures
 
     from numpy.typing import ArrayLike, NDArray
+
+    from ._arrays import Tiling
 
 __all__ = ["Runtime"]
 
@@ -408,17 +410,20 @@ class Runtime:
         ``fn`` must keep each slice's length. ``out`` may be exactly one of the inputs. After an
         error or a cancellation, some slices of ``out`` are written and nothing more will be.
         """
-        from ._arrays import Tiling
-
         refuse_isolate(isolate, "map_array")
         require_sync(fn)
-        tiling = Tiling(fn, arrays, axis, out, chunk_size)
+        tiling = _tiling()(fn, arrays, axis, out, chunk_size)
         route, outbox = self._locate(mode, threads, priority)
         tiling.cut((place.cpu for place in route.places.values()), route.plan.threads)
-        job = MapJob(
-            tiling, Inputs(tiling.count, list), route, outbox, Runner(), describe=tiling.describe
-        )
-        await job.run(abandon_on_cancel)
+        if tiling.count == 1:
+            call = Call(tiling, (0,), route, outbox, outbox.loop.create_future())
+            route.scheduler.submit_call(call)
+            await wait_for(call, abandon_on_cancel)
+            call.forget()
+        else:
+            turns = Inputs(tiling.count, list)
+            job = MapJob(tiling, turns, route, outbox, Runner(), describe=lambda turn: None)
+            await job.run(abandon_on_cancel)
         assert tiling.out is not None
         return tiling.out
 
@@ -490,8 +495,17 @@ def _count_news(progress: Callable[[int], object], news: list[range]) -> None:
         progress(sum(map(len, news)))
 
 
+# These import cloudpickle and NumPy, which most programs never need.
+@functools.cache
 def _isolated_call() -> type[Call]:
     from ._pool.isolated import IsolatedCall, require_support
 
     require_support()
     return IsolatedCall
+
+
+@functools.cache
+def _tiling() -> type[Tiling]:
+    from ._arrays import Tiling
+
+    return Tiling

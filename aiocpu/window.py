@@ -71,7 +71,7 @@ def _dimension(dim: int | range) -> range:
 
 
 def _axis_index(axis: int, dimensions: int) -> int:
-    if isinstance(axis, bool) or not hasattr(axis, "__index__"):
+    if type(axis) is not int and (isinstance(axis, bool) or not hasattr(axis, "__index__")):
         raise TypeError(f"axis={axis!r} is not a whole number. Pass an int.")
     if not -dimensions <= axis < dimensions:
         raise ValueError(

@@ -41,7 +41,7 @@ class MapJob(SplitJob):
         static: bool = False,
         capture: bool = False,
         listener: Callable[[list[range]], object] | None = None,
-        describe: Callable[[int], str] | None = None,
+        describe: Callable[[int], str | None] | None = None,
     ) -> None:
         """``listener`` gets the items newly done at each arrival; ``describe`` names one."""
         super().__init__(fn, route, outbox, runner, chunk_size)
@@ -105,13 +105,12 @@ class MapJob(SplitJob):
         if self._capture and isinstance(error, Exception):
             slot.out.append(error)
             return True
-        if not self.stopped:
-            index = slot.span[len(slot.out)]
-            add_note(error, f"aiocpu: raised by {name_of(self.fn)} on {self._name_item(index)}")
+        if not self.stopped and (item := self._name_item(slot.span[len(slot.out)])):
+            add_note(error, f"aiocpu: raised by {name_of(self.fn)} on {item}")
         self.fail(error, lane)
         return False
 
-    def _name_item(self, index: int) -> str:
+    def _name_item(self, index: int) -> str | None:
         if self._describe is not None:
             return self._describe(index)
         return f"item {index}{glimpse(self.items_of(range(index, index + 1))[0])}"

@@ -30,7 +30,7 @@ _OVERDUE_FACTOR = 6
 class SplitSlot:
     __slots__ = (
         *("began", "booked", "count", "index", "items", "job", "out", "queued_at", "route"),
-        *("size", "span", "todo"),
+        *("size", "smallest", "span", "todo"),
     )
 
     def __init__(
@@ -42,7 +42,7 @@ class SplitSlot:
         self.route = route
         self.todo = todo  # shared by the job's slots, unless items belong to particular workers
         self.queued_at = 0.0
-        self.size = 1
+        self.size = self.smallest = 1  # bounds on the next chunk, from the last one's pace
         # The running chunk. The worker appends to `out`; the rest changes under the lock.
         self.span = range(0)
         self.items: list[Any] | None = None
@@ -64,8 +64,9 @@ class SplitSlot:
             return False
         size = job.chunk_size
         if size is None:
+            # Chunks shrink towards the end, so that the workers finish together.
             share = -(-job.unclaimed // (2 * self.count)) if self.count > 1 else self.size
-            size = min(self.size, max(share, int(self.size * _SHORTEST_SHARE)))
+            size = min(self.size, max(share, self.smallest))
         head = self.todo.popleft()
         self.span = head[:size]
         if len(head) > size:
@@ -111,6 +112,7 @@ class SplitSlot:
             if done and job.chunk_size is None:
                 fitting = int(done * job.runner.chunk_seconds / max(now - self.began, 1e-9))
                 self.size = max(1, min(fitting, max(done * _MAX_GROWTH, self.size)))
+                self.smallest = int(fitting * _SHORTEST_SHARE) if done >= _MAX_GROWTH else 1
         self.span, self.items, self.out, self.booked = range(0), None, [], 0
         if not job.running and (job.stopped or not (job.unclaimed or job.is_open)):
             job.finished = True

@@ -31,7 +31,7 @@ def fill_with_prange(x: Array, out: Array) -> None:
 
 
 async def ours(runtime: aiocpu.Runtime, x: Array, times: int) -> Array:
-    out = np.zeros_like(x)
+    out = np.empty_like(x)
     for _ in range(times):
         await runtime.parallel_for(
             lambda window: fill(x[window.slices], out[window.slices]), len(x)
@@ -40,7 +40,7 @@ async def ours(runtime: aiocpu.Runtime, x: Array, times: int) -> Array:
 
 
 async def theirs(x: Array, times: int) -> Array:
-    out = np.zeros_like(x)
+    out = np.empty_like(x)
     for _ in range(times):
         fill_with_prange(x, out)
     return out
