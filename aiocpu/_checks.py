@@ -44,7 +44,10 @@ def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
 def name_of(fn: Any) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
-    return str(getattr(fn, "__name__", None) or type(fn).__name__)
+    try:
+        return str(fn.__name__)
+    except Exception:  # A proxy may raise anything, and workers call this while reporting errors.
+        return type(fn).__name__
 
 
 def _code_flags(fn: Any) -> int:

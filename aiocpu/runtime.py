@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import enum
 import functools
 import os
@@ -306,7 +307,7 @@ class Runtime:
             runner,
             chunk_size=chunk_size,
             capture=return_exceptions,
-            listener=None if progress is None else functools.partial(_count_news, progress),
+            listener=None if progress is None else _progress_listener(progress),
         )
         return await job.run(abandon_on_cancel)
 
@@ -490,9 +491,9 @@ def _checked_topology(topology: Topology | None) -> Topology | None:
     return topology
 
 
-def _count_news(progress: Callable[[int], object], news: list[range]) -> None:
-    if news:
-        progress(sum(map(len, news)))
+def _progress_listener(progress: Callable[[int], object]) -> Callable[[list[range]], object]:
+    context = contextvars.copy_context()
+    return lambda news: news and context.run(progress, sum(map(len, news)))
 
 
 # These import cloudpickle and NumPy, which most programs never need.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import os
 import reprlib
@@ -123,7 +124,7 @@ class MapJob(SplitJob):
                 news, self._news = self._news, []
             try:
                 self._listener(news)
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:
                 self._fail_from_listener(awaitable_error(error, self._listener))
                 self._listener = None
         if self.has_arrived:

@@ -53,7 +53,7 @@ class Request(NamedTuple):
 
 class Route:
     __slots__ = (
-        *("bits", "children", "crew", "lanes", "level", "places", "plan"),
+        *("_seats", "bits", "children", "crew", "lanes", "level", "places", "plan"),
         *("request", "rotates", "router", "scheduler", "seat"),
     )
 
@@ -75,6 +75,7 @@ class Route:
         self.lanes = self._wake_order()
         self.bits = sum(lane.bit for lane in self.lanes)
         self.seat: int | None = None
+        self._seats: dict[int, Route] = {}
         self.children: dict[object, Route] = {}
 
     def _wake_order(self) -> tuple[Lane, ...]:
@@ -92,9 +93,12 @@ class Route:
 
     def at_seat(self, seat: int) -> Route:
         """This route narrowed to the plan's core number ``seat``, modulo its threads."""
-        narrowed = copy.copy(self)
-        lane = list(self.places)[seat % min(self.plan.threads, len(self.places))]
-        narrowed.seat, narrowed.lanes, narrowed.bits = seat, (lane,), lane.bit
+        narrowed = self._seats.get(seat)
+        if narrowed is None:
+            narrowed = copy.copy(self)
+            lane = list(self.places)[seat % min(self.plan.threads, len(self.places))]
+            narrowed.seat, narrowed.lanes, narrowed.bits = seat, (lane,), lane.bit
+            self._seats[seat] = narrowed
         return narrowed
 
     def successor(self) -> Route:

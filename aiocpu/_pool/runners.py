@@ -33,13 +33,13 @@ class Runner:
 
     def run(self, slot: SplitSlot, items: list[Any], lane: Lane) -> None:
         job, remaining = slot.job, iter(items)
+        shared = slot.shares_context = self._tiny and not self._stateful
         while True:
             try:
-                if self._tiny and not self._stateful:
+                if shared:
                     context = job.context.copy()
-                    context.run(
-                        _call_all_star if self.star else _call_all, job.fn, remaining, slot.out
-                    )
+                    call_all = _call_all_star if self.star else _call_all
+                    context.run(call_all, job.fn, remaining, slot.out)
                 else:
                     context = self._call_each(slot, remaining, lane)
                 break
@@ -48,10 +48,10 @@ class Runner:
                     return
                 lane.drop_hooks()
         done = len(slot.out)
-        if done >= _ENOUGH_TO_JUDGE and not self._stateful:
-            self._tiny = perf_counter() - slot.began < done * _TINY_SECONDS
+        if (shared or done >= _ENOUGH_TO_JUDGE) and not self._stateful:
             if _was_written(context, job.context):
                 self._stateful = True
+            self._tiny = perf_counter() - slot.began < done * _TINY_SECONDS
 
     def _call_each(self, slot: SplitSlot, items: Iterator[Any], lane: Lane) -> Context:
         fn, out, star = slot.job.fn, slot.out, self.star
@@ -65,10 +65,9 @@ class Runner:
         return context
 
     def separate_calls(self, slot: SplitSlot) -> None:
-        if not self._stateful or self._tiny:
-            self._stateful = True
-            if self._tiny:  # This chunk may be in the shared loop, which only its end can leave.
-                slot.interrupt()
+        self._stateful = True
+        if slot.shares_context:  # That loop tests nothing, so only its end can leave it.
+            slot.interrupt()
 
     def interrupt(self, slot: SplitSlot) -> None:
         """Clearing the slot's items is enough."""

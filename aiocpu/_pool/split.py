@@ -30,7 +30,7 @@ _OVERDUE_FACTOR = 6
 class SplitSlot:
     __slots__ = (
         *("began", "booked", "count", "index", "items", "job", "out", "queued_at", "route"),
-        *("size", "smallest", "span", "todo"),
+        *("shares_context", "size", "smallest", "span", "todo"),
     )
 
     def __init__(
@@ -49,6 +49,7 @@ class SplitSlot:
         self.out: list[Any] = []
         self.booked = 0
         self.began = 0.0
+        self.shares_context = False
 
     def join(self, queue: deque[Slot]) -> None:
         queue.append(self)

@@ -66,6 +66,8 @@ async def wind_down(job: Job, abandon: bool = False) -> None:
     finally:
         if job.finished:
             job.forget()
+        elif abandon:
+            next_waiter().add_done_callback(lambda _: job.forget())
 
 
 async def wait_for(job: Job, abandon: bool) -> None:

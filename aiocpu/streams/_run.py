@@ -50,8 +50,6 @@ class Run(Generic[T]):
                 # If this is not our doing (the loop is shutting down), a reader must not hang.
                 stage.end(_CutShort("the pipeline's tasks were cancelled before its end."))
                 raise
-            except GeneratorExit:
-                raise
             except BaseException as error:
                 stage.end(error)
                 for scope in self._scopes[:position]:

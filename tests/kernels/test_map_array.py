@@ -1,3 +1,4 @@
+import threading
 import tracemalloc
 
 import numpy as np
@@ -5,7 +6,7 @@ import pytest
 
 import aiocpu
 
-from ..support import same
+from ..support import PATIENCE, same
 
 BASE = np.random.default_rng(0).random((130, 70, 90), dtype=np.float32)
 LAYOUTS = {
@@ -78,7 +79,28 @@ async def test_tiles_follow_the_cache(pair, l2):
     sizes = []
     async with aiocpu.Runtime(topology=pair.override(l2=l2)) as runtime:
         await runtime.map_array(lambda x: sizes.append(x.nbytes) or x, np.zeros(32 << 20, "u1"))
-    assert l2 // 4 <= min(sizes) <= max(sizes) <= l2
+    assert l2 // 2 <= min(sizes) <= max(sizes) <= l2
+
+
+async def test_a_stalled_workers_tiles_go_to_the_other(runtime):
+    done, rest_ran = [], threading.Event()
+
+    def work(x):
+        if not x[0]:
+            assert rest_ran.wait(PATIENCE)
+        done.append(x[0])
+        if len(done) == 19:
+            rest_ran.set()
+        return -x
+
+    result = await runtime.map_array(work, np.arange(20), chunk_size=1)
+    assert (result.tolist(), len(done)) == (list(range(0, -20, -1)), 20)
+
+
+async def test_an_error_names_its_slice(runtime):
+    with pytest.raises(KeyError) as caught:
+        await runtime.map_array(lambda x: {}[6] if 6 in x else x, np.arange(12), chunk_size=3)
+    assert caught.value.__notes__ == ["aiocpu: raised by <lambda> on the slice 6:9 along axis 0"]
 
 
 async def test_extra_memory_is_the_output_and_a_few_tiles(runtime):

@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+import os
 import random
 
 import pytest
@@ -132,8 +133,6 @@ async def test_under_a_quota_high_work_gets_the_permit_that_another_core_frees(m
 
 @linux_only
 async def test_refresh_follows_the_process_mask_and_keeps_overrides():
-    import os
-
     big, little = cores(2)
     before = mask()
     topology = (await aiocpu.probe()).override(little=[little], l2=12345)

@@ -76,7 +76,7 @@ def test_futures_submitted_before_exit_still_run():
     assert (
         run_script("""
         import asyncio, time, aiocpu
-        executor = asyncio.run(aiocpu.Runtime(reserve=0).start()).executor()
+        executor = asyncio.run(aiocpu.Runtime().start()).executor()
         futures = [executor.submit(time.sleep, 0.02) for _ in range(9)]
         executor.submit(print, "ran")
     """)

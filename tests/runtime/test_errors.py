@@ -62,6 +62,18 @@ async def test_an_error_that_takes_no_note_still_arrives(runtime):
         await runtime.parallel_map(throw, [Frozen(1)])
 
 
+@every_call
+async def test_a_callable_whose_name_cannot_be_read_costs_no_worker(runtime, call, tmp_path):
+    class Nameless:
+        __name__ = property(lambda self: 1 / 0)
+
+        def __call__(self, _):
+            raise StopIteration
+
+    with runtime.trace(tmp_path / "trace.json"), pytest.raises(RuntimeError, match="Nameless"):
+        await call(runtime, Nameless())
+
+
 async def test_failure_starts_nothing_more_and_waits_for_the_running_call(runtime, gate):
     def work(i):
         if i == 0:

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import gc
 import os
 import threading
@@ -224,6 +225,22 @@ async def test_arguments_and_results_are_freed(runtime, no_cycle_collection, cal
     except ZeroDivisionError:
         assert fails
     await until(lambda: not alive)
+
+
+@pytest.mark.parametrize("call", [aiocpu.Runtime.run, aiocpu.Runtime.parallel_map])
+async def test_an_abandoned_call_is_freed_when_it_ends(solo, gate, no_cycle_collection, call):
+    async def abandon(payload):
+        with contextlib.suppress(asyncio.CancelledError):
+            await call(solo, lambda _: gate(), [payload] * 9, abandon_on_cancel=True)
+
+    payload = Payload()
+    task, reference = await started(abandon(payload)), weakref.ref(payload)
+    del payload
+    await gate.reached()
+    task.cancel()
+    await task
+    gate.open()
+    await until(lambda: reference() is None)
 
 
 async def test_a_cancelled_call_is_freed_while_still_queued(solo, gate):

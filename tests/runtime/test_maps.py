@@ -99,9 +99,20 @@ async def test_progress_counts_every_item_on_the_loop_as_it_goes(runtime, gate):
 
 
 @pytest.mark.parametrize("count", [1, 100_000])
-async def test_an_error_in_progress_fails_the_map(runtime, count):
-    with pytest.raises(ZeroDivisionError):
-        await runtime.parallel_map(same, range(count), progress=lambda done: 1 / 0)
+@pytest.mark.parametrize("kind", [RuntimeError, StopIteration, asyncio.CancelledError])
+async def test_an_error_in_progress_fails_the_map(runtime, count, kind):
+    def progress(done):
+        raise kind(kind.__name__)
+
+    with pytest.raises(RuntimeError, match=kind.__name__):
+        await runtime.parallel_map(same, range(count), progress=progress)
+
+
+async def test_progress_sees_the_callers_context(runtime):
+    seen = set()
+    variable.set("caller")
+    await runtime.parallel_map(same, range(9), progress=lambda done: seen.add(variable.get()))
+    assert seen == {"caller"}
 
 
 async def test_index_is_exclusive_within_a_job(runtime):
@@ -129,6 +140,16 @@ async def test_context_reaches_the_function_and_writes_do_not_leak(runtime):
     assert [await runtime.run(swap, i) for i in range(4)] == ["caller"] * 4
     assert set(await runtime.parallel_map(swap, range(50_000))) == {"caller"}
     assert variable.get() == "caller"
+
+
+async def test_items_that_begin_to_write_the_context_late_get_their_own_copies_again(solo):
+    def work(i):
+        before = variable.get()
+        if i >= 100_000:
+            variable.set(i)
+        return before
+
+    assert set((await solo.parallel_map(work, range(300_000)))[200_000:]) == {"unset"}
 
 
 async def test_concurrent_callers_each_see_their_own_context(runtime):

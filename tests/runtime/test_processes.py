@@ -1,5 +1,6 @@
 """Promises about whole programs, each run as one."""
 
+import ctypes.util
 import signal
 
 import pytest
@@ -227,8 +228,6 @@ def test_the_smallest_open_limit_wins_and_none_leaves_blas_alone():
 
 @linux_only
 def test_openmp_is_capped_in_every_worker():
-    import ctypes.util
-
     if not (library := ctypes.util.find_library("gomp")):
         pytest.skip("needs libgomp")
     assert (

@@ -296,6 +296,16 @@ async def test_control_flow_exceptions_do_not_pass_for_the_end(runtime, is_async
 
 
 @both_kinds
+@pytest.mark.parametrize("kind", [SystemExit, KeyboardInterrupt, GeneratorExit])
+async def test_base_exceptions_reach_the_consumer_and_are_never_skipped(runtime, is_async, kind):
+    def work(_):
+        raise kind
+
+    with pytest.raises(kind):
+        await collect(runtime.pipeline(range(9)).map(stage(work, is_async), on_error="skip"))
+
+
+@both_kinds
 async def test_skipped_errors_are_logged_and_counted(runtime, is_async, caplog):
     pipeline = runtime.pipeline(["1", "x", "2", "y", "y"] * 20, 2).map(
         stage(int, is_async), on_error="skip"
