@@ -1,0 +1,43 @@
+# Each target installs what it needs into $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+# Set to "no" to leave out the examples' large dependencies. Their tests are then skipped.
+EXAMPLES ?= yes
+BENCHMARKS ?= core priorities nice arrays compiled pipelines serving pure_python probing
+
+RUN := $(VENV)/bin/python
+
+.PHONY: demo test lint serve bench clean
+
+demo: $(VENV)/.installed
+	$(RUN) -m aiocpu demo
+
+test: $(VENV)/.extra-test
+ifeq ($(EXAMPLES),yes)
+	@$(MAKE) -s $(VENV)/.extra-examples || echo "The examples' dependencies did not install."
+endif
+	$(RUN) -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/.extra-lint
+	$(RUN) -m ruff check .
+	$(RUN) -m ruff format --check .
+	$(RUN) -m mypy
+
+serve: $(VENV)/.extra-examples
+	$(RUN) examples/embedding_server.py
+
+bench: $(VENV)/.extra-bench
+	set -e; for name in $(BENCHMARKS); do $(RUN) examples/benchmarks/$$name.py; done
+	$(RUN) examples/benchmarks/chart.py
+
+clean:
+	rm -rf $(VENV) build .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.extra-%: $(VENV)/.installed
+	$(RUN) -m pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,157 @@
+"""The examples run as their readers would run them. Dask's uses a real cluster on loopback."""
+
+import importlib.util
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from .support import CHILD_ENV, PATIENCE, PROJECT, child, free_port
+
+EXAMPLES = PROJECT / "examples"
+TEXTS = [
+    "A cat sits on the mat.",
+    "",
+    "Die Börse fällt",
+    "a kitten on a rug " * 99,
+    "A cat sits on the mat.",
+]
+TEXTS += [f"sentence number {i} " * (i % 5 + 1) for i in range(30)]
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("AIOCPU_TEST_EXAMPLES") == "required" else pytest.skip)(reason)
+
+
+def require(*modules):
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        unavailable(f"needs {', '.join(missing)}, from the `examples` extra")
+
+
+def python(*args):
+    return subprocess.run(
+        [sys.executable, *args],
+        cwd=EXAMPLES,
+        capture_output=True,
+        text=True,
+        env=os.environ | CHILD_ENV,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "needs"),
+    [
+        ("softmax", []),
+        ("image_filter", []),
+        ("numba_kernel", ["numba"]),
+        ("dask_workers", ["distributed"]),
+    ],
+)
+def test_example(name, needs):
+    require(*needs)
+    done = python(f"{name}.py")
+    assert done.returncode == 0, done.stderr
+    assert "matches" in done.stdout
+
+
+@pytest.fixture(scope="module")
+def direct():
+    """The embeddings of TEXTS from the model alone, one at a time and so without padding."""
+    require("fastapi", "httpx", "huggingface_hub", "onnxruntime", "tokenizers")
+    fetch = python(
+        "-c",
+        "from huggingface_hub import hf_hub_download as fetch; import embedding_model as m\n"
+        "for name in ('tokenizer.json', 'onnx/model.onnx'): fetch(m.REPOSITORY, name)",
+    )
+    if fetch.returncode:
+        unavailable(f"cannot download the model: {fetch.stderr.splitlines()[-1]}")
+    done = python(
+        "-c",
+        "import json, sys, embedding_model; model = embedding_model.Model()\n"
+        "print(json.dumps([model.embed([text])[0].tolist() for text in sys.argv[1:]]))",
+        *TEXTS,
+    )
+    assert done.returncode == 0, done.stderr
+    return np.array(json.loads(done.stdout))
+
+
+@pytest.fixture(scope="module")
+def server(direct):
+    import httpx
+
+    port = free_port()
+    command = [
+        sys.executable,
+        EXAMPLES / "embedding_server.py",
+        "--port",
+        str(port),
+        "--max-pending",
+        "8",
+    ]
+    with child(command) as process:
+        assert any("running on" in line for line in process.stderr)
+        with httpx.Client(
+            base_url=f"http://127.0.0.1:{port}", timeout=4 * PATIENCE, trust_env=False
+        ) as client:
+            yield client
+        process.terminate()
+        assert "Traceback" not in process.communicate(timeout=PATIENCE)[1]
+
+
+def wait_for_stats(server, condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition(stats := server.get("/stats").json()):
+        assert time.monotonic() < deadline
+    return stats
+
+
+def test_every_endpoint_matches_a_direct_call(server, direct):
+    with ThreadPoolExecutor(6) as clients:
+        single = list(
+            clients.map(lambda text: server.post("/embed", json={"text": text}).json(), TEXTS)
+        )
+    bulk = server.post("/bulk", json={"texts": TEXTS}).json()
+    streamed = list(map(json.loads, server.post("/stream", json={"texts": TEXTS}).iter_lines()))
+    for answers in (single, bulk, streamed):
+        np.testing.assert_allclose(answers, direct, atol=1e-4)
+    assert direct[0] @ direct[3] > direct[0] @ direct[2]
+    assert server.post("/bulk", json={"texts": []}).json() == []
+    queues = server.get("/stats").json()["queues"]
+    assert [bool(queues[name]["chunks"]) for name in ("high", "normal", "low")] == [
+        True,
+        False,
+        True,
+    ]
+
+
+def test_overload_is_refused_with_503(server):
+    with ThreadPoolExecutor(100) as clients:
+        replies = list(
+            clients.map(lambda _: server.post("/embed", json={"text": TEXTS[3]}), range(100))
+        )
+    assert {reply.status_code for reply in replies} == {200, 503}
+    assert all("retry-after" in reply.headers for reply in replies if reply.status_code == 503)
+
+
+@pytest.mark.parametrize("path", ["/bulk", "/stream"])
+def test_work_stops_when_the_client_leaves(server, path):
+    def batches_done(stats):
+        return sum(worker["items"] for worker in stats["workers"])
+
+    before = batches_done(wait_for_stats(server, lambda stats: not stats["running"]))
+    body = json.dumps({"texts": [f"{i} {TEXTS[3]}"[:400] for i in range(8000)]}).encode()
+    head = f"POST {path} HTTP/1.0\r\nContent-Type: application/json\r\n"
+    head += f"Content-Length: {len(body)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.base_url.port)) as connection:
+        connection.sendall(head.encode() + body)
+        wait_for_stats(server, lambda stats: stats["running"])
+    after = wait_for_stats(server, lambda stats: not stats["running"])
+    assert batches_done(after) - before < 500  # of 1,000

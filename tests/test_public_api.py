@@ -1,0 +1,107 @@
+"""What is listed in public_api.txt is released. Lines may be added or extended, never broken."""
+
+import dataclasses
+import enum
+import importlib
+import inspect
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import aiocpu
+
+from .support import PROJECT
+
+# Users get these from the runtime, so their constructors are private.
+NOT_CONSTRUCTED = {"Batcher", "Chunk", "KernelJob", "Pipeline", "Worker"}
+PROTOCOLS = {"__aenter__", "__await__", "__call__"}
+
+
+def signature(function):
+    full = inspect.signature(function)
+    bare = [p.replace(annotation=p.empty) for p in full.parameters.values() if p.name != "self"]
+    text = str(full.replace(parameters=bare, return_annotation=full.empty))
+    return f"{text} async" if inspect.iscoroutinefunction(function) else text
+
+
+def describe(name, thing):
+    if not inspect.isclass(thing):
+        yield f"{name}{signature(thing)}"
+    elif issubclass(thing, BaseException):
+        yield f"{name} < {', '.join(base.__name__ for base in thing.__bases__)}"
+    elif issubclass(thing, enum.Enum):
+        yield from (f"{name}.{member.name} = {member.value}" for member in thing)
+    else:
+        members = dict(vars(thing))
+        if dataclasses.is_dataclass(thing):
+            members |= dict.fromkeys(field.name for field in dataclasses.fields(thing))
+        elif name not in NOT_CONSTRUCTED:
+            yield f"{name}{signature(thing.__init__)}"
+        for key, member in sorted(members.items()):
+            if key in PROTOCOLS or not key.startswith("_"):
+                function = getattr(member, "__func__", member)
+                yield f"{name}.{key}{signature(function) if inspect.isfunction(function) else ''}"
+
+
+def public_api():
+    things = {name: getattr(aiocpu, name) for name in aiocpu.__all__ if name != "asgi"}
+    things |= {f"asgi.{name}": getattr(aiocpu.asgi, name) for name in aiocpu.asgi.__all__}
+    return [line for name, thing in things.items() for line in describe(name, thing)]
+
+
+def test_names_and_signatures_are_as_released():
+    assert public_api() == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def test_public_modules_export_nothing_else():
+    names = [m.name for m in pkgutil.iter_modules(aiocpu.__path__) if not m.name.startswith("_")]
+    assert names == ["asgi", "power", "runtime", "streams", "topology", "window"]
+    for name in names[1:]:
+        assert set(importlib.import_module(f"aiocpu.{name}").__all__) <= set(aiocpu.__all__)
+
+
+TYPED_PROGRAM = """
+from typing import assert_type
+import aiocpu
+
+def parse(text: str) -> int: return int(text)
+async def fetch(number: int) -> bytes: return bytes(number)
+def infer(batch: list[bytes]) -> list[float]: return [1.0]
+def area(window: aiocpu.Window) -> int: return window.size
+
+async def main() -> None:
+    async with aiocpu.Runtime() as runtime, runtime.power("high") as plan:
+        assert_type(plan, aiocpu.Plan)
+        assert_type(await runtime.run(parse, "1"), int)
+        assert_type(await runtime.parallel_map(parse, "1"), list[int])
+        mixed = await runtime.parallel_map(parse, "1", return_exceptions=True)
+        assert_type(mixed, list[int | Exception])
+        async with runtime.schedule(area, (4, 4)) as job:
+            assert_type(await job.chunks[0], int)
+            assert_type(await job, list[int])
+        source = runtime.pipeline(["1"])
+        async with source.map(parse).map(fetch).batch(2).map(infer).unbatch() as results:
+            assert_type(await anext(results), float)
+        source.map(infer)  # type: ignore[arg-type]
+        async with runtime.batcher(infer) as one:
+            assert_type(await one(b""), float)
+"""
+
+
+def test_types_flow_through_calls_and_chains():
+    pytest.importorskip("mypy", reason="needs mypy, from the `lint` extra")
+    command = [
+        sys.executable,
+        "-m",
+        "mypy",
+        "--config-file=",
+        "--strict",
+        "--follow-imports=silent",
+        "-c",
+        TYPED_PROGRAM,
+    ]
+    done = subprocess.run(command, cwd=PROJECT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
