@@ -8,7 +8,7 @@ import enum
 import functools
 import os
 import weakref
-from asyncio import CancelledError, get_running_loop
+from asyncio import CancelledError, Future, get_running_loop
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from types import FunctionType
@@ -219,11 +219,10 @@ class Runtime:
         route = self._modes.in_force()
         if mode is not None or threads is not None or priority is not None or route.rotates:
             route = self._modes.for_job(mode, threads, priority)
-        loop = get_running_loop()
+        waiter: Future[None] = Future()
         outbox = self._outbox
-        if outbox is None or outbox.loop is not loop:
+        if outbox is None or outbox.loop is not waiter.get_loop():
             outbox = self._find_outbox()
-        waiter = loop.create_future()
         call = (_isolated_call() if isolate else Call)(fn, args, route, outbox, waiter)
         route.scheduler.submit_call(call)
         # This is `waiting.wait_for`, unrolled to save the hot path a coroutine.

@@ -48,8 +48,9 @@ def snapshot(scheduler: Scheduler) -> Stats:
     with scheduler.lock:
         router = scheduler.router
         lanes = [*router.main_lanes.values(), *router.low_lanes.values()]
+        started = (lane for lane in lanes if lane.ready.is_set())
         return Stats(
-            workers=tuple(_of_lane(lane, router.layout.pin) for lane in lanes if lane.thread),
+            workers=tuple(_of_lane(lane, router.layout.pin) for lane in started),
             queues={priority: _of_level(level) for priority, level in scheduler.levels.items()},
             running=scheduler.main.busy + scheduler.low.busy,
             pending=sum(

@@ -75,39 +75,47 @@ def agree(answer: Array, expected: Array) -> bool:
     return answer.shape == expected.shape and np.allclose(answer[rows], expected[rows], atol=1e-5)
 
 
+async def concatenated(pool: ThreadPoolExecutor, fn: Callable[[Array], Array], x: Array) -> Array:
+    loop = asyncio.get_running_loop()
+    parts = await asyncio.gather(*(loop.run_in_executor(pool, fn, x[c]) for c in bounds(len(x))))
+    return await loop.run_in_executor(pool, np.concatenate, parts)
+
+
+async def compare(
+    runtime: aiocpu.Runtime, pool: ThreadPoolExecutor, fn: Callable[[Array], Array], x: Array
+) -> None:
+    offload = partial(asyncio.get_running_loop().run_in_executor, pool)
+    contenders: dict[str, Contender] = {
+        "aiocpu": partial(runtime.map_array, fn, x),
+        "one call": partial(offload, fn, x),
+        "hand-cut slices": partial(hand_cut, pool, fn, x),
+    }
+    is_headline = x.nbytes == 64 * MB or QUICK
+    if is_headline:
+        contenders["slices, concatenated"] = partial(concatenated, pool, fn, x)
+        contenders["numexpr"] = partial(offload, FUNCTIONS[fn], x)
+    times = max(1, 4 * MB // x.nbytes)
+    contenders = {name: partial(repeated, each, times) for name, each in contenders.items()}
+    seconds = await race(contenders, fn(x), 3 if x.nbytes > 64 * MB else 21, agree)
+    numexpr_ms = seconds.pop("numexpr", 0) / times * 1e3
+    size = f"{x.nbytes // MB} MB" if x.nbytes >= MB else f"{x.nbytes // KB} KB"
+    report(f"{fn.__name__} on {size}", seconds, times)
+    if is_headline:
+        tracemalloc.start()
+        await runtime.map_array(fn, x)
+        extra = (tracemalloc.get_traced_memory()[1] - x.nbytes) / MB
+        tracemalloc.stop()
+        print(f"    numexpr {numexpr_ms:.4g} ms; our peak memory: the output + {extra:.1f} MB")
+
+
 async def main() -> None:
-    loop, rng = asyncio.get_running_loop(), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     with ThreadPoolExecutor(CORES) as pool:
         async with aiocpu.Runtime() as runtime:
             for size in SIZES[:3] if QUICK else SIZES:
                 x = rng.standard_normal((size // (4 * COLUMNS), COLUMNS), dtype=np.float32)
-                label, times = (
-                    f"{size // MB} MB" if size >= MB else f"{size // KB} KB",
-                    max(1, 4 * MB // size),
-                )
-                for fn, with_numexpr in FUNCTIONS.items():
-                    contenders: dict[str, Contender] = {
-                        "aiocpu": partial(runtime.map_array, fn, x),
-                        "one call": partial(loop.run_in_executor, pool, fn, x),
-                        "hand-cut slices": partial(hand_cut, pool, fn, x),
-                    }
-                    if size == 64 * MB or QUICK:
-                        contenders["numexpr"] = partial(loop.run_in_executor, pool, with_numexpr, x)
-                    contenders = {
-                        name: partial(repeated, c, times) for name, c in contenders.items()
-                    }
-                    seconds = await race(contenders, fn(x), 3 if size > 64 * MB else 11, agree)
-                    numexpr_seconds = seconds.pop("numexpr", None)
-                    report(f"{fn.__name__} on {label}", seconds, times)
-                    if numexpr_seconds:
-                        tracemalloc.start()
-                        await runtime.map_array(fn, x)
-                        extra = (tracemalloc.get_traced_memory()[1] - size) / MB
-                        tracemalloc.stop()
-                        print(
-                            f"    numexpr {numexpr_seconds / times * 1e3:.4g} ms; "
-                            f"our peak memory: the output + {extra:.1f} MB"
-                        )
+                for fn in FUNCTIONS:
+                    await compare(runtime, pool, fn, x)
 
 
 if __name__ == "__main__":

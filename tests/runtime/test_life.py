@@ -2,6 +2,7 @@ import asyncio
 import contextlib
 import gc
 import os
+import sysconfig
 import threading
 import weakref
 from pathlib import Path
@@ -191,6 +192,14 @@ async def test_max_pending_zero_admits_what_can_start(pair):
             assert await runtime.run(same, 1, priority=priority) == 1
 
 
+async def until_freed(runtime, condition):
+    """Without a GIL, CPython frees what a thread made only when that thread next runs."""
+    if sysconfig.get_config_var("Py_GIL_DISABLED"):
+        for _ in range(5):
+            await runtime.broadcast(int)
+    await until(condition)
+
+
 @pytest.fixture
 def no_cycle_collection():
     gc.collect()
@@ -224,7 +233,7 @@ async def test_arguments_and_results_are_freed(runtime, no_cycle_collection, cal
         await call(runtime, make_fn(tracked()), tracked())
     except ZeroDivisionError:
         assert fails
-    await until(lambda: not alive)
+    await until_freed(runtime, lambda: not alive)
 
 
 @pytest.mark.parametrize("call", [aiocpu.Runtime.run, aiocpu.Runtime.parallel_map])
@@ -240,7 +249,7 @@ async def test_an_abandoned_call_is_freed_when_it_ends(solo, gate, no_cycle_coll
     task.cancel()
     await task
     gate.open()
-    await until(lambda: reference() is None)
+    await until_freed(solo, lambda: reference() is None)
 
 
 async def test_a_cancelled_call_is_freed_while_still_queued(solo, gate):
