@@ -21,7 +21,7 @@ NOT_STARTED = (
 
 Options = tuple[PowerMode | None, int | None, tuple[int, ...] | None, str | None]
 
-_ONLY_A_MODE: dict[object, Options] = {mode: (mode, None, None, None) for mode in PowerMode}
+_ONLY_A_MODE: dict[object, Options] = {m: (m, None, None, None) for m in (None, *PowerMode)}
 
 
 def check_options(
@@ -30,10 +30,12 @@ def check_options(
     cpus: Iterable[int] | str | None,
     priority: str | None,
 ) -> Options:
+    if threads is None and cpus is None and priority is None:
+        try:
+            return _ONLY_A_MODE[mode]
+        except (KeyError, TypeError):
+            pass
     if mode is not None:
-        alone = threads is None and cpus is None and priority is None
-        if alone and isinstance(mode, str) and (options := _ONLY_A_MODE.get(mode)):
-            return options
         mode = PowerMode(mode)
     if threads is not None and not (type(threads) is int and threads >= 0):
         threads = optional_number("threads", threads, 0)
@@ -116,19 +118,16 @@ class PowerBlock:
         if self._token is not None:
             raise RuntimeError("this power block is already entered. Call runtime.power() again.")
         modes = self._modes
-        route = modes.nested(self._options)
-        if not route.rotates:
-            self._token = modes.entered.set(route)
-            return route.plan
-        route = modes.on_entry(route, self._options)
+        route = modes.in_force().children.get(self._options)
+        if route is None or route.rotates or route.scheduler.refusal is not None:
+            route = modes.on_entry(modes.nested(self._options), self._options)
         self._token = modes.entered.set(route)
-        return modes.plan_of(route)
+        return modes.plan_of(route) if route.rotates else route.plan
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        token, self._token = self._token, None
         try:
-            if token is not None:
-                self._modes.entered.reset(token)
+            if self._token is not None:
+                self._modes.entered.reset(self._token)
         except ValueError:
             warnings.warn(
                 "a runtime.power() block was left from another task than the one that entered it, "
@@ -137,6 +136,7 @@ class PowerBlock:
                 AiocpuWarning,
                 stacklevel=2,
             )
+        self._token = None
 
     async def __aenter__(self) -> Plan:
         return self.__enter__()

@@ -52,6 +52,8 @@ __all__ = ["Runtime"]
 T = TypeVar("T")
 R = TypeVar("R")
 
+_blank = object.__new__  # With a direct `__init__`, it takes half as long as calling the class.
+
 
 class _Keep(enum.Enum):
     KEEP = enum.auto()
@@ -185,7 +187,9 @@ class Runtime:
         Omitted arguments are inherited; ``threads=0`` means all of the mode's cores. HIGH and LOW
         (and their RAND forms) imply the priority of that name.
         """
-        return PowerBlock(self._modes, check_options(mode, threads, cpus, priority))
+        block = _blank(PowerBlock)
+        PowerBlock.__init__(block, self._modes, check_options(mode, threads, cpus, priority))
+        return block
 
     @contextlib.contextmanager
     def confine(self) -> Iterator[Plan]:
@@ -223,7 +227,8 @@ class Runtime:
         outbox = self._outbox
         if outbox is None or outbox.loop is not waiter.get_loop():
             outbox = self._find_outbox()
-        call = (_isolated_call() if isolate else Call)(fn, args, route, outbox, waiter)
+        call = _blank(_isolated_call() if isolate else Call)
+        Call.__init__(call, fn, args, route, outbox, waiter)
         route.scheduler.submit_call(call)
         # This is `waiting.wait_for`, unrolled to save the hot path a coroutine.
         try:

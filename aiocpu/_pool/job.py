@@ -59,7 +59,7 @@ class Slot(Protocol):
 class Job:
     __slots__ = (
         *("__weakref__", "context", "error", "finished", "fn", "is_pending"),
-        *("outbox", "route", "running", "stopped", "waiter"),
+        *("outbox", "route", "running", "stopped", "waiter", "was_noticed"),
     )
 
     outlives_loop = False  # whether it is still wanted at exit
@@ -75,6 +75,7 @@ class Job:
     stopped: bool
     finished: bool
     error: BaseException | None
+    was_noticed: bool  # the function has been told that the job stopped
 
     def halt(self) -> None:
         """Start no further item. It takes no lock, so signal handlers and finalizers can call."""
@@ -104,12 +105,12 @@ class Job:
 
     def fail(self, error: BaseException, lane: Lane) -> None:
         """Stop because the function raised. An error that no caller will see is logged."""
-        heeded = lane.was_told_to_stop(self)
         lane.drop_hooks()
         if not self.stop(error):
             # An error is the expected way out of a call that was told to stop, and the siblings of
             # a failed item usually fail for the same reason.
-            self.report(error, logging.DEBUG if heeded or self.error else logging.WARNING)
+            expected = self.error is not None or self.was_noticed
+            self.report(error, logging.DEBUG if expected else logging.WARNING)
 
     def report(self, error: BaseException, level: int = logging.WARNING) -> None:
         logger.log(level, "%s raised, and no caller is waiting", name_of(self.fn), exc_info=error)
@@ -118,7 +119,10 @@ class Job:
         return self.stopped
 
     def deliver(self) -> None:
-        self.outbox.post(self)
+        outbox = self.outbox
+        outbox.jobs.append(self)
+        if not outbox.rung:
+            outbox.ring()
 
     def arrive(self) -> None:
         """On the loop: the job was delivered."""
@@ -176,7 +180,7 @@ class Call(Job):
         self.result: Any = None
         self.error = None
         self.running = 0
-        self.is_pending = self.stopped = self.finished = False
+        self.is_pending = self.stopped = self.finished = self.was_noticed = False
 
     @property
     def job(self) -> Job:

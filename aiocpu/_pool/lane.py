@@ -53,9 +53,8 @@ class Lane(Desk):
         # Written by the lane's own thread.
         self.current: Slot | None = None
         self.hooks: CancelHooks | None = None
-        self._told: Job | None = None
         self.companion: Companion | None = None
-        self.began = 0.0
+        self.began: float | None = None  # of the present run of chunks; `release` books and ends it
         self.busy_seconds = 0.0
         self.chunks = 0
         self.items = 0
@@ -125,21 +124,19 @@ class Lane(Desk):
         scheduler, pin, caps_native = self._scheduler, self.pin, self._caps_native
         lock = scheduler.lock
         slot: Any = self.slot
-        now = perf_counter()
+        self.began = now = perf_counter()
         while True:  # Python 3.11 does not specialise a loop that has a condition.
             route = slot.route
             if route.places[self] is not pin.place:
                 pin.move(route.places[self])
             if caps_native and len(modules) + LIMITS.epoch != self._native_stamp:
                 self._native_stamp = LIMITS.apply_here()
-            self.began = began = now
             self.current = slot
             items = slot.execute(self)
-            self.current = self._told = None
+            self.current = None
             if self.hooks is not None:
                 self.drop_hooks()
-            now = perf_counter()
-            self.busy_seconds += now - began
+            began, now = now, perf_counter()
             self.chunks += 1
             self.items += items
             if scheduler.recorders:
@@ -190,8 +187,8 @@ class Lane(Desk):
 
     def is_cancelled(self, job: Job | None) -> bool:
         cancelled = job is not None and job.is_cancelled()
-        if cancelled and self.current is not None:
-            self._told = job
+        if job is not None and cancelled:
+            job.was_noticed = True
         return cancelled
 
     def on_cancel(self, job: Job | None, callback: Callable[[], object]) -> None:
@@ -206,9 +203,6 @@ class Lane(Desk):
         hooks.add(callback)
         if job.is_cancelled():  # Checked after adding; `stop` sets the flag before it looks.
             hooks.fire()
-
-    def was_told_to_stop(self, job: Job) -> bool:
-        return self._told is job or (self.hooks is not None and self.hooks.fired)
 
     def drop_hooks(self) -> None:
         if self.hooks is not None:

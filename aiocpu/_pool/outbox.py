@@ -1,8 +1,8 @@
 """Carry jobs from the workers to one event loop, many per wake-up.
 
 Invariant: while the outbox holds a job, a drain is running, is scheduled, or is about to be
-scheduled by the thread that posted it. Posters append and then test the flag; the loop clears the
-flag and then drains. Swapping either pair can strand a job.
+scheduled by the thread that posted it. `Job.deliver` appends and then tests `rung`; the loop clears
+`rung` and then drains. Swapping either pair can strand a job.
 """
 
 from __future__ import annotations
@@ -40,8 +40,8 @@ class Outbox:
     ) -> None:
         self.loop = loop
         self.defer = defer  # runs a function on the control thread
-        self._jobs: deque[Job] = deque()
-        self._rung = False
+        self.jobs: deque[Job] = deque()
+        self.rung = False
         self._context = contextvars.Context()  # so that callbacks keep no caller's variables alive
         self._watched: set[SplitJob] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -53,26 +53,24 @@ class Outbox:
                 self._context.run(loop.add_reader, eventfd.number, self._on_readable, eventfd)
                 self._eventfd = eventfd
 
-    def post(self, job: Job) -> None:
-        self._jobs.append(job)
-        if not self._rung:
-            self._rung = True
-            eventfd = self._eventfd
-            try:
-                if eventfd is None or self.loop.is_closed():
-                    self.loop.call_soon_threadsafe(self._drain, context=self._context)
-                else:
-                    os.eventfd_write(eventfd.number, 1)
-            except RuntimeError:
-                self._discard()
+    def ring(self) -> None:
+        self.rung = True
+        eventfd = self._eventfd
+        try:
+            if eventfd is None or self.loop.is_closed():
+                self.loop.call_soon_threadsafe(self._drain, context=self._context)
+            else:
+                os.eventfd_write(eventfd.number, 1)
+        except RuntimeError:
+            self._discard()
 
     def _on_readable(self, eventfd: _EventFd) -> None:
         os.eventfd_read(eventfd.number)
         self._drain()
 
     def _drain(self) -> None:
-        self._rung = False
-        jobs = self._jobs
+        self.rung = False
+        jobs = self.jobs
         # Jobs posted from here on ring again, so a busy pool cannot keep the loop in this call.
         try:
             for _ in range(len(jobs)):
@@ -83,10 +81,10 @@ class Outbox:
 
     def _discard(self) -> None:
         """The loop has closed, and its tasks with it."""
-        self._rung = False
+        self.rung = False
         with contextlib.suppress(IndexError):
             while True:
-                job = self._jobs.popleft()
+                job = self.jobs.popleft()
                 job.stop()
                 if job.error is not None:
                     job.report(job.take_error())

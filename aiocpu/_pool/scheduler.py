@@ -199,6 +199,9 @@ class Scheduler:
         crew = lane.crew
         crew.busy -= 1
         lane.slot = None
+        if lane.began is not None:
+            lane.busy_seconds += now - lane.began
+            lane.began = None
         if lane.retired:
             lane.dismiss()
         else:
@@ -228,7 +231,7 @@ class Scheduler:
             if awake is not None and awake.bit & bits & crew.idle:
                 crew.idle ^= awake.bit
                 crew.busy += 1
-                awake.slot = slot
+                awake.slot, awake.began = slot, now
             else:
                 _assign(slot, slot.route).wake()
 

@@ -171,7 +171,7 @@ class SplitJob(Job):
         self._first_waiter.job = self
         self.error = None
         self.running = self.unclaimed = 0
-        self.is_pending = self.stopped = self.finished = False
+        self.is_pending = self.stopped = self.finished = self.was_noticed = False
         self.slots: Sequence[SplitSlot] = ()
         self.dormant: list[SplitSlot] = []  # slots that found nothing to take
 

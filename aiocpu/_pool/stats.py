@@ -62,8 +62,8 @@ def snapshot(scheduler: Scheduler) -> Stats:
 
 def _of_lane(lane: Lane, pin: str) -> WorkerStats:
     so_far = lane.busy_seconds
-    if lane.current is not None:
-        so_far += perf_counter() - lane.began
+    if (began := lane.began) is not None:
+        so_far += perf_counter() - began
     return WorkerStats(
         name=lane.name,
         cpu=lane.cpu,

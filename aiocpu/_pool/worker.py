@@ -23,7 +23,6 @@ class CancelHooks:
 
     def __init__(self, job: Job) -> None:
         self.job = job
-        self.fired = False
         self._lock = threading.RLock()
         self._callbacks: list[Callable[[], object]] = []
 
@@ -33,7 +32,7 @@ class CancelHooks:
 
     def fire(self) -> None:
         with self._lock:
-            self.fired = True
+            self.job.was_noticed = True
             while self._callbacks:
                 try:
                     self._callbacks.pop(0)()
