@@ -25,7 +25,7 @@ _MIN_TILE_BYTES = 32 * 1024
 # Up to here a tile is the whole L2, as fewer calls gain more than fitting does. Beyond, half.
 _AMPLE_TILE_BYTES = 1 << 20
 # Below this, a second worker's wake-up and the copy into the output cost more than they gain.
-_MIN_SPLIT_BYTES = 256 * 1024
+_MIN_SPLIT_BYTES = 512 * 1024
 # Slices across the fast axis touch memory in runs; shorter ones waste cache lines and prefetch.
 _MIN_RUN_BYTES = 4096
 _OVERLAP_EFFORT: Any = 100_000  # NumPy's stubs know only -1 and 0.
@@ -92,6 +92,7 @@ class Tiling:
 
     def cut(self, cpus: Iterable[Cpu], threads: int) -> None:
         """Choose the tiles, and give each worker a contiguous share of them."""
+        _keep_temporaries_mapped(_MIN_SPLIT_BYTES)
         if self._steps is not None:
             self.count = max(1, -(-self._length // self._steps))
         elif (total := sum([array.nbytes for array in self._inputs])) >= _MIN_SPLIT_BYTES:

@@ -59,7 +59,7 @@ def _pack_arguments(fn: object, args: tuple[Any, ...]) -> Parts:
 class IsolatedRunner(Runner):
     """Sends each chunk whole. What a chunk does not reach goes back to the job when it settles."""
 
-    chunk_seconds = 0.008  # A round trip costs about 0.1 ms.
+    chunk_seconds = 0.015  # A round trip costs up to 0.3 ms.
     reports_each_item = False
 
     def __init__(self, fn: Callable[..., Any], *, star: bool = False) -> None:

@@ -16,7 +16,7 @@ import aiocpu
 Array = NDArray[np.float32]
 COLUMNS = 1024
 KB, MB = 1 << 10, 1 << 20
-SIZES = [64 * KB, 256 * KB, MB, 4 * MB, 16 * MB, 64 * MB, 640 * MB]
+SIZES = [64 * KB, 256 * KB, 512 * KB, MB, 4 * MB, 16 * MB, 64 * MB, 640 * MB]
 
 
 def gelu(x: Array) -> Array:
