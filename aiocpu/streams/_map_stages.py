@@ -7,6 +7,7 @@ they are waiting, running, done out of turn, or ready for the next stage.
 from __future__ import annotations
 
 import asyncio
+import contextvars
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
@@ -132,18 +133,23 @@ class ThreadedStage(_MapStage):
 
 
 class AsyncStage(_MapStage):
+    """A task is started for an item, and goes on to others for as long as any are ready."""
+
     def __init__(self, name: str, buffer: int, spec: MapSpec, modes: Modes) -> None:
         super().__init__(name, buffer, spec)
         self._modes = modes
         self._inputs = {}
         self._entered = 0
+        self._tasks: set[asyncio.Task[None]] = set()
         self._news: list[tuple[range, list[Any]]] = []
         self._stopping = False
 
-    async def run(self) -> None:
+    def prepare(self, earlier: list[Stage]) -> None:
         # The tasks keep the mode, for whatever the function asks of the runtime.
         with PowerBlock(self._modes, self._spec.options):
-            tasks = [spawn(self._work(), self) for _ in range(self.concurrency)]
+            self._context = contextvars.copy_context()
+
+    async def run(self) -> None:
         try:
             while True:
                 news, self._news = self._news, []
@@ -151,26 +157,33 @@ class AsyncStage(_MapStage):
                     self._accept(span, results)
                 if self.upstream.is_exhausted and not self._inputs:
                     return
-                if news:
-                    self.changed.wake()  # Skipped items have made room.
+                while len(self._tasks) < self.concurrency and (number := self._enter()) is not None:
+                    task = self._context.run(spawn, self._work(number), self)
+                    self._tasks.add(task)
+                    task.add_done_callback(self._on_task_end)
                 await self.pause(self._idle_reason())
         finally:
             self._stopping = True
-            for task in tasks:
+            for task in self._tasks:
                 task.cancel()
-            await wait_out(tasks)
+            await wait_out(list(self._tasks))
             self._log_unseen(self._news)
             self._inputs.clear()
 
-    async def _work(self) -> None:
-        while not self._stopping:
-            if not (self.upstream.ready and self._room()):
-                await self.changed.wait()
-                continue
-            number = self._entered
-            self._entered += 1
-            (self._inputs[number],) = self.upstream.take(1)
-            self.note_idle(None)
+    def _enter(self) -> int | None:
+        """Take the next item if there is one and room for it, and return its number."""
+        if self._stopping or not (self.upstream.ready and self._room()):
+            return None
+        (self._inputs[self._entered],) = self.upstream.take(1)
+        self._entered += 1
+        return self._entered - 1
+
+    def _on_task_end(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        self.changed.wake()
+
+    async def _work(self, number: int | None) -> None:
+        while number is not None:
             began = perf_counter()
             try:
                 result = await self._spec.fn(self._inputs[number])
@@ -183,3 +196,4 @@ class AsyncStage(_MapStage):
             self._news.append((range(number, number + 1), [result]))
             del result
             self.changed.wake()
+            number = self._enter()

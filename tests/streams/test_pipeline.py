@@ -155,6 +155,23 @@ async def test_cheap_stages_move_many_items_per_hop(runtime):
     assert sum(worker.chunks for worker in runtime.stats().workers) < 5000
 
 
+async def test_an_async_stage_runs_up_to_its_concurrency_and_keeps_no_idle_tasks(runtime):
+    running, release = [], asyncio.Event()
+
+    async def hold(item):
+        running.append(item)
+        await release.wait()
+
+    async with runtime.pipeline(range(20)).map(hold, concurrency=7) as results:
+        await turns()
+        assert running == list(range(7))
+        release.set()
+        assert len([item async for item in results]) == 20
+    async with runtime.pipeline(range(3)).map(same_async, concurrency=5000) as results:
+        await anext(results)
+        assert len(asyncio.all_tasks()) < 10
+
+
 async def test_later_stages_go_first_when_workers_are_scarce(solo, gate):
     order, more, hold = [], asyncio.Event(), asyncio.Event()
 
