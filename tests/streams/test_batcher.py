@@ -111,12 +111,12 @@ async def test_an_error_or_a_wrong_length_fails_that_batch_alone(runtime, bad, w
 
 async def test_a_failing_cost_or_key_fails_only_the_items_concerned(runtime):
     async with runtime.batcher(
-        same, 2, 0.001, max_cost=9, cost=sum, sort_key=lambda x: 1 / len(str(x))
+        same, 2, FOREVER, max_cost=9, cost=sum, sort_key=lambda x: 1 / len(str(x))
     ) as infer:
         for item, kind in (("text", TypeError), ("", ZeroDivisionError)):
             with pytest.raises(kind):
                 await infer(item)
-        assert await infer(1) == 1
+        assert await asyncio.gather(infer(1), infer(2)) == [1, 2]
 
 
 async def test_max_pending_bounds_the_waiting_items(solo, gate):
