@@ -3,7 +3,7 @@
 import concurrent.futures
 import os
 
-from ._pool.control import start_thread, widen_this_thread
+from ._pool.control import fulfil, start_thread, widen_this_thread
 from ._pool.waiting import watch
 from ._system.affinity import process_mask
 from .topology import Topology
@@ -17,14 +17,11 @@ async def probe(root: str | os.PathLike[str] = "/") -> Topology:
     """
     outcome: concurrent.futures.Future[Topology] = concurrent.futures.Future()
 
-    def read() -> None:
-        try:
-            widen_this_thread()
-            outcome.set_result(read_blocking(root))
-        except BaseException as error:
-            outcome.set_exception(error)
+    def read() -> Topology:
+        widen_this_thread()
+        return read_blocking(root)
 
-    thread = start_thread(read, "aiocpu-probe")
+    thread = start_thread(lambda: fulfil(outcome, read), "aiocpu-probe")
     await watch(outcome)
     thread.join()
     return outcome.result()

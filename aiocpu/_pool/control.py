@@ -30,6 +30,13 @@ def widen_this_thread() -> None:
         set_mask(mask)
 
 
+def fulfil(future: concurrent.futures.Future[T], chore: Callable[[], T]) -> None:
+    try:
+        future.set_result(chore())
+    except BaseException as error:
+        future.set_exception(error)
+
+
 class Control:
     def __init__(self) -> None:
         # SimpleQueue.put is reentrant, so finalizers may post.
@@ -42,14 +49,7 @@ class Control:
 
     def call(self, chore: Callable[[], T]) -> concurrent.futures.Future[T]:
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-        def run() -> None:
-            try:
-                future.set_result(chore())
-            except BaseException as error:
-                future.set_exception(error)
-
-        self.post(run)
+        self.post(lambda: fulfil(future, chore))
         return future
 
     def end(self) -> None:

@@ -17,7 +17,7 @@ from .._system.offset import WakeOffset
 from .control import Control
 from .job import Job
 from .lane import Lane
-from .layout import Layout
+from .layout import Layout, Place
 from .outbox import Outbox
 from .pinning import Pin, PinTrouble
 from .routes import Router
@@ -112,25 +112,28 @@ class Pool:
         with scheduler.lock:
             scheduler.lanes = tuple(filter(_may_still_run, scheduler.lanes))
 
-        main, low = self._staff(scheduler.main, layout), self._staff(scheduler.low, layout)
+        homes = layout.homes()
+        main = self._staff(scheduler.main, homes, layout.unpinned)
+        low = self._staff(scheduler.low, homes, layout.unpinned)
         router = Router(scheduler, layout, main, low, self._offset.value)
         self._start([lane for lane in main.values() if lane.thread is None])
         with scheduler.lock:
             scheduler.install(router)
-        homes = layout.homes()
         for lane in (*main.values(), *low.values()):
             lane.rehome(homes[lane.cpu], layout.unpinned)
 
-    def _staff(self, crew: Crew, layout: Layout) -> dict[int, Lane]:
-        """A lane for each worker of ``layout``: the one in service, or a new one."""
+    def _staff(
+        self, crew: Crew, homes: dict[int, Place], unpinned: frozenset[int]
+    ) -> dict[int, Lane]:
+        """A lane for each worker in ``homes``: the one in service, or a new one."""
         known = [lane for lane in self.scheduler.lanes if lane.crew is crew]
         serving = {lane.cpu: lane for lane in known if not lane.retired}
         taken = {lane.bit for lane in known}
         free_bits = (1 << i for i in itertools.count() if 1 << i not in taken)
         return {
             cpu: serving.get(cpu)
-            or Lane(self, crew, next(free_bits), cpu, Pin(home, layout.unpinned, self.trouble))
-            for cpu, home in layout.homes().items()
+            or Lane(self, crew, next(free_bits), cpu, Pin(home, unpinned, self.trouble))
+            for cpu, home in homes.items()
         }
 
     def _start(self, lanes: list[Lane]) -> None:
