@@ -102,6 +102,16 @@ async def test_other_errors_and_late_overloads_go_to_the_server(runtime, begun):
     assert sent.qsize() == begun
 
 
+async def test_a_websocket_runs_in_the_chosen_mode(duo):
+    seen = []
+
+    async def app(scope, receive, send):
+        seen.append(await duo.run(cpu))
+
+    await PowerMiddleware(app, duo, lambda scope: "low")({"type": "websocket"}, None, None)
+    assert seen == list(duo.topology.little)
+
+
 async def test_lifespan_passes_through_before_the_runtime_starts():
     seen = []
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import aiocpu
+from aiocpu._pool.wire import pack
 
 from ..support import (
     PATIENCE,
@@ -117,6 +118,13 @@ async def test_arrays_cross_as_writable_copies_and_context_does_not(solo):
         assert result.flags.writeable
     contextvars.ContextVar("variable").set(1)
     assert not await solo.run(lambda: len(contextvars.copy_context()), isolate=True)
+
+
+def test_a_large_array_is_packed_without_a_copy():
+    array = np.arange(1e6)
+    pickled, buffer = pack([array], outbound=True)
+    assert len(pickled) < 1000
+    assert np.shares_memory(np.frombuffer(buffer), array)
 
 
 async def test_classes_sent_by_value_come_home_as_themselves(solo):

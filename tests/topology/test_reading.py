@@ -214,6 +214,11 @@ def test_a_root_without_cpus_is_an_error(tmp_path, folder):
         Topology.read(tmp_path / folder)
 
 
+async def test_the_async_probe_raises_that_error_too(tmp_path):
+    with pytest.raises(TopologyError, match="no CPU information"):
+        await aiocpu.probe(tmp_path)
+
+
 def test_nothing_of_the_live_machine_enters_another_root(tmp_path):
     topology = read(tmp_path, {f"{CPU}/present": "500-503"})
     assert (topology.allowed, topology.memory, topology.quota) == ((500, 501, 502, 503), None, None)
