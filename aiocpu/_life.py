@@ -10,12 +10,12 @@ from typing import Any
 
 from ._errors import RuntimeClosed
 from ._modes import NOT_STARTED, Modes
-from ._pool.layout import Layout
+from ._placement.layout import Layout
+from ._placement.settings import Settings
 from ._pool.pool import CLOSED, Pool
-from ._pool.settings import Settings
 from ._pool.waiting import see_through, watch
 from ._probe import read_again, read_blocking
-from ._system.affinity import process_mask
+from ._system.masks import process_mask
 from .topology import Topology
 
 

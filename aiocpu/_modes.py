@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from contextvars import ContextVar, Token
 
 from ._checks import one_of, optional_number
+from ._cpulist import cpu_ids, format_cpu_list
 from ._errors import AiocpuWarning, RuntimeClosed
 from ._pool.routes import Route, remember
 from ._pool.scheduler import Scheduler
 from .power import _ROTATING, Plan, PowerMode
-from .topology._cpulist import cpu_ids, format_cpu_list
 
 NOT_STARTED = (
     "this runtime is not started. Use it inside `async with Runtime() as runtime:`, "

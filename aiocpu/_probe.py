@@ -3,9 +3,9 @@
 import concurrent.futures
 import os
 
-from ._pool.control import fulfil, start_thread, widen_this_thread
+from ._pool.control import fulfil, start_thread
 from ._pool.waiting import watch
-from ._system.affinity import process_mask
+from ._system.masks import process_mask, widen_this_thread
 from .topology import Topology
 
 
@@ -28,7 +28,7 @@ async def probe(root: str | os.PathLike[str] = "/") -> Topology:
 
 
 def read_blocking(root: str | os.PathLike[str] = "/") -> Topology:
-    from .topology._reader import read_topology
+    from .topology._linux.reader import read_topology
 
     return read_topology(root, process_mask())
 

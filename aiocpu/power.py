@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ._checks import optional_number, whole_number
+from ._cpulist import cpu_ids, format_cpu_list
 from .topology import Topology
-from .topology._cpulist import cpu_ids, format_cpu_list
 
 __all__ = ["Plan", "PowerMode", "plan"]
 

@@ -21,6 +21,7 @@ from ._inputs import snapshot
 from ._kernels import Kernel, WindowLike, refuse_isolate
 from ._life import Life
 from ._modes import NOT_STARTED, Modes, Options, PowerBlock, check_options
+from ._placement.settings import Settings
 from ._pool import stats
 from ._pool.job import Call
 from ._pool.maps import Inputs, MapJob
@@ -28,11 +29,10 @@ from ._pool.outbox import Outbox
 from ._pool.pool import Pool
 from ._pool.routes import Route
 from ._pool.runners import Runner, make_runner
-from ._pool.settings import Settings
 from ._pool.trace import tracing
 from ._pool.waiting import drop, wait_for, wind_down
 from ._schedule import KernelJob
-from ._system.affinity import confined
+from ._system.masks import confined
 from .power import Plan, PowerMode
 from .streams import Batcher, Pipeline
 from .streams._limits import BatchLimits

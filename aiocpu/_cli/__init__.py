@@ -84,7 +84,7 @@ def _plan(args: argparse.Namespace) -> int:
 
 
 def _snapshot(args: argparse.Namespace) -> int:
-    from ..topology._snapshot import save_snapshot
+    from ..topology._linux.snapshot import save_snapshot
 
     count = save_snapshot(args.file, args.root)
     print(f"Saved {count} files to {args.file}. Unpacked, `aiocpu topology --root DIR` reads them.")

@@ -3,11 +3,11 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from .._pool.layout import Layout
-from .._pool.settings import Settings
+from .._cpulist import format_cpu_list
+from .._placement.layout import Layout
+from .._placement.settings import Settings
 from ..power import PowerMode
 from ..topology import Cpu, Topology
-from ..topology._cpulist import format_cpu_list
 
 _WIDTH = 96
 _LABEL_WIDTH = 10

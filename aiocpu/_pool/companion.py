@@ -20,7 +20,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 from .._checks import name_of
 from .._errors import WorkerCrashed
-from .._system.affinity import set_mask
+from .._system import set_mask
 from .remote_errors import unpack_error
 from .wire import Parts, can_pack, pack, receive, send, unpack
 

@@ -4,27 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import ctypes
 import mmap
 import os
 import pickle
-import signal
 import socket
 import sys
-import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._checks import name_of
-from .._system.affinity import get_mask, set_mask
+from .._system import die_with, get_mask, set_mask
 from ..topology import Cpu
 from .companion import unpicklable
 from .remote_errors import pack_error
 from .wire import Parts, can_pack, pack, receive, send, unpack
 from .worker import Desk, Worker, this_thread
-
-_PR_SET_PDEATHSIG = 1
 
 
 class _RemoteDesk(Desk):
@@ -88,24 +82,8 @@ def _call_each(
         out.append(fresh().run(fn, *item) if star else fresh().run(fn, item))
 
 
-def _die_with(parent: int) -> None:
-    """A closed socket only ends an idle companion; this ends one in the middle of a call."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    else:
-        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
-    if os.getppid() != parent:
-        os._exit(1)
-
-
-def _watch(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
-
-
 def main(channel_fd: int, flag_fd: int, parent: int) -> None:
-    _die_with(parent)
+    die_with(parent)  # A closed socket only ends a companion that is idle.
     del sys.argv[1:]
     desk = this_thread.desk = _RemoteDesk(mmap.mmap(flag_fd, 1))
     os.close(flag_fd)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from .._system.affinity import process_mask, set_mask
+from .._system.masks import widen_this_thread
 from .job import logger
 
 T = TypeVar("T")
@@ -22,12 +22,6 @@ def start_thread(target: Callable[[], object], name: str) -> threading.Thread:
         return thread
 
     return contextvars.Context().run(start)
-
-
-def widen_this_thread() -> None:
-    """Shed the mask inherited from a pinned or confined creator."""
-    if mask := process_mask():
-        set_mask(mask)
 
 
 def fulfil(future: concurrent.futures.Future[T], chore: Callable[[], T]) -> None:

@@ -14,11 +14,11 @@ from sys import modules
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from .._system.native import LIMITS
-from .._system.priority import step_back
+from .._native.limits import LIMITS
+from .._placement.layout import Place
+from .._system import lower_priority
 from .control import start_thread
 from .job import Job, Slot, awaitable_error
-from .layout import Place
 from .pinning import Pin
 from .worker import CancelHooks, Desk, Worker, this_thread
 
@@ -85,7 +85,7 @@ class Lane(Desk):
         self.pin.thread_id = threading.get_native_id()
         self.pin.move(self.pin.home)
         if self.is_low:
-            step_back()
+            lower_priority()
         self.ready.set()
         try:
             self._serve()

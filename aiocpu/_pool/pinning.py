@@ -4,9 +4,9 @@ import threading
 import warnings
 
 from .._errors import AiocpuWarning
-from .._system.affinity import set_mask
+from .._placement.layout import Place
+from .._system import set_mask
 from .job import logger
-from .layout import Place
 
 
 class PinTrouble:

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from .._errors import RuntimeClosed
-from .._system.native import LIMITS
+from .._native.limits import LIMITS
+from .._placement.layout import Layout, Place
 from .._system.offset import WakeOffset
 from .control import Control
 from .job import Job
 from .lane import Lane
-from .layout import Layout, Place
 from .outbox import Outbox
 from .pinning import Pin, PinTrouble
 from .routes import Router
@@ -156,7 +156,7 @@ class Pool:
             if self._holds_limit and self.native_threads is not None:
                 LIMITS.release(self.native_threads)
             if self._offset is not None:
-                self._offset.release()
+                self._offset.close()
             self.initializer = None
         finally:
             _open_pools.discard(self)
@@ -216,7 +216,7 @@ def _disown_after_fork() -> None:
         pool.scheduler.lock = threading.Lock()
         pool.scheduler.refusal, pool.scheduler.aborted = _FORKED, True
         if pool._offset is not None:
-            pool._offset.release()
+            pool._offset.close()
         for lane in pool.scheduler.lanes:
             if lane.companion is not None:
                 lane.companion.disown()

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ..power import _ROTATING, Plan, PowerMode
 
 if TYPE_CHECKING:
+    from .._placement.layout import Layout, Place
     from .lane import Lane
-    from .layout import Layout, Place
     from .scheduler import Scheduler
 
 _MAX_CACHED = 256

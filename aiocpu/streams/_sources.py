@@ -12,9 +12,10 @@ from collections.abc import AsyncIterable, Iterable
 from time import perf_counter
 from typing import Any
 
-from .._pool.control import start_thread, widen_this_thread
+from .._pool.control import start_thread
 from .._pool.job import awaitable_error, logger
 from .._pool.waiting import see_through, watch
+from .._system.masks import widen_this_thread
 from ._stage import Stage, spawn, wait_out
 
 _END = object()

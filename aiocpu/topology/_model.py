@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._checks import whole_number
-from ._cpulist import cpu_ids, format_cpu_list
+from .._cpulist import cpu_ids, format_cpu_list
 
 # What tiling and scratch space assume where a size is unknown.
 ASSUMED_L2 = 512 * 1024
@@ -91,7 +91,7 @@ class Topology:
     @classmethod
     def read(cls, root: str | os.PathLike[str] = "/") -> Topology:
         """Read the machine whose ``proc`` and ``sys`` are under ``root``. This blocks."""
-        from ._reader import read_topology
+        from ._linux.reader import read_topology
 
         return read_topology(root)
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from .._cpulist import cpu_ids
 from .._errors import TopologyError
-from ._cpulist import cpu_ids
 from ._model import Cpu, Topology
 
 VERSION = 1

@@ -15,7 +15,7 @@ from harness import CORES, block_taking, digest, loop_lag, percentile, run, size
 from priorities import ITEMS_PER_JOB, latencies, under_load
 
 import aiocpu
-from aiocpu._system import priority
+from aiocpu._system import _linux
 
 INCREMENTS = [0, 5, 10, 13, 15, 19]
 
@@ -39,7 +39,7 @@ async def main() -> None:
     times, lags = defaultdict(list), defaultdict(list)
     for _ in range(sized(6, 1)):
         for nice in INCREMENTS:
-            priority.NICE_INCREMENT = nice
+            _linux.NICE_INCREMENT = nice
             async with aiocpu.Runtime() as runtime:
                 job = partial(
                     runtime.parallel_map, bulk_item, [block] * sized(ITEMS_PER_JOB, 1), mode="low"

@@ -14,7 +14,7 @@ from embedding_server import Text, Texts
 from fastapi import FastAPI, Response
 from harness import CORES
 
-from aiocpu._system.priority import NICE_INCREMENT
+from aiocpu._system._linux import NICE_INCREMENT
 
 Offload = Callable[..., Awaitable[Any]]
 

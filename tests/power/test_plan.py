@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aiocpu import Cpu, PowerMode, Topology, plan
-from aiocpu._pool.layout import Layout
-from aiocpu._pool.settings import Settings
+from aiocpu._placement.layout import Layout
+from aiocpu._placement.settings import Settings
 
 PHONE = dataclasses.replace(
     Topology.synthetic(big=range(4, 8), little=range(4)), tiers=((7,), (4, 5, 6), (0, 1, 2, 3))

@@ -1,6 +1,6 @@
 import pytest
 
-from aiocpu.topology._cpulist import parse_cpu_list
+from aiocpu._cpulist import parse_cpu_list
 
 from .machines import ARM, CPU, column, mhz, parts, present, read
 

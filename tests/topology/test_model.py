@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aiocpu import Topology, TopologyError
-from aiocpu.topology._cpulist import format_cpu_list, parse_cpu_list
+from aiocpu._cpulist import format_cpu_list, parse_cpu_list
 
 # As version 1 was first written. It must open in every release; add later versions beside it.
 VERSION_1 = """{

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import aiocpu
 from aiocpu import Topology, TopologyError
-from aiocpu.topology._files import Tree
-from aiocpu.topology._reader import read_tree
+from aiocpu.topology._linux.files import Tree
+from aiocpu.topology._linux.reader import read_tree
 
 from ..support import linux_only
 from .machines import ARM, CPU, column, mhz, parts, present, read, write

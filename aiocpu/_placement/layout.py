@@ -5,9 +5,9 @@ import sys
 from dataclasses import replace
 from typing import NamedTuple
 
+from .._cpulist import format_cpu_list
 from ..power import Plan, PowerMode, plan
 from ..topology import Cpu, Topology
-from ..topology._cpulist import format_cpu_list
 from .settings import Settings
 
 

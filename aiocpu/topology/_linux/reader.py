@@ -6,18 +6,18 @@ import platform
 from collections.abc import Collection
 from typing import Any
 
-from .._errors import TopologyError
-from . import _sysfs as sysfs
-from ._cgroups import Cgroups
-from ._cpuinfo import CpuInfo, parse_cpuinfo
-from ._cpulist import parse_cpu_list
-from ._features import hwcap_features, listed_features, with_portable_names
-from ._files import Tree
-from ._kinds import Kinds, classify
-from ._model import Cpu, Topology
-from ._socs import KnownSoc, chip_descriptions, look_up, name_soc
-from ._speeds import Speeds, read_speeds
-from ._uarch import (
+from ..._cpulist import parse_cpu_list
+from ..._errors import TopologyError
+from .._model import Cpu, Topology
+from . import sysfs
+from .cgroups import Cgroups
+from .cpuinfo import CpuInfo, parse_cpuinfo
+from .features import hwcap_features, listed_features, with_portable_names
+from .files import Tree
+from .kinds import Kinds, classify
+from .socs import KnownSoc, chip_descriptions, look_up, name_soc
+from .speeds import Speeds, read_speeds
+from .uarch import (
     Design,
     Grade,
     block_design,

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from .._checks import whole_number
+from ._checks import whole_number
 
 # Eight times what Linux can be built for; it keeps a garbled range from eating memory.
 MAX_CPU = 65535

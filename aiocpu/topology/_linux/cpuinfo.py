@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from ._files import to_number
+from .files import to_number
 
 _MACHINE_KEYS = ("hardware", "revision", "serial")
 

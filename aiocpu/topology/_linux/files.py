@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable
 
-from ._cpulist import parse_cpu_list, parse_cpu_mask
+from ..._cpulist import parse_cpu_list, parse_cpu_mask
 
 # /proc/cpuinfo takes about 3 KB a CPU; the cap only guards against endless files.
 _MAX_BYTES = 64 << 20

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
-from ._cpuinfo import CpuInfo
-from ._files import Tree, to_number
+from .cpuinfo import CpuInfo
+from .files import Tree, to_number
 
 CPU_DIR = "sys/devices/system/cpu"
 _NODE_DIR = "sys/devices/system/node"

@@ -3,8 +3,8 @@
 import functools
 import struct
 
-from ._cpuinfo import CpuInfo
-from ._files import Tree
+from .cpuinfo import CpuInfo
+from .files import Tree
 
 _PORTABLE = {
     "neon": {"asimd"},

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._checks import one_of, whole_number
+from .._cpulist import cpu_ids
 from ..power import PowerMode
-from ..topology._cpulist import cpu_ids
 
 
 def _some_cpus(value: Any) -> tuple[int, ...]:

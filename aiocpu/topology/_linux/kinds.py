@@ -9,8 +9,8 @@ from bisect import bisect_left
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ._speeds import Column, Speeds
-from ._uarch import Design, Grade
+from .speeds import Column, Speeds
+from .uarch import Design, Grade
 
 # Two neighbouring speeds further apart than this belong to different kinds. Favoured x86 cores
 # reach 14% above their peers. ARM clusters of one design differ by as little as 7%, and firmware

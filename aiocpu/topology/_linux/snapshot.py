@@ -6,10 +6,10 @@ import re
 import struct
 import tarfile
 
-from ._features import parse_auxv
-from ._files import Tree
-from ._reader import read_tree
-from ._socs import PROPERTIES
+from .features import parse_auxv
+from .files import Tree
+from .reader import read_tree
+from .socs import PROPERTIES
 
 _IDENTIFYING = re.compile(
     rb"(?im)^(\s*(?:serial[^:\n]*|[^:\n]*uuid|uid|lpar name|vm\d+ name)\s*:).*$"

@@ -3,9 +3,9 @@
 import enum
 from typing import NamedTuple
 
-from ._cpuinfo import CpuInfo
-from ._files import Tree, to_number
-from ._sysfs import CPU_DIR
+from .cpuinfo import CpuInfo
+from .files import Tree, to_number
+from .sysfs import CPU_DIR
 
 
 class Grade(enum.IntEnum):

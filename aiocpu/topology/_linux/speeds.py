@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ._files import Tree, to_number
-from ._sysfs import CPU_DIR, spread
+from .files import Tree, to_number
+from .sysfs import CPU_DIR, spread
 
 Column = dict[int, int]
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ._cpuinfo import CpuInfo
-from ._cpulist import parse_cpu_list
-from ._files import Tree
+from ..._cpulist import parse_cpu_list
+from .cpuinfo import CpuInfo
+from .files import Tree
 
 # Most specific first: a platform usually names a whole family.
 PROPERTIES = (

@@ -1,33 +1,15 @@
-"""CPU masks of threads, where the OS has them."""
+"""The CPUs that the process was given, and blocks that narrow one thread's share of them."""
 
 import contextlib
 import os
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
-_lock = threading.Lock()
+from . import get_mask, set_mask
+
+_lock = threading.RLock()
 # By thread id: the mask from before `confined`, and the masks of its open blocks.
 _confinements: dict[int, tuple[set[int], list[frozenset[int]]]] = {}
-
-
-def get_mask(thread_id: int = 0) -> set[int] | None:
-    try:
-        return os.sched_getaffinity(thread_id)
-    except (AttributeError, OSError):
-        return None
-
-
-def set_mask(cpus: Collection[int], thread_id: int = 0) -> str | None:
-    """Hold a thread (0 is the caller) to ``cpus``. Return why that failed, or None."""
-    if not hasattr(os, "sched_setaffinity"):
-        return "this system has no thread affinity"
-    if not cpus:
-        return "this process may not use them"
-    try:
-        os.sched_setaffinity(thread_id, cpus)
-    except OSError as error:
-        return f"the OS refused ({error})"
-    return None
 
 
 def process_mask() -> set[int] | None:
@@ -35,6 +17,12 @@ def process_mask() -> set[int] | None:
     with _lock:
         confinement = _confinements.get(os.getpid())
         return set(confinement[0]) if confinement else get_mask(os.getpid())
+
+
+def widen_this_thread() -> None:
+    """Shed the mask inherited from a pinned or confined creator."""
+    if mask := process_mask():
+        set_mask(mask)
 
 
 @contextlib.contextmanager
@@ -60,7 +48,7 @@ def confined(cpus: frozenset[int]) -> Iterator[str | None]:
 
 def _after_fork() -> None:
     global _lock
-    _lock = threading.Lock()
+    _lock = threading.RLock()
     _confinements.clear()
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ._files import Tree, to_number
+from .files import Tree, to_number
 
 # In v2 the configured set is only a request, while v1 enforces it as written. Android mounts v1
 # without the prefix.

@@ -1,0 +1,1 @@
+"""What native libraries let us size."""

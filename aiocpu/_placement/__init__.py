@@ -1,0 +1,1 @@
+"""A runtime's settings, and where they put its workers. Pure."""

@@ -1,0 +1,69 @@
+"""Linux. Python builds on some C libraries lack a few of its calls, which then count as refused."""
+
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Collection
+
+from . import _portable
+from .bell import Bell, Descriptor
+
+# Any lower and bulk work shows in requests' p95; any higher and a starved thread that holds the
+# GIL stalls the loop for longer. docs/performance.md has the measurements.
+NICE_INCREMENT = 13
+
+_PR_SET_PDEATHSIG = 1
+
+
+def get_mask(thread_id: int = 0) -> set[int] | None:
+    try:
+        return os.sched_getaffinity(thread_id)
+    except (AttributeError, OSError):
+        return None
+
+
+def set_mask(cpus: Collection[int], thread_id: int = 0) -> str | None:
+    """Hold a thread (0 is the caller) to ``cpus``. Return why that failed, or None."""
+    if not cpus:
+        return "this process may not use them"
+    try:
+        os.sched_setaffinity(thread_id, cpus)
+    except (AttributeError, OSError) as error:
+        return f"the OS refused ({error})"
+    return None
+
+
+def lower_priority() -> None:
+    """Make this thread give way to the others. It needs no privilege, and cannot be undone."""
+    with contextlib.suppress(OSError):
+        os.nice(NICE_INCREMENT)
+
+
+def claim_name(name: str) -> socket.socket | None:
+    """Hold ``name`` against the host's other processes until the result is closed, if it is free.
+
+    It is an abstract socket's: nothing listens, no file is left, and it lapses with the process.
+    """
+    with contextlib.suppress(OSError), contextlib.ExitStack() as unless_bound:
+        claim = unless_bound.enter_context(socket.socket(socket.AF_UNIX))
+        claim.bind(f"\0{name}")
+        unless_bound.pop_all()
+        return claim
+    return None
+
+
+def open_bell() -> Bell | None:
+    if not hasattr(os, "eventfd"):
+        return _portable.open_bell()
+    both_ends = Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "r+")
+    return Bell(both_ends, both_ends)
+
+
+def die_with(parent: int) -> None:
+    """End this process when ``parent`` does, even in the middle of a call."""
+    import ctypes
+
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)

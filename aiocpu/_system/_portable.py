@@ -1,0 +1,43 @@
+"""Any system that has no module of its own: no pins, and no priorities for single threads."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Collection
+
+from .bell import Bell, Descriptor
+
+
+def get_mask(thread_id: int = 0) -> set[int] | None:
+    return None
+
+
+def set_mask(cpus: Collection[int], thread_id: int = 0) -> str | None:
+    return "this system has no thread affinity"
+
+
+def lower_priority() -> None:
+    """Here, nice would slow the whole process."""
+
+
+def claim_name(name: str) -> socket.socket | None:
+    return None
+
+
+def open_bell() -> Bell | None:
+    if os.name != "posix":  # Windows loops cannot poll a pipe.
+        return None
+    readable, writable = os.pipe()
+    os.set_blocking(readable, False)
+    os.set_blocking(writable, False)
+    return Bell(Descriptor(readable, "r"), Descriptor(writable, "w"))
+
+
+def die_with(parent: int) -> None:
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()

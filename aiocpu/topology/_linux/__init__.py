@@ -1,0 +1,1 @@
+"""Read a Linux machine from its proc and sys folders."""
