@@ -9,15 +9,18 @@ from ._errors import (
     TopologyError,
     WorkerCrashed,
 )
-from ._pool.stats import QueueStats, Stats, WorkerStats
-from ._pool.worker import Worker, current_worker, unpinned
-from ._probe import probe
-from ._schedule import Chunk, KernelJob
+from ._moved import register_former_homes as _register_former_homes
+from ._session.probing import probe
+from ._work.schedule import Chunk, KernelJob
+from ._workers.stats import QueueStats, Stats, WorkerStats
+from ._workers.worker import Worker, current_worker, unpinned
 from .power import Plan, PowerMode, plan
 from .runtime import Runtime
 from .streams import Batcher, Pipeline, PipelineStats, StageStats
 from .topology import Cpu, Topology
 from .window import Window
+
+_register_former_homes()
 
 __version__ = "0.1.0"
 

@@ -2,12 +2,41 @@
 
 import functools
 import inspect
+import itertools
 import math
 import operator
+import reprlib
+import sys
+from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 ASYNC_FLAGS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+# docs/limits.md states these.
+MAX_ITEMS = 1_000_000_000  # in one job; their results alone take 8 GB
+MAX_LISTED = 20_000_000  # objects that are made one by one, to fill a list
+MAX_DIMENSIONS = 64  # as in NumPy
+
+_repr = reprlib.Repr()
+_repr.maxlevel = 3
+_repr.maxstring = _repr.maxother = 120
+
+
+def brief(value: object, width: int = 80) -> str:
+    """A value for a message, at little cost however large or deep it is."""
+    try:
+        return _repr.repr(value)[:width]
+    except ValueError:  # an int of thousands of digits
+        return f"<a huge {type(value).__name__}>"
+
+
+def at_most(limit: int, name: str, values: Iterable[Any]) -> list[Any]:
+    """``list(values)``, for values that might never end."""
+    taken = list(itertools.islice(values, limit + 1))
+    if len(taken) > limit:
+        raise ValueError(f"{name}={brief(values)} has over {limit:,} entries. Pass fewer.")
+    return taken
 
 
 def whole_number(name: str, value: Any, minimum: int = 1) -> int:
@@ -15,10 +44,12 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     if type(value) is int and value >= minimum:
         return value
     if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name}={value!r} is not a whole number. Pass an int, {minimum} or more.")
+        raise TypeError(
+            f"{name}={brief(value)} is not a whole number. Pass an int, {minimum} or more."
+        )
     number = operator.index(value)
     if number < minimum:
-        raise ValueError(f"{name}={number} is too small. Pass {minimum} or more.")
+        raise ValueError(f"{name}={brief(number)} is too small. Pass {minimum} or more.")
     return number
 
 
@@ -28,17 +59,19 @@ def optional_number(name: str, value: Any, minimum: int = 1) -> int | None:
 
 def non_negative(name: str, value: Any) -> float:
     if isinstance(value, bool) or not hasattr(value, "__float__"):
-        raise TypeError(f"{name}={value!r} is not a number. Pass an int or a float.")
-    if math.isnan(value) or value < 0:
-        raise ValueError(f"{name}={value!r} is out of range. Pass zero or more.")
-    return float(value)
+        raise TypeError(f"{name}={brief(value)} is not a number. Pass an int or a float.")
+    if not value >= 0:
+        raise ValueError(f"{name}={brief(value)} is out of range. Pass zero or more.")
+    return math.inf if value > sys.float_info.max else float(value)
 
 
 def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
     """Return the choice that ``value`` spells, in any letter case."""
     if isinstance(value, str) and value.lower() in choices:
         return value.lower()
-    raise ValueError(f"{name}={value!r} is not known. Pass one of {', '.join(map(repr, choices))}.")
+    raise ValueError(
+        f"{name}={brief(value)} is not known. Pass one of {', '.join(map(repr, choices))}."
+    )
 
 
 def name_of(fn: Any) -> str:
@@ -46,7 +79,9 @@ def name_of(fn: Any) -> str:
         fn = fn.func
     try:
         return str(fn.__name__)
-    except Exception:  # A proxy may raise anything, and workers call this while reporting errors.
+    except (
+        BaseException
+    ):  # A proxy may raise anything, and workers call this while reporting errors.
         return type(fn).__name__
 
 
@@ -72,7 +107,7 @@ def is_async_generator(fn: Any) -> bool:
 def require_callable(name: str, fn: Any) -> None:
     if not callable(fn):
         raise TypeError(
-            f"{name}={fn!r:.80} is not callable. Pass the function itself, without calling it."
+            f"{name}={brief(fn)} is not callable. Pass the function itself, without calling it."
         )
 
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from ._checks import require_sync, whole_number
 from ._errors import Overloaded
-from ._pool.waiting import Signal, outlast
 from .power import PowerMode
 from .runtime import Runtime
 
@@ -105,32 +104,36 @@ class _Inbox:
         self._messages: deque[_Message] = deque()
         self._bytes = 0
         self._error: Exception | None = None
-        self._changed = Signal(asyncio.get_running_loop())
+        self._changed = asyncio.Event()
+
+    async def _next_change(self) -> None:
+        self._changed.clear()
+        await self._changed.wait()
 
     async def read_until_disconnect(self, on_disconnect: Callable[[], None]) -> None:
         try:
             while (message := await self._receive())["type"] != "http.disconnect":
                 self._messages.append(message)
                 self._bytes += len(message.get("body", b""))
-                self._changed.wake()
+                self._changed.set()
                 while self._bytes > _READ_AHEAD_BYTES and message.get("more_body"):
-                    await self._changed.wait()
+                    await self._next_change()
             self._messages.append(message)
             on_disconnect()
         except Exception as error:
             self._error = error
-        self._changed.wake()
+        self._changed.set()
 
     async def receive(self) -> _Message:
         while not self._messages:
             if self._error is not None:
                 raise self._error
-            await self._changed.wait()
+            await self._next_change()
         if self._messages[0]["type"] == "http.disconnect":
             return self._messages[0]
         message = self._messages.popleft()
         self._bytes -= len(message.get("body", b""))
-        self._changed.wake()
+        self._changed.set()
         return message
 
 
@@ -151,4 +154,5 @@ async def _until_disconnect(
             await app(scope, inbox.receive, response.send)
     finally:
         reader.cancel()
-        await outlast(reader.done, lambda: asyncio.wait([reader]))
+        with anyio.CancelScope(shield=True):
+            await asyncio.wait([reader])

@@ -3,36 +3,45 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import enum
 import functools
 import os
 import weakref
-from asyncio import CancelledError, Future, get_running_loop
+from asyncio import CancelledError, Future, _get_running_loop, get_running_loop
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from sys import modules
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, TypeVarTuple, Unpack, overload
 
-from ._checks import ASYNC_FLAGS, optional_number, require_sync, whole_number
+from ._checks import ASYNC_FLAGS, brief, optional_number, require_sync, whole_number
+from ._cpulist import cpu_ids
 from ._errors import RuntimeClosed
-from ._executor import RuntimeExecutor
-from ._inputs import snapshot
-from ._kernels import Kernel, WindowLike, refuse_isolate
-from ._life import Life
-from ._modes import NOT_STARTED, Modes, Options, PowerBlock, check_options
+from ._loop import scopes
+from ._loop.outbox import LoopSink
+from ._loop.waiting import cancel_and_wait
 from ._placement.settings import Settings
-from ._pool import stats
-from ._pool.job import Call
-from ._pool.maps import Inputs, MapJob
-from ._pool.outbox import Outbox
-from ._pool.pool import Pool
-from ._pool.routes import Route
-from ._pool.runners import Runner, make_runner
-from ._pool.trace import tracing
-from ._pool.waiting import drop, wait_for, wind_down
-from ._schedule import KernelJob
+from ._sched import Call
+from ._session.modes import NOT_STARTED, Modes, PowerBlock
+from ._session.options import (
+    BatcherOptions,
+    JobOptions,
+    MapOptions,
+    Priority,
+    check_options,
+    check_power,
+)
+from ._session.session import Session
 from ._system.masks import confined
+from ._work.executor import RuntimeExecutor
+from ._work.kernels import Kernel, WindowLike, refuse_isolate
+from ._work.maps import broadcast_job, map_job
+from ._work.runners import call_runner
+from ._work.schedule import KernelJob
+from ._workers import stats
+from ._workers.pool import Pool
+from ._workers.runners import CALL_HERE
+from ._workers.trace import tracing
 from .power import Plan, PowerMode
 from .streams import Batcher, Pipeline
 from .streams._limits import BatchLimits
@@ -45,12 +54,15 @@ if TYPE_CHECKING:
 
     from numpy.typing import ArrayLike, NDArray
 
-    from ._arrays import Tiling
+    from ._work.arrays import Tiling
 
 __all__ = ["Runtime"]
 
 T = TypeVar("T")
+T2 = TypeVar("T2")
+T3 = TypeVar("T3")
 R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
 
 _blank = object.__new__  # With a direct `__init__`, it takes half as long as calling the class.
 
@@ -98,9 +110,8 @@ class Runtime:
             optional_number("max_pending", max_pending, 0),
         )
         self._modes = Modes(whole_number("rotate_every", rotate_every))
-        self._life = Life(settings, _checked_topology(topology), self._modes, make_pool)
-        self._outbox: Outbox | None = None  # of the loop that called last
-        weakref.finalize(self, self._life.abandon).atexit = False
+        self._session = Session(settings, _checked_topology(topology), self._modes, make_pool)
+        self._entered_on: Callable[[], object] = lambda: None  # a weak reference to a loop
 
     # Life
 
@@ -109,7 +120,7 @@ class Runtime:
 
         If it fails or is cancelled, the runtime is closed and no thread is left.
         """
-        await self._life.start()
+        await self._session.start()
         return self
 
     async def aclose(self) -> None:
@@ -117,13 +128,19 @@ class Runtime:
 
         If cancelled, it fails the accepted calls with `RuntimeClosed` after their running chunks.
         """
-        await self._life.close()
+        await self._session.close()
 
     async def __aenter__(self) -> Self:
-        return await self.start()
+        await self.start()
+        self._entered_on = weakref.ref(get_running_loop())
+        return self
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
-        await self._life.close(abort=isinstance(error, CancelledError | KeyboardInterrupt))
+        loop = _get_running_loop()
+        if kind is GeneratorExit and (loop is None or loop is not self._entered_on()):
+            self._session.close_unattended()  # The block is being collected, with its dead loop.
+        else:
+            await self._session.close(abort=isinstance(error, CancelledError | KeyboardInterrupt))
 
     async def reconfigure(
         self,
@@ -140,24 +157,24 @@ class Runtime:
         Omitted settings are kept; None restores a default. A cancelled change still completes.
         """
         if not isinstance(cpus, str | _Keep) and isinstance(cpus, Iterable):
-            cpus = tuple(cpus)
+            cpus = cpu_ids("cpus", cpus)
         given = {"mode": mode, "threads": threads, "cpus": cpus, "smt": smt, "pin": pin}
         changes = {name: value for name, value in given.items() if value is not _Keep.KEEP}
-        await self._life.reconfigure(changes, _checked_topology(topology))
+        await self._session.reconfigure(changes, _checked_topology(topology))
         return self._default_plan()
 
     async def refresh(self) -> Plan:
         """Probe again and adapt to hotplug, a new cpuset or quota, lost pins and new BLAS."""
-        await self._life.refresh()
+        await self._session.refresh()
         return self._default_plan()
 
     # Looking at it
 
     @property
     def topology(self) -> Topology:
-        if self._life.topology is None:
+        if self._session.topology is None:
             raise RuntimeClosed(NOT_STARTED)
-        return self._life.topology
+        return self._session.topology
 
     @property
     def plan(self) -> Plan:
@@ -166,11 +183,12 @@ class Runtime:
 
     def stats(self) -> stats.Stats:
         """A snapshot of each worker and each priority's queue."""
-        return stats.snapshot(self._life.running_pool().scheduler)
+        return stats.snapshot(self._session.pool())
 
     def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Record each chunk that ends in the block, and on leaving write Chrome trace JSON."""
-        return tracing(self._life.running_pool().scheduler, path)
+        pool = self._session.pool()
+        return tracing(pool.shared.recorders, pool.main_thread_names, path)
 
     # Power
 
@@ -180,7 +198,7 @@ class Runtime:
         threads: int | None = None,
         *,
         cpus: Iterable[int] | str | None = None,
-        priority: str | None = None,
+        priority: Priority | None = None,
     ) -> PowerBlock:
         """Run this task's calls, and those of the tasks it starts, in ``mode``. Yields the plan.
 
@@ -188,13 +206,13 @@ class Runtime:
         (and their RAND forms) imply the priority of that name.
         """
         block = _blank(PowerBlock)
-        PowerBlock.__init__(block, self._modes, check_options(mode, threads, cpus, priority))
+        PowerBlock.__init__(block, self._modes, check_power(mode, threads, cpus, priority))
         return block
 
     @contextlib.contextmanager
     def confine(self) -> Iterator[Plan]:
         """Hold the calling thread to the plan's cores, for native code that it runs or starts."""
-        plan, pool = self.plan, self._life.running_pool()
+        plan, pool = self.plan, self._session.pool()
         with confined(pool.scheduler.router.layout.unpinned.intersection(plan.cpus)) as failure:
             if failure is not None:
                 pool.trouble.note(plan.cpus[0], failure)
@@ -202,17 +220,7 @@ class Runtime:
 
     # Calls and maps
 
-    async def run(
-        self,
-        fn: Callable[..., R],
-        /,
-        *args: Any,
-        mode: PowerMode | str | None = None,
-        threads: int | None = None,
-        priority: str | None = None,
-        isolate: bool = False,
-        abandon_on_cancel: bool = False,
-    ) -> R:
+    async def run(self, fn: Callable[[*Ts], R], /, *args: *Ts, **options: Unpack[JobOptions]) -> R:
         """Return ``fn(*args)``, computed on a worker.
 
         If cancelled before it starts, ``fn`` never runs. A running call cannot be interrupted, so
@@ -220,61 +228,131 @@ class Runtime:
         """
         if type(fn) is not FunctionType or fn.__code__.co_flags & ASYNC_FLAGS:
             require_sync(fn)
-        route = self._modes.in_force()
-        if mode is not None or threads is not None or priority is not None or route.rotates:
-            route = self._modes.for_job(mode, threads, priority)
+        route, runner, abandon = self._modes.in_force(), CALL_HERE, False
+        if options or route.rotates:
+            power, isolate, abandon = check_options("run", options)
+            route, runner = self._modes.for_job(power), call_runner(isolate=isolate)
+        outbox = self._session.last_outbox()
+        if outbox is None or outbox.loop is not _get_running_loop():
+            outbox = self._session.outbox()
         waiter: Future[None] = Future()
-        outbox = self._outbox
-        if outbox is None or outbox.loop is not waiter.get_loop():
-            outbox = self._find_outbox()
-        call = _blank(_isolated_call() if isolate else Call)
-        Call.__init__(call, fn, args, route, outbox, waiter)
-        route.scheduler.submit_call(call)
-        # This is `waiting.wait_for`, unrolled to save the hot path a coroutine.
+        sink = _blank(LoopSink)
+        LoopSink.__init__(sink, outbox, waiter)
+        call = _blank(Call)
+        Call.__init__(call, fn, args, route, sink, runner)
+        # This is `waiting.submit_and_wait`, unrolled to save the hot path a coroutine.
         try:
+            if scopes.BACKEND in modules and scopes.in_cancelled_scope():
+                await scopes.raise_if_cancelled()
+            outbox.scheduler.submit(call)
             await waiter
-        except CancelledError:
-            await wind_down(call, abandon_on_cancel)
+        except BaseException as error:
+            await cancel_and_wait(call, sink, abandon or type(error) is GeneratorExit)
             raise
-        except GeneratorExit:
-            drop(call)
-            raise
-        result: R = call.result
-        call.forget()
         if call.error is not None:
+            call.release()
             raise call.take_error()
+        result: R = call.result
         return result
 
     @overload
     async def parallel_map(
         self,
-        fn: Callable[..., R],
+        fn: Callable[[T], R],
+        a: Iterable[T],
         /,
-        *iterables: Iterable[Any],
-        chunk_size: int | None = None,
+        *,
         return_exceptions: Literal[False] = False,
-        progress: Callable[[int], object] | None = None,
-        mode: PowerMode | str | None = None,
-        threads: int | None = None,
-        priority: str | None = None,
-        isolate: bool = False,
-        abandon_on_cancel: bool = False,
+        **options: Unpack[MapOptions],
+    ) -> list[R]: ...
+
+    @overload
+    async def parallel_map(
+        self,
+        fn: Callable[[T], R],
+        a: Iterable[T],
+        /,
+        *,
+        return_exceptions: bool,
+        **options: Unpack[MapOptions],
+    ) -> list[R | Exception]: ...
+
+    @overload
+    async def parallel_map(
+        self,
+        fn: Callable[[T, T2], R],
+        a: Iterable[T],
+        b: Iterable[T2],
+        /,
+        *,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[MapOptions],
+    ) -> list[R]: ...
+
+    @overload
+    async def parallel_map(
+        self,
+        fn: Callable[[T, T2], R],
+        a: Iterable[T],
+        b: Iterable[T2],
+        /,
+        *,
+        return_exceptions: bool,
+        **options: Unpack[MapOptions],
+    ) -> list[R | Exception]: ...
+
+    @overload
+    async def parallel_map(
+        self,
+        fn: Callable[[T, T2, T3], R],
+        a: Iterable[T],
+        b: Iterable[T2],
+        c: Iterable[T3],
+        /,
+        *,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[MapOptions],
+    ) -> list[R]: ...
+
+    @overload
+    async def parallel_map(
+        self,
+        fn: Callable[[T, T2, T3], R],
+        a: Iterable[T],
+        b: Iterable[T2],
+        c: Iterable[T3],
+        /,
+        *,
+        return_exceptions: bool,
+        **options: Unpack[MapOptions],
+    ) -> list[R | Exception]: ...
+
+    @overload
+    async def parallel_map(
+        self,
+        fn: Callable[..., R],
+        a: Iterable[Any],
+        b: Iterable[Any],
+        c: Iterable[Any],
+        d: Iterable[Any],
+        /,
+        *more: Iterable[Any],
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[MapOptions],
     ) -> list[R]: ...
 
     @overload
     async def parallel_map(
         self,
         fn: Callable[..., R],
+        a: Iterable[Any],
+        b: Iterable[Any],
+        c: Iterable[Any],
+        d: Iterable[Any],
         /,
-        *iterables: Iterable[Any],
-        chunk_size: int | None = None,
+        *more: Iterable[Any],
         return_exceptions: bool,
-        progress: Callable[[int], object] | None = None,
-        mode: PowerMode | str | None = None,
-        threads: int | None = None,
-        priority: str | None = None,
-        isolate: bool = False,
-        abandon_on_cancel: bool = False,
+        **options: Unpack[MapOptions],
     ) -> list[R | Exception]: ...
 
     async def parallel_map(
@@ -285,11 +363,7 @@ class Runtime:
         chunk_size: int | None = None,
         return_exceptions: bool = False,
         progress: Callable[[int], object] | None = None,
-        mode: PowerMode | str | None = None,
-        threads: int | None = None,
-        priority: str | None = None,
-        isolate: bool = False,
-        abandon_on_cancel: bool = False,
+        **options: Unpack[JobOptions],
     ) -> list[Any]:
         """Return ``list(map(fn, *iterables))``, computed on the workers.
 
@@ -297,52 +371,19 @@ class Runtime:
         with the number of items newly done. The first error, like a cancellation, starts no further
         item and waits for the running ones; ``return_exceptions`` puts errors in the list instead.
         """
-        require_sync(fn)
-        if progress is not None:
-            require_sync(progress, "progress")
-        chunk_size = optional_number("chunk_size", chunk_size)
-        route, outbox = self._locate(mode, threads, priority)
-        runner = make_runner(fn, isolate=isolate, star=len(iterables) > 1)
-        job = MapJob(
-            fn,
-            snapshot(iterables),
-            route,
-            outbox,
-            runner,
-            chunk_size=chunk_size,
-            capture=return_exceptions,
-            listener=None if progress is None else _progress_listener(progress),
-        )
-        return await job.run(abandon_on_cancel)
+        how = check_options("parallel_map", options)
+        job = map_job(self._session, fn, iterables, chunk_size, return_exceptions, progress, how)
+        return await job.run(how.abandon)
 
     async def broadcast(
-        self,
-        fn: Callable[..., R],
-        /,
-        *args: Any,
-        mode: PowerMode | str | None = None,
-        threads: int | None = None,
-        priority: str | None = None,
-        isolate: bool = False,
-        abandon_on_cancel: bool = False,
+        self, fn: Callable[[*Ts], R], /, *args: *Ts, **options: Unpack[JobOptions]
     ) -> list[R]:
         """Call ``fn(*args)`` once on each worker of the plan, and return the results in its order.
 
         The calls need not overlap in time. Errors and cancellation are as for `parallel_map`.
         """
-        require_sync(fn)
-        route, outbox = self._locate(mode, threads, priority)
-        runner = make_runner(fn, isolate=isolate, star=True)
-        job = MapJob(
-            fn,
-            Inputs(route.plan.threads, lambda span: [args] * len(span)),
-            route,
-            outbox,
-            runner,
-            static=True,
-            describe=lambda index: f"CPU {route.plan.cpus[index]}",
-        )
-        return await job.run(abandon_on_cancel)
+        how = check_options("broadcast", options)
+        return await broadcast_job(self._session, fn, args, how).run(how.abandon)
 
     # Kernels
 
@@ -355,11 +396,7 @@ class Runtime:
         strategy: str = "dynamic",
         chunk_size: int | None = None,
         tile: int | Sequence[int] | None = None,
-        mode: PowerMode | str | None = None,
-        threads: int | None = None,
-        priority: str | None = None,
-        isolate: bool = False,
-        abandon_on_cancel: bool = False,
+        **options: Unpack[JobOptions],
     ) -> list[R]:
         """Call ``kernel`` on each piece of ``window``, and return the results in window order.
 
@@ -367,10 +404,11 @@ class Runtime:
         per thread. ``strategy="static"`` makes that one part, and gives piece i to the plan's core
         i. Errors and cancellation are as for `parallel_map`.
         """
+        power, isolate, abandon = check_options("parallel_for", options)
         refuse_isolate(isolate, "parallel_for")
         checked = Kernel(kernel, window, axis, strategy, chunk_size, tile)
-        job, _ = checked.job(*self._locate(mode, threads, priority))
-        return await job.run(abandon_on_cancel)
+        job, _ = checked.job(*self._session.locate(power))
+        return await job.run(abandon)
 
     def schedule(
         self,
@@ -381,20 +419,16 @@ class Runtime:
         strategy: str = "dynamic",
         chunk_size: int | None = None,
         tile: int | Sequence[int] | None = None,
-        mode: PowerMode | str | None = None,
-        threads: int | None = None,
-        priority: str | None = None,
-        isolate: bool = False,
-        abandon_on_cancel: bool = False,
+        **options: Unpack[JobOptions],
     ) -> KernelJob[R]:
         """`parallel_for` as an ``async with`` block, in which each chunk can be awaited.
 
         Leaving the block cancels the chunks that have not started, and waits for the running ones.
         """
+        power, isolate, abandon = check_options("schedule", options)
         refuse_isolate(isolate, "schedule")
-        check_options(mode, threads, None, priority)
         checked = Kernel(kernel, window, axis, strategy, chunk_size, tile)
-        return KernelJob(checked, lambda: self._locate(mode, threads, priority), abandon_on_cancel)
+        return KernelJob(checked, lambda: self._session.locate(power), abandon)
 
     async def map_array(
         self,
@@ -404,39 +438,24 @@ class Runtime:
         axis: int = 0,
         out: NDArray[Any] | None = None,
         chunk_size: int | None = None,
-        mode: PowerMode | str | None = None,
-        threads: int | None = None,
-        priority: str | None = None,
-        isolate: bool = False,
-        abandon_on_cancel: bool = False,
+        **options: Unpack[JobOptions],
     ) -> NDArray[Any]:
         """Return the concatenation along ``axis`` of ``fn`` over cache-sized slices of ``arrays``.
 
         ``fn`` must keep each slice's length. ``out`` may be exactly one of the inputs. After an
         error or a cancellation, some slices of ``out`` are written and nothing more will be.
         """
+        power, isolate, abandon = check_options("map_array", options)
         refuse_isolate(isolate, "map_array")
         require_sync(fn)
         tiling = _tiling()(fn, arrays, axis, out, chunk_size)
-        route, outbox = self._locate(mode, threads, priority)
-        tiling.cut((place.cpu for place in route.places.values()), route.plan.threads)
-        if tiling.count == 1:
-            call = Call(tiling, (0,), route, outbox, outbox.loop.create_future())
-            route.scheduler.submit_call(call)
-            await wait_for(call, abandon_on_cancel)
-            call.forget()
-        else:
-            turns = Inputs(tiling.count, list)
-            job = MapJob(tiling, turns, route, outbox, Runner(), describe=lambda turn: None)
-            await job.run(abandon_on_cancel)
-        assert tiling.out is not None
-        return tiling.out
+        return await tiling.run(*self._session.locate(power), abandon)
 
     # Streams and executors
 
     def pipeline(self, source: Iterable[T] | AsyncIterable[T], buffer: int = 64) -> Pipeline[T]:
         """Begin a chain of stages over ``source``. ``buffer`` bounds the items each stage holds."""
-        return Pipeline._over(source, whole_number("buffer", buffer), self._locate, self._modes)
+        return Pipeline._over(source, whole_number("buffer", buffer), self._session)
 
     def batcher(
         self,
@@ -448,69 +467,32 @@ class Runtime:
         cost: Callable[[list[T]], float] | None = None,
         sort_key: Callable[[T], Any] | None = None,
         max_pending: int | None = None,
-        mode: PowerMode | str | None = None,
-        threads: int | None = None,
-        priority: str | None = None,
-        abandon_on_cancel: bool = False,
+        **options: Unpack[BatcherOptions],
     ) -> Batcher[T, R]:
         """Gather single items from many callers into lists for ``fn``. See `Batcher`."""
-        options = check_options(mode, threads, None, priority)
+        how = check_options("batcher", options, BatcherOptions.__optional_keys__)
         waiting = WaitingRoom(BatchLimits("max_size", max_size, max_wait, max_cost, cost), sort_key)
-
-        def locate() -> tuple[Pool, Modes, Options]:
-            return self._life.running_pool(), self._modes, options
-
-        return Batcher(fn, waiting, max_pending, abandon_on_cancel, locate)
+        return Batcher(fn, waiting, max_pending, how, self._session)
 
     def executor(self, mode: PowerMode | str | None = None) -> concurrent.futures.Executor:
         """An executor whose calls run in ``mode``, or else in the mode in force at each submit."""
-        check_options(mode, None, None, None)
-
-        def find_route() -> Route:
-            self._life.running_pool().refuse_own_worker()
-            return self._modes.for_job(mode, None, None)
-
-        return RuntimeExecutor(find_route)
-
-    def _locate(
-        self, mode: PowerMode | str | None, threads: int | None, priority: str | None
-    ) -> tuple[Route, Outbox]:
-        """Where a job may run, and how it gets back to the caller's loop."""
-        return self._modes.for_job(mode, threads, priority), self._find_outbox()
-
-    def _find_outbox(self) -> Outbox:
-        outbox = self._outbox = self._life.running_pool().outbox_for(get_running_loop())
-        return outbox
+        return RuntimeExecutor(self._session, check_power(mode, None, None, None))
 
     def _default_plan(self) -> Plan:
-        return self._modes.plan_of(self._life.running_pool().scheduler.router.default)
+        return self._modes.plan_of(self._session.pool().scheduler.router.default)
 
 
 def _checked_topology(topology: Topology | None) -> Topology | None:
     if topology is not None and not isinstance(topology, Topology):
         raise TypeError(
-            f"topology={topology!r:.60} is not a Topology. Pass the result of `await probe()`, "
+            f"topology={brief(topology)} is not a Topology. Pass the result of `await probe()`, "
             "Topology.read(), Topology.synthetic() or Topology.from_dict()."
         )
     return topology
 
 
-def _progress_listener(progress: Callable[[int], object]) -> Callable[[list[range]], object]:
-    context = contextvars.copy_context()
-    return lambda news: news and context.run(progress, sum(map(len, news)))
-
-
-# These import cloudpickle and NumPy, which most programs never need.
-@functools.cache
-def _isolated_call() -> type[Call]:
-    from ._pool.isolated import IsolatedCall, require_support
-
-    require_support()
-    return IsolatedCall
-
-
 @functools.cache
 def _tiling() -> type[Tiling]:
-    from ._arrays import Tiling
+    from ._work.arrays import Tiling  # It imports NumPy, which many programs never need.
 
     return Tiling

@@ -7,7 +7,6 @@ import pytest
 
 from aiocpu import Topology
 from aiocpu._cli import demo, main, timeline
-from aiocpu._pool.trace import Bar
 
 from .support import PROJECT, linux_only
 from .topology.machines import mhz, present, write
@@ -119,8 +118,5 @@ def test_the_demo_notices_a_wrong_answer(tmp_path, capsys, monkeypatch):
 
 
 def test_the_timeline_shades_each_slice_by_its_busy_share():
-    bars = [
-        Bar("w", 0, began, ended, "f", 1, "full", "normal", 1)
-        for began, ended in ((0, 1.5), (3, 4))
-    ]
+    bars = [timeline.Bar(0, began, ended, 1) for began, ended in ((0, 1.5), (3, 4))]
     assert timeline.draw(bars, 0, 4, 4, timeline.BLOCKS) == "█▄ █"

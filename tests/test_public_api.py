@@ -7,6 +7,7 @@ import inspect
 import pkgutil
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import pytest
@@ -18,11 +19,27 @@ from .support import PROJECT
 # Users get these from the runtime, so their constructors are private.
 NOT_CONSTRUCTED = {"Batcher", "Chunk", "KernelJob", "Pipeline", "Worker"}
 PROTOCOLS = {"__aenter__", "__await__", "__call__"}
+OPTIONS = {
+    "mode": None,
+    "threads": None,
+    "priority": None,
+    "isolate": False,
+    "abandon_on_cancel": False,
+}
 
 
 def signature(function):
     full = inspect.signature(function)
     bare = [p.replace(annotation=p.empty) for p in full.parameters.values() if p.name != "self"]
+    if bare and bare[-1].kind is bare[-1].VAR_KEYWORD:  # Spell out the options that it takes.
+        (shared,) = typing.get_args(
+            eval(function.__annotations__[bare.pop().name], function.__globals__)
+        )
+        bare += [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default)
+            for name, default in OPTIONS.items()
+            if name in shared.__optional_keys__
+        ]
     text = str(full.replace(parameters=bare, return_annotation=full.empty))
     return f"{text} async" if inspect.iscoroutinefunction(function) else text
 

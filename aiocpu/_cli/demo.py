@@ -5,6 +5,7 @@ import hashlib
 import os
 import statistics
 import sysconfig
+import tempfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -14,9 +15,9 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-from .._pool.trace import Bar, recording
 from ..runtime import Runtime
 from . import timeline
+from .timeline import Bar
 
 _BLOCK = 1 << 20
 _TICK = 0.002
@@ -46,14 +47,19 @@ def run_demo(folder: str | None) -> int:
     total = sum(sizes.values())
     console.print(f"Compressing and hashing {len(files):,} files ({total / 1e6:.1f} MB) in {root}")
 
-    with asyncio.Runner(loop_factory=_loop_factory()) as runner:
+    with (
+        asyncio.Runner(loop_factory=_loop_factory()) as runner,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
         serial, serial_seconds = _run_serially(console, files)
-        parallel, seconds, lags, table = runner.run(_run_in_parallel(console, files))
+        trace = Path(scratch, "trace.json")
+        parallel, seconds, lags = runner.run(_run_in_parallel(console, files, trace))
+        bars = timeline.read_bars(trace)
 
     if wrong := [path for path, a, b in zip(files, serial, parallel, strict=True) if a != b]:
         console.print(f"{len(wrong)} answers differ, such as {wrong[0]}. Did the files change?")
         return 1
-    console.print(table)
+    console.print(_per_core(console, bars))
     compressed = sum(size for size, _ in parallel)
     console.print(
         f"All {len(files):,} answers match the serial run ({compressed / 1e6:.1f} MB out)."
@@ -109,8 +115,8 @@ def _run_serially(console: Console, files: list[Path]) -> tuple[list[Answer], fl
 
 
 async def _run_in_parallel(
-    console: Console, files: list[Path]
-) -> tuple[list[Answer], float, list[float], Table]:
+    console: Console, files: list[Path], trace: Path
+) -> tuple[list[Answer], float, list[float]]:
     lags: list[float] = []
 
     async def measure_lag() -> None:
@@ -120,10 +126,7 @@ async def _run_in_parallel(
             lags.append(max(0.0, perf_counter() - before - _TICK))
 
     async with Runtime() as runtime:
-        with (
-            Progress(console=console, refresh_per_second=4) as progress,
-            recording(runtime._life.running_pool().scheduler) as recorder,
-        ):
+        with Progress(console=console, refresh_per_second=4) as progress, runtime.trace(trace):
             task = progress.add_task("parallel_map", total=len(files))
             ticker = asyncio.create_task(measure_lag())
             start = perf_counter()
@@ -134,10 +137,11 @@ async def _run_in_parallel(
             finally:
                 ticker.cancel()
             end = perf_counter()
-    return answers, end - start, lags, _per_core(console, recorder.bars(), start, end)
+    return answers, end - start, lags
 
 
-def _per_core(console: Console, bars: list[Bar], start: float, end: float) -> Table:
+def _per_core(console: Console, bars: list[Bar]) -> Table:
+    start, end = min(bar.began for bar in bars), max(bar.ended for bar in bars)
     table = Table("CPU", "Files", "Share", "Timeline", box=None)
     shades = timeline.PLAIN if console.options.ascii_only else timeline.BLOCKS
     width = max(10, min(console.width - 26, 72))

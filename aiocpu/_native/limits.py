@@ -4,13 +4,13 @@ OpenBLAS has one limit for the process, while OpenMP and MKL have one for each t
 worker applies the limit itself, whenever `stamp` has changed since it last did.
 """
 
-import logging
 import os
 import sys
 import threading
 from typing import Any
 
-_logger = logging.getLogger("aiocpu")
+from .._reporting import log
+
 _EPOCH_STEP = 1 << 32  # more than there can be modules, so that the two never cancel out
 
 
@@ -61,8 +61,8 @@ class NativeLimits:
                 for library in threadpoolctl.ThreadpoolController().lib_controllers:
                     if library.filepath not in self._libraries and (size := library.num_threads):
                         self._libraries[library.filepath] = (library, size)
-            except Exception:
-                _logger.warning("could not look for BLAS and OpenMP libraries", exc_info=True)
+            except Exception as error:
+                log("could not look for BLAS and OpenMP libraries", error=error)
         self._resize()
         return stamp
 
@@ -72,8 +72,8 @@ class NativeLimits:
             try:
                 if library.num_threads != size:
                     _set_size(library, size)
-            except Exception:
-                _logger.warning("could not resize %s", library.filepath, exc_info=True)
+            except Exception as error:
+                log("could not resize %s", library.filepath, error=error)
 
     def forget_after_fork(self) -> None:
         self._lock = threading.Lock()

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from . import get_mask, set_mask
+from .locking import call_locked
 
 _lock = threading.RLock()
 # By thread id: the mask from before `confined`, and the masks of its open blocks.
@@ -14,9 +15,12 @@ _confinements: dict[int, tuple[set[int], list[frozenset[int]]]] = {}
 
 def process_mask() -> set[int] | None:
     """The CPUs that the process was given: its main thread's, ignoring `confined`."""
-    with _lock:
+
+    def read() -> set[int] | None:
         confinement = _confinements.get(os.getpid())
         return set(confinement[0]) if confinement else get_mask(os.getpid())
+
+    return call_locked(_lock, read)
 
 
 def widen_this_thread() -> None:
@@ -32,18 +36,23 @@ def confined(cpus: frozenset[int]) -> Iterator[str | None]:
     Tasks on one thread may leave their blocks in any order; the newest open block rules.
     """
     thread_id = threading.get_native_id()
-    with _lock:
+
+    def enter() -> tuple[set[int], list[frozenset[int]], str | None]:
         before, masks = _confinements.setdefault(thread_id, (get_mask() or set(), []))
         masks.append(cpus)
-        failure = set_mask(cpus)
+        return before, masks, set_mask(cpus)
+
+    def leave() -> None:
+        del masks[max(i for i, mask in enumerate(masks) if mask == cpus)]
+        set_mask(masks[-1] if masks else before, thread_id)
+        if not masks:
+            _confinements.pop(thread_id, None)
+
+    before, masks, failure = call_locked(_lock, enter)
     try:
         yield failure
     finally:
-        with _lock:
-            del masks[max(i for i, mask in enumerate(masks) if mask == cpus)]
-            set_mask(masks[-1] if masks else before, thread_id)
-            if not masks:
-                _confinements.pop(thread_id, None)
+        call_locked(_lock, leave)
 
 
 def _after_fork() -> None:

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sized
+from functools import partial
+from typing import Any
 
 from .._checks import name_of
-from .._pool.job import Call, awaitable_error
-from .._pool.waiting import Signal
-
-if TYPE_CHECKING:
-    from .._pool.lane import Lane
-    from .._pool.outbox import Outbox
-    from .._pool.routes import Route
-    from ._waiting_room import Ticket
+from .._loop.outbox import Outbox
+from .._loop.sinks import CallbackSink
+from .._loop.waiting import Wakeup
+from .._sched import Admission, Call, Route
+from .._workers.runners import CallRunner
+from .._workers.thread import WorkerThread
+from ._waiting_room import Ticket
 
 
 class Batch(Call):
-    __slots__ = ("ended", "on_arrival", "tickets")
+    __slots__ = ("ended", "tickets")
+
+    admission = Admission.RESERVED
+    sink: CallbackSink
 
     def __init__(
         self,
@@ -27,35 +31,44 @@ class Batch(Call):
         outbox: Outbox,
         on_arrival: Callable[[Batch], None],
     ) -> None:
-        super().__init__(fn, (), route, outbox, outbox.loop.create_future())
+        super().__init__(fn, (), route, CallbackSink(outbox, partial(on_arrival, self)), _RUNNER)
         self.tickets = tickets
-        self.on_arrival = on_arrival
-        self.ended = Signal(outbox.loop)
+        self.ended = Wakeup(outbox.loop)
 
-    def execute(self, lane: Lane) -> int:
+    def release(self) -> None:
+        self.tickets = []
+        self.error = self.sink.callback = None
+        super().release()
+
+
+class _BatchRunner(CallRunner):
+    def run(self, call: Call, worker: WorkerThread) -> int:
+        assert isinstance(call, Batch)
         # The last moment at which a cancelled item can be left out.
-        tickets = self.tickets = [t for t in self.tickets if not t.waiter.cancelled()]
-        if self.stopped or not tickets:
+        tickets = call.tickets = [ticket for ticket in call.tickets if not ticket.waiter.done()]
+        if call.stopped or not tickets:
             return 0
         try:
-            self.result = self.context.run(_call, self.fn, [ticket.item for ticket in tickets])
+            call.result = call.context.run(_call, call.fn, [ticket.item for ticket in tickets])
         except BaseException as error:
-            self.fail(awaitable_error(error, self.fn), lane)
+            worker.fail(call, error)
         return len(tickets)
 
-    def arrive(self) -> None:
-        self.ended.wake()
-        self.on_arrival(self)
+
+_RUNNER = _BatchRunner()
 
 
 def _call(fn: Callable[[list[Any]], Any], items: list[Any]) -> list[Any]:
     expected = len(items)
     results = fn(items)
+    found = f"a {type(results).__name__}"
     if isinstance(results, Iterable) and not isinstance(results, Mapping | set | str | bytes):
-        results = list(results)
-        if len(results) == expected:
-            return results
-    found = f"{len(results)} results" if type(results) is list else f"a {type(results).__name__}"
+        listed = list(itertools.islice(results, expected + 1))  # It may be endless.
+        if len(listed) == expected:
+            return listed
+        is_counted = len(listed) < expected or isinstance(results, Sized)
+        count = len(results if isinstance(results, Sized) else listed)
+        found = f"{count} results" if is_counted else "too many results"
     raise ValueError(
         f"{name_of(fn)} returned {found} for a batch of {expected}. "
         "It must return a list with one result per item, in order."

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import math
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from .._reporting import awaitable_error
 from ._limits import BatchLimits
 from ._stage import Stage
 
@@ -18,16 +21,26 @@ class BatchStage(Stage):
         super().__init__(name, buffer)
         self._limits = limits
         self._is_due = False
+        self._sizes: deque[int] = deque()  # of the batches in `ready`, and of some that have left
+        self._items_held = 0
 
     async def run(self) -> None:
         upstream = self.upstream
         while not upstream.is_exhausted:
-            if sum(map(len, self.ready)) >= self.buffer:
+            if self._held() >= self.buffer:
                 await self.pause("blocked")
             elif upstream.ready:
-                self.put([await self._gather()])
+                batch = await self._gather()
+                self._sizes.append(len(batch))
+                self._items_held += len(batch)
+                self.put([batch])
             else:
                 await self.pause("starved")
+
+    def _held(self) -> int:
+        while len(self._sizes) > len(self.ready):
+            self._items_held -= self._sizes.popleft()
+        return self._items_held
 
     async def _gather(self) -> list[Any]:
         batch: list[Any] = []
@@ -35,7 +48,7 @@ class BatchStage(Stage):
         self._is_due = max_wait == 0
         try:
             while not (self._fill(batch) or self._is_due or self.upstream.is_exhausted):
-                if timer is None and max_wait is not None:
+                if timer is None and max_wait is not None and max_wait != math.inf:
                     timer = asyncio.get_running_loop().call_later(max_wait, self._on_deadline)
                 await self.pause("starved")
         finally:
@@ -59,10 +72,9 @@ class BatchStage(Stage):
                     return True
                 batch += upstream.take(1)
             return limits.is_full(batch)
-        except Exception as error:
+        except BaseException as error:
             self.put([batch])  # Like any earlier items, these come before the error.
-            self.blame(error)
-            raise
+            raise self.blame(awaitable_error(error, limits.cost))  # noqa: B904
 
 
 class UnbatchStage(Stage):
@@ -79,9 +91,8 @@ class UnbatchStage(Stage):
                 while len(items) < room and upstream.ready:
                     rest = _iterate(upstream.take(1)[0])
                     items.extend(itertools.islice(rest, room - len(items)))
-            except Exception as error:
-                self.blame(error)
-                raise
+            except BaseException as error:
+                raise self.blame(awaitable_error(error, rest))  # noqa: B904
             finally:
                 self.put(items)
             if len(items) < room and upstream.is_exhausted:

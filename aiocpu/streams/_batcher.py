@@ -5,21 +5,22 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import math
+import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from .._checks import name_of, optional_number, require_sync
 from .._errors import Overloaded, RuntimeClosed
-from .._pool.job import awaitable_error
-from .._pool.waiting import Signal, outlast
+from .._loop.outbox import Outbox
+from .._loop.scopes import in_cancelled_scope, raise_if_cancelled
+from .._loop.waiting import Wakeup, is_orphan, wait_shielded
+from .._reporting import awaitable_error, log_unheard
+from .._sched import Route
+from .._session.options import Options
+from .._session.session import Session
 from ._batch_call import Batch
 from ._waiting_room import Ticket, WaitingRoom
-
-if TYPE_CHECKING:
-    from .._modes import Modes, Options
-    from .._pool.outbox import Outbox
-    from .._pool.pool import Pool
-    from .._pool.routes import Route
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -35,7 +36,6 @@ class Batcher(Generic[T, R]):
     item that has not started never runs; if its batch is running, the cancellation waits for it.
     """
 
-    _pool: Pool
     _route: Route
     _outbox: Outbox
 
@@ -44,60 +44,73 @@ class Batcher(Generic[T, R]):
         fn: Callable[[list[T]], Iterable[R]],
         room: WaitingRoom,
         max_pending: int | None,
-        abandon: bool,
-        locate: Callable[[], tuple[Pool, Modes, Options]],
+        options: Options,
+        session: Session,
     ) -> None:
         require_sync(fn)
         self._fn = fn
         self._room = room
         self._max_pending = optional_number("max_pending", max_pending)
-        self._abandon = abandon
-        self._locate = locate
+        self._options = options
+        self._session = session
+        self._reservation = _Reservation(self)
         self._batches: set[Batch] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._deadline: float | None = None
         self._overdue: Ticket | None = None
-        self._was_entered = self._is_open = self._holds_pool = self._is_hurrying = False
+        self._was_entered = self._is_open = self._is_hurrying = False
 
     async def __aenter__(self) -> Self:
         if self._was_entered:
             raise RuntimeError(
                 "this batcher has been entered before. Call runtime.batcher() again."
             )
-        self._pool, self._modes, options = self._locate()
-        self._route = self._modes.on_entry(self._modes.nested(options), options)
-        self._outbox = self._pool.outbox_for(asyncio.get_running_loop())
-        if self._max_pending is None and (limit := self._pool.scheduler.max_pending) is not None:
+        self._route = self._session.modes.for_block(self._options.power)
+        self._outbox = self._session.outbox()
+        self._scheduler = self._outbox.scheduler
+        if self._max_pending is None and (limit := self._scheduler.max_pending) is not None:
             self._max_pending = max(limit, self._room.limits.size)
         self._context = contextvars.copy_context()
-        self._changed = Signal(self._outbox.loop)
-        self._pool.on_closing.add(self._hurry_from_any_thread)
+        self._changed = Wakeup(self._outbox.loop)
+        self._scheduler.reserve(self._reservation)
         self._was_entered = self._is_open = True
         return self
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         """Run the accepted items. If cancelled, fail them instead, after the running batches."""
         self._is_open = False
-        self._pool.on_closing.discard(self._hurry_from_any_thread)
+        loop = self._outbox.loop
         try:
-            if not isinstance(error, asyncio.CancelledError | KeyboardInterrupt):
+            if not (
+                isinstance(error, asyncio.CancelledError | KeyboardInterrupt) or is_orphan(loop)
+            ):
                 self._hurry()
                 while self._batches:
                     await self._changed.wait()
         finally:
             closed = RuntimeClosed("the batcher's block was cancelled before this item's result.")
-            self._fail(list(self._room.tickets), closed)
+            self._scheduler.unreserve(self._reservation)
             for batch in list(self._batches):
-                batch.stop(closed)
-            self._advance()
-            await outlast(lambda: not self._batches, self._changed.wait)
+                self._scheduler.cancel(batch, closed)
+            if not is_orphan(loop):
+                self._fail(list(self._room.tickets), closed)
+                self._advance()
+                await wait_shielded(lambda: not self._batches, self._changed.wait)
 
     async def __call__(self, item: T) -> R:
-        ticket = self._admit(item)
+        if in_cancelled_scope():
+            await raise_if_cancelled()
+        ticket = self._ticket_for(item)
         try:
+            # Add, then look: closing refuses, and then looks for tickets to wait for.
+            self._room.tickets[ticket] = None
+            if self._scheduler.refusal is not None:
+                raise RuntimeClosed(self._scheduler.refusal)
+            self._advance()
             await ticket.waiter
-        except asyncio.CancelledError:
-            await self._withdraw(ticket)
+        except BaseException:
+            if not is_orphan(self._outbox.loop):
+                await self._withdraw(ticket)
             raise
         if ticket.error is not None:
             try:
@@ -107,27 +120,23 @@ class Batcher(Generic[T, R]):
         result: R = ticket.result
         return result
 
-    def _admit(self, item: T) -> Ticket:
+    def _ticket_for(self, item: T) -> Ticket:
         if not self._is_open:
             raise RuntimeClosed(_NOT_OPEN)
-        loop, room, scheduler = self._outbox.loop, self._room, self._pool.scheduler
-        if asyncio.get_running_loop() is not loop:
+        loop, sort_key = self._outbox.loop, self._room.sort_key
+        if asyncio._get_running_loop() is not loop:
             raise RuntimeError("this batcher was entered on another loop. Open one on each loop.")
-        if scheduler.refusal is not None:
-            raise RuntimeClosed(scheduler.refusal)
-        if self._max_pending is not None and (waiting := self._waiting()) >= self._max_pending:
+        is_bounded = self._max_pending is not None and self._scheduler.refusal is None
+        if is_bounded and (waiting := self._waiting()) >= (self._max_pending or 0):
             raise Overloaded(
                 f"{waiting} items are waiting for {name_of(self._fn)}, which is "
                 f"max_pending={self._max_pending}. Retry later, or raise max_pending."
             )
-        key = None if room.sort_key is None else room.sort_key(item)
-        if not self._holds_pool:
-            scheduler.hold()
-            self._holds_pool = True
-        ticket = Ticket(item, key, loop.time(), loop.create_future())
-        room.tickets[ticket] = None
-        self._advance()
-        return ticket
+        try:
+            key = None if sort_key is None else sort_key(item)
+        except (StopIteration, asyncio.CancelledError) as error:
+            raise awaitable_error(error, sort_key) from error
+        return Ticket(item, key, loop.time(), loop.create_future())
 
     def _waiting(self) -> int:
         queued = (batch for batch in self._batches if not (batch.running or batch.finished))
@@ -135,44 +144,41 @@ class Batcher(Generic[T, R]):
         return len(self._room.tickets) + in_batches
 
     async def _withdraw(self, ticket: Ticket) -> None:
+        ticket.waiter.cancel()
         batch: Batch | None = ticket.batch
         if batch is None:
             self._room.tickets.pop(ticket, None)
             self._advance()
             return
         if all(other.waiter.done() for other in batch.tickets):
-            batch.stop()
+            self._scheduler.cancel(batch)
         # A batch that is not running yet will see that the waiter is cancelled.
-        if batch.running and not self._abandon:
-            await outlast(lambda: batch.finished, batch.ended.wait)
+        if batch.running and not self._options.abandon:
+            await wait_shielded(lambda: batch.finished, batch.ended.wait)
 
     def _advance(self) -> None:
         """Start every batch that is due, then arrange to be called when the next one is."""
         room, loop = self._room, self._outbox.loop
-        if self._route.router is not self._pool.scheduler.router:
-            self._route = self._route.successor()
+        self._route = self._scheduler.router.successor(self._route)
         deadline = None
         while len(self._batches) < self._route.plan.threads and (oldest := room.oldest(1)):
             max_wait = room.limits.max_wait
-            due_at = float("inf") if max_wait is None else oldest[0].arrived + max_wait
+            due_at = math.inf if max_wait is None else oldest[0].arrived + max_wait
             try:
                 is_late = oldest[0] is self._overdue or loop.time() >= due_at
                 if not (self._is_hurrying or is_late or room.is_full()):
                     deadline = due_at
                     break
                 self._start(room.choose())
-            except Exception as error:
+            except BaseException as error:
                 self._fail(room.oldest(room.limits.size), error)
         self._set_timer(deadline)
-        if self._holds_pool and not room.tickets:
-            self._holds_pool = False
-            self._pool.scheduler.let_go()
 
     def _set_timer(self, deadline: float | None) -> None:
         if self._timer is not None and deadline != self._deadline:
             self._timer.cancel()
             self._timer = None
-        if self._timer is None and deadline is not None and deadline != float("inf"):
+        if self._timer is None and deadline is not None and deadline != math.inf:
             self._timer = self._outbox.loop.call_at(deadline, self._on_timer, context=self._context)
         self._deadline = deadline
 
@@ -183,10 +189,10 @@ class Batcher(Generic[T, R]):
         self._overdue = None
 
     def _start(self, tickets: list[Ticket]) -> None:
-        route = self._modes.rotated(self._route) if self._route.rotates else self._route
+        route = self._session.modes.rotated(self._route) if self._route.rotates else self._route
         batch = Batch(self._fn, tickets, route, self._outbox, self._on_batch_end)
         batch.context = self._context.copy()
-        route.scheduler.submit(batch, (batch,), held=True)
+        self._scheduler.submit(batch)
         self._batches.add(batch)
         for ticket in tickets:
             ticket.batch = batch
@@ -194,25 +200,40 @@ class Batcher(Generic[T, R]):
 
     def _fail(self, tickets: list[Ticket], error: BaseException) -> None:
         for ticket in tickets:
+            ticket.resolve(None, awaitable_error(error, self._room.limits.cost or self._fn))
             del self._room.tickets[ticket]
-            ticket.resolve(None, awaitable_error(error, self._fn))
 
     def _on_batch_end(self, batch: Batch) -> None:
-        self._batches.discard(batch)
-        error = None if batch.error is None else batch.take_error()
-        results = batch.result or [None] * len(batch.tickets)
+        error, results = batch.error, batch.result or [None] * len(batch.tickets)
         heard = [t.resolve(result, error) for t, result in zip(batch.tickets, results, strict=True)]
         if error is not None and not any(heard):
-            batch.report(error)
-        batch.tickets = []
-        batch.forget()
+            log_unheard(self._fn, error)
+        self._batches.discard(batch)
+        batch.ended.wake()
         self._advance()
         self._changed.wake()
+        batch.release()
 
     def _hurry(self) -> None:
         self._is_hurrying = True
         self._advance()
 
-    def _hurry_from_any_thread(self) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._outbox.loop.call_soon_threadsafe(self._hurry)
+
+class _Reservation:
+    """Makes closing wait for a batcher's items, if its loop is running and so can submit them."""
+
+    def __init__(self, batcher: Batcher[Any, Any]) -> None:
+        self._batcher = weakref.ref(batcher)  # so that a dead loop can be collected
+
+    def is_outstanding(self) -> bool:
+        batcher = self._batcher()
+        return (
+            batcher is not None
+            and bool(batcher._room.tickets)
+            and batcher._outbox.loop.is_running()
+        )
+
+    def hurry(self) -> None:
+        if (batcher := self._batcher()) is not None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                batcher._outbox.loop.call_soon_threadsafe(batcher._hurry)

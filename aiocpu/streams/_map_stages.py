@@ -13,18 +13,15 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from .._modes import Modes, Options, PowerBlock
-from .._pool.job import awaitable_error, logger
-from .._pool.maps import glimpse
-from .._pool.outbox import Outbox
-from .._pool.routes import Route
-from .._pool.runners import make_runner
-from .._pool.waiting import wind_down
-from ..power import PowerMode
+from .._loop.outbox import Outbox
+from .._loop.waiting import cancel_and_wait, wait_for_tasks
+from .._reporting import awaitable_error, log
+from .._session.modes import Modes, PowerBlock
+from .._session.options import Power
+from .._work.maps import glimpse
+from .._work.runners import item_runner
 from ._feed import Failure, FeedJob
-from ._stage import Stage, spawn, wait_out
-
-Locate = Callable[[PowerMode | None, int | None, str | None], tuple[Route, Outbox]]
+from ._stage import MAX_BUFFER, Stage, spawn
 
 
 @dataclass(frozen=True)
@@ -34,16 +31,17 @@ class MapSpec:
     ordered: bool
     skip: bool
     isolate: bool
-    options: Options
+    power: Power
 
 
 class _MapStage(Stage):
     _inputs: dict[int, Any]  # items that have entered, and whose results are not yet in `ready`
 
-    def __init__(self, name: str, buffer: int, spec: MapSpec) -> None:
+    def __init__(self, name: str, buffer: int, spec: MapSpec, modes: Modes) -> None:
         super().__init__(name, buffer, spec.concurrency)
         self._spec = spec
-        self._capacity = buffer + spec.concurrency
+        self._modes = modes
+        self._capacity = self.buffer + min(spec.concurrency, MAX_BUFFER)
         self._early: dict[int, tuple[range, list[Any]]] = {}  # done out of turn, by first number
         self._next = 0
 
@@ -77,32 +75,28 @@ class _MapStage(Stage):
             error = self.blame(result.error, f", on item {number}{glimpse(item)}")
             if result.is_fatal:
                 raise error
-            logger.warning("pipeline stage %r skips item %d", self.name, number, exc_info=error)
+            log("pipeline stage %r skips item %d", self.name, number, error=error)
 
     def _log_unseen(self, news: list[tuple[range, list[Any]]]) -> None:
         for _, results in (*self._early.values(), *news):
             for result in results:
-                if type(result) is Failure and not self.errors:
-                    self.errors += 1
+                if type(result) is Failure and not self.counters.errors:
+                    self.counters.errors += 1
                     message = "pipeline stage %r raised, and no consumer is waiting"
-                    logger.warning(message, self.name, exc_info=result.error)
+                    log(message, self.name, error=result.error)
         self._early.clear()
 
 
 class ThreadedStage(_MapStage):
     job: FeedJob
 
-    def __init__(self, name: str, buffer: int, spec: MapSpec, locate: Locate) -> None:
-        super().__init__(name, buffer, spec)
-        self._locate = locate
-
-    def prepare(self, earlier: list[Stage]) -> None:
+    def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:
         spec = self._spec
-        mode, threads, _, priority = spec.options
         self.job = FeedJob(
             spec.fn,
-            *self._locate(mode, threads, priority),
-            make_runner(spec.fn, isolate=spec.isolate),
+            self._modes.for_job(spec.power),
+            outbox,
+            item_runner(spec.fn, isolate=spec.isolate),
             concurrency=spec.concurrency,
             skip=spec.skip,
             earlier=[stage.job for stage in earlier if isinstance(stage, ThreadedStage)],
@@ -115,7 +109,7 @@ class ThreadedStage(_MapStage):
         job, upstream = self.job, self.upstream
         try:
             while True:
-                self.busy_seconds = job.busy_seconds
+                self.counters.busy_seconds = job.busy_seconds
                 for span, results in job.take_news():
                     self._accept(span, results)
                 if job.finished and job.error is not None:
@@ -126,8 +120,8 @@ class ThreadedStage(_MapStage):
                     return
                 await self.pause(self._idle_reason())
         finally:
-            await wind_down(job)
-            self.busy_seconds = job.busy_seconds
+            await cancel_and_wait(job, job.sink, abandon=False)
+            self.counters.busy_seconds = job.busy_seconds
             self._log_unseen(job.take_news())
             self._inputs.clear()
 
@@ -136,17 +130,16 @@ class AsyncStage(_MapStage):
     """A task is started for an item, and goes on to others for as long as any are ready."""
 
     def __init__(self, name: str, buffer: int, spec: MapSpec, modes: Modes) -> None:
-        super().__init__(name, buffer, spec)
-        self._modes = modes
+        super().__init__(name, buffer, spec, modes)
         self._inputs = {}
         self._entered = 0
         self._tasks: set[asyncio.Task[None]] = set()
         self._news: list[tuple[range, list[Any]]] = []
         self._stopping = False
 
-    def prepare(self, earlier: list[Stage]) -> None:
+    def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:
         # The tasks keep the mode, for whatever the function asks of the runtime.
-        with PowerBlock(self._modes, self._spec.options):
+        with PowerBlock(self._modes, self._spec.power):
             self._context = contextvars.copy_context()
 
     async def run(self) -> None:
@@ -164,9 +157,10 @@ class AsyncStage(_MapStage):
                 await self.pause(self._idle_reason())
         finally:
             self._stopping = True
-            for task in self._tasks:
-                task.cancel()
-            await wait_out(list(self._tasks))
+            if not self.is_orphan:
+                for task in self._tasks:
+                    task.cancel()
+                await wait_for_tasks(list(self._tasks))
             self._log_unseen(self._news)
             self._inputs.clear()
 
@@ -188,11 +182,11 @@ class AsyncStage(_MapStage):
             try:
                 result = await self._spec.fn(self._inputs[number])
             except BaseException as error:
-                if self._stopping and isinstance(error, asyncio.CancelledError):
+                if self.is_orphan or (self._stopping and isinstance(error, asyncio.CancelledError)):
                     raise
                 result = Failure(awaitable_error(error, self._spec.fn), skip=self._spec.skip)
                 self._stopping |= result.is_fatal
-            self.busy_seconds += perf_counter() - began
+            self.counters.busy_seconds += perf_counter() - began
             self._news.append((range(number, number + 1), [result]))
             del result
             self.changed.wake()

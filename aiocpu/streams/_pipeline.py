@@ -5,19 +5,26 @@ from __future__ import annotations
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar, overload
+from typing import Any, Generic, NoReturn, TypeVar, Unpack, overload
 
-from .._checks import is_async, is_async_generator, name_of, one_of, require_callable, whole_number
-from .._modes import Modes, check_options
-from ..power import PowerMode
+from .._checks import (
+    brief,
+    is_async,
+    is_async_generator,
+    name_of,
+    one_of,
+    require_callable,
+    whole_number,
+)
+from .._loop.scopes import raise_if_cancelled
+from .._session.options import INHERITED, PowerOptions, check_options
+from .._session.session import Session
 from ._batch_stages import BatchStage, UnbatchStage
 from ._limits import BatchLimits
-from ._map_stages import AsyncStage, Locate, MapSpec, ThreadedStage
+from ._map_stages import AsyncStage, MapSpec, ThreadedStage
+from ._run import Run
 from ._sources import source_stage
 from ._stage import PipelineStats, Stage
-
-if TYPE_CHECKING:
-    from ._run import Run
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -32,8 +39,7 @@ class _Origin:
 
     source: Any
     buffer: int
-    locate: Locate
-    modes: Modes
+    session: Session
     is_spent: bool = False  # The source is an iterator, and one of them has run.
 
 
@@ -52,15 +58,13 @@ class Pipeline(Generic[T_co]):
         self._run: Run[T_co] | None = None
 
     @staticmethod
-    def _over(
-        source: Iterable[T] | AsyncIterable[T], buffer: int, locate: Locate, modes: Modes
-    ) -> Pipeline[T]:
+    def _over(source: Iterable[T] | AsyncIterable[T], buffer: int, session: Session) -> Pipeline[T]:
         if not isinstance(source, Iterable | AsyncIterable) and not hasattr(source, "__getitem__"):
             raise TypeError(
-                f"source={source!r:.80} is not iterable. Pass a sync or async iterable; "
+                f"source={brief(source)} is not iterable. Pass a sync or async iterable; "
                 "if it is a generator function, call it."
             )
-        return Pipeline(_Origin(source, buffer, locate, modes), ())
+        return Pipeline(_Origin(source, buffer, session), ())
 
     def _then(self, name: str, make: _MakeStage) -> Pipeline[Any]:
         taken, unique, number = {stage.name for stage in self._stages}, name, 1
@@ -74,14 +78,12 @@ class Pipeline(Generic[T_co]):
         self,
         fn: Callable[[T_co], Coroutine[Any, Any, R]],
         *,
-        mode: PowerMode | str | None = None,
-        threads: int | None = None,
-        priority: str | None = None,
         concurrency: int = 1,
         ordered: bool = True,
         on_error: str = "raise",
         isolate: bool = False,
         name: str | None = None,
+        **options: Unpack[PowerOptions],
     ) -> Pipeline[R]: ...
 
     @overload
@@ -89,28 +91,24 @@ class Pipeline(Generic[T_co]):
         self,
         fn: Callable[[T_co], R],
         *,
-        mode: PowerMode | str | None = None,
-        threads: int | None = None,
-        priority: str | None = None,
         concurrency: int = 1,
         ordered: bool = True,
         on_error: str = "raise",
         isolate: bool = False,
         name: str | None = None,
+        **options: Unpack[PowerOptions],
     ) -> Pipeline[R]: ...
 
     def map(
         self,
         fn: Callable[[T_co], Any],
         *,
-        mode: PowerMode | str | None = None,
-        threads: int | None = None,
-        priority: str | None = None,
         concurrency: int = 1,
         ordered: bool = True,
         on_error: str = "raise",
         isolate: bool = False,
         name: str | None = None,
+        **options: Unpack[PowerOptions],
     ) -> Pipeline[Any]:
         """Apply ``fn`` to each item, up to ``concurrency`` at once.
 
@@ -118,14 +116,12 @@ class Pipeline(Generic[T_co]):
         an item that raises is logged, counted and left out.
         """
         require_callable("fn", fn)
-        options = check_options(mode, threads, None, priority)
+        power = check_options("map", options, PowerOptions.__optional_keys__).power
         skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
-        spec = MapSpec(
-            fn, whole_number("concurrency", concurrency), ordered, skip, isolate, options
-        )
-        origin, name = self._origin, name or name_of(fn)
+        spec = MapSpec(fn, whole_number("concurrency", concurrency), ordered, skip, isolate, power)
+        modes, name = self._origin.session.modes, name or name_of(fn)
         if not is_async(fn):
-            return self._then(name, partial(ThreadedStage, spec=spec, locate=origin.locate))
+            return self._then(name, partial(ThreadedStage, spec=spec, modes=modes))
         if is_async_generator(fn):
             raise TypeError(
                 f"{name_of(fn)} is an async generator, and a stage gives one result per item. "
@@ -136,7 +132,7 @@ class Pipeline(Generic[T_co]):
                 f"{name_of(fn)} is async and runs on the loop, so isolate=True cannot apply. "
                 "Pass a plain function, or drop isolate=True."
             )
-        return self._then(name, partial(AsyncStage, spec=spec, modes=origin.modes))
+        return self._then(name, partial(AsyncStage, spec=spec, modes=modes))
 
     def batch(
         self,
@@ -162,15 +158,16 @@ class Pipeline(Generic[T_co]):
         return PipelineStats(stages=tuple(stage.stats() for stage in self._stages))
 
     async def __aenter__(self) -> AsyncIterator[T_co]:
-        from ._run import Run
-
         if self._run is not None or self._origin.is_spent:
             raise RuntimeError(
                 "this pipeline, or the iterator that is its source, has already run. "
                 "Build another with runtime.pipeline(...)."
             )
-        self._origin.locate(PowerMode.FULL, None, None)  # Refuse a closed runtime before all else.
-        self._run = Run(self._stages)
+        session = self._origin.session
+        session.modes.nested(INHERITED)  # Refuse a closed runtime before all else.
+        outbox = session.outbox()
+        await raise_if_cancelled()
+        self._run = Run(self._stages, outbox)
         self._origin.is_spent = isinstance(self._origin.source, Iterator | AsyncIterator)
         return self._run
 

@@ -1,61 +1,66 @@
 """One run of a pipeline: a task per stage, and the iterator that the consumer reads.
 
-The task group lives in a task of its own. In the consumer's task it would wrap the consumer's
-errors in a group, and tie the block to one task, which generators cannot promise.
+They are plain tasks, each cancelled once. A task group would wrap the consumer's errors, and tie
+the block to one task, which generators cannot promise.
 """
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
 from typing import Any, Generic, TypeVar
 
-import anyio
-
-from .._pool.job import logger
-from .._pool.waiting import Signal
-from ._stage import Stage, wait_out
+from .._loop.outbox import Outbox
+from .._loop.waiting import Wakeup, wait_for_tasks
+from .._reporting import log
+from ._stage import Stage, spawn
 
 T = TypeVar("T")
 
 
 class Run(Generic[T]):
-    def __init__(self, stages: list[Stage]) -> None:
-        loop = asyncio.get_running_loop()
+    def __init__(self, stages: list[Stage], outbox: Outbox) -> None:
+        loop = outbox.loop
         self._stages = stages
         self._last = stages[-1]
-        self._readable = self._last.reader = Signal(loop)
+        self._readable = self._last.reader = Wakeup(loop)
         self._left = False
         self._delivered: BaseException | None = None
         for stage in stages:
-            stage.changed = Signal(loop)
+            stage.changed = Wakeup(loop)
         for upstream, stage in itertools.pairwise(stages):
             stage.upstream, upstream.reader = upstream, stage.changed
-        self._scopes = [anyio.CancelScope() for _ in stages]
         for position, stage in enumerate(stages):
-            stage.prepare(stages[:position])
-        self._host = asyncio.create_task(self._run_stages(), name="aiocpu pipeline")
-
-    async def _run_stages(self) -> None:
-        async with anyio.create_task_group() as group:
-            for position, stage in enumerate(self._stages):
-                group.start_soon(self._run_stage, position, name=f"aiocpu stage {stage.name}")
+            stage.prepare(stages[:position], outbox)
+        self._cancelled = 0  # how many stages, from the source on, have been told to stop
+        self._begun: dict[int, asyncio.Task[Any]] = {}
+        self._tasks = [spawn(self._run_stage(i), stage) for i, stage in enumerate(stages)]
+        for task, stage in zip(self._tasks, stages, strict=True):
+            task.add_done_callback(functools.partial(_end_if_cut_short, stage))
 
     async def _run_stage(self, position: int) -> None:
-        stage = self._stages[position]
-        with self._scopes[position]:
-            try:
-                await stage.run()
-            except asyncio.CancelledError:
-                # If this is not our doing (the loop is shutting down), a reader must not hang.
-                stage.end(_CutShort("the pipeline's tasks were cancelled before its end."))
+        stage, task = self._stages[position], asyncio.current_task()
+        assert task is not None
+        self._begun[position] = task
+        if position < self._cancelled:
+            task.cancel()
+        try:
+            await stage.run()
+        except BaseException as error:
+            if stage.is_orphan or isinstance(error, asyncio.CancelledError):
                 raise
-            except BaseException as error:
-                stage.end(error)
-                for scope in self._scopes[:position]:
-                    scope.cancel()
-            else:
-                stage.end(stage.upstream.error if position else None)
+            stage.end(error)
+            self._cancel_first(position)
+        else:
+            stage.end(stage.upstream.error if position else None)
+
+    def _cancel_first(self, count: int) -> None:
+        """A stage that has not begun cancels itself. Else it would never run its clean-up."""
+        positions, self._cancelled = range(self._cancelled, count), max(self._cancelled, count)
+        for position in positions:
+            if position in self._begun:
+                self._begun[position].cancel()
 
     def __aiter__(self) -> Run[T]:
         return self
@@ -79,22 +84,24 @@ class Run(Generic[T]):
 
     async def leave(self) -> None:
         self._left = True
-        for scope in self._scopes:
-            scope.cancel()
+        if self._last.is_orphan:
+            return
         try:
-            await wait_out([self._host])
+            self._cancel_first(len(self._stages))
+            await wait_for_tasks(self._tasks)
         finally:
-            self._readable.wake()
-            self._clear()
+            if not self._last.is_orphan:
+                self._readable.wake()
+                self._clear()
 
     def _clear(self) -> None:
-        seen: list[Any] = [None, self._delivered]
+        seen: list[Any] = [self._delivered]
         for stage in self._stages:
-            if not any(stage.error is error for error in seen):
+            if stage.error is not None and not any(stage.error is error for error in seen):
                 seen.append(stage.error)
                 if not isinstance(stage.error, _CutShort):
                     message = "pipeline stage %r raised, and no consumer is waiting"
-                    logger.warning(message, stage.name, exc_info=stage.error)
+                    log(message, stage.name, error=stage.error)
             stage.error = None
             stage.ready.clear()
         self._delivered = None
@@ -102,6 +109,12 @@ class Run(Generic[T]):
 
 class _CutShort(RuntimeError):
     pass
+
+
+def _end_if_cut_short(stage: Stage, task: asyncio.Task[None]) -> None:
+    """If that was not the pipeline's doing (the loop is shutting down), a reader must not hang."""
+    if not stage.ended:
+        stage.end(_CutShort("the pipeline's tasks were cancelled before its end."))
 
 
 def _raisable(error: BaseException) -> BaseException:

@@ -11,11 +11,15 @@ import asyncio
 from collections import deque
 from collections.abc import Coroutine
 from dataclasses import dataclass
-from time import perf_counter
 from typing import Any
 
-from .._pool.maps import add_note
-from .._pool.waiting import Signal, outlast
+from .._loop.outbox import Outbox
+from .._loop.waiting import Wakeup, is_orphan
+from .._reporting import add_note
+from ._counters import Counters
+
+# A stage holds no more than this, whatever it is allowed: reading further ahead gains nothing.
+MAX_BUFFER = 1_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,22 +46,19 @@ class PipelineStats:
 
 class Stage(abc.ABC):
     upstream: Stage
-    changed: Signal  # woken when this stage may be able to go on
-    reader: Signal  # the next stage's `changed`, or the consumer's
+    changed: Wakeup  # woken when this stage may be able to go on
+    reader: Wakeup  # the next stage's `changed`, or the consumer's
 
     def __init__(self, name: str, buffer: int, concurrency: int = 1) -> None:
         self.name = name
-        self.buffer = buffer
+        self.buffer = min(buffer, MAX_BUFFER)
         self.concurrency = concurrency
         self.ready: deque[Any] = deque()
         self.ended = False
         self.error: BaseException | None = None
-        self.items = self.errors = 0
-        self.busy_seconds = 0.0
-        self._idle = {"blocked": 0.0, "starved": 0.0}
-        self._idle_now: tuple[str, float] | None = None
+        self.counters = Counters()
 
-    def prepare(self, earlier: list[Stage]) -> None:  # noqa: B027
+    def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:  # noqa: B027
         """In the entering task, before any stage runs: take up the mode in force there."""
 
     @abc.abstractmethod
@@ -68,10 +69,14 @@ class Stage(abc.ABC):
     def is_exhausted(self) -> bool:
         return self.ended and not self.ready
 
+    @property
+    def is_orphan(self) -> bool:
+        return is_orphan(self.changed.loop)
+
     def put(self, items: list[Any]) -> None:
         if items:
             self.ready.extend(items)
-            self.items += len(items)
+            self.counters.items += len(items)
             self.reader.wake()
 
     def take(self, limit: int) -> list[Any]:
@@ -88,46 +93,28 @@ class Stage(abc.ABC):
         self.reader.wake()
 
     def blame(self, error: BaseException, detail: str = "") -> BaseException:
-        self.errors += 1
+        self.counters.errors += 1
         add_note(error, f"aiocpu: raised in pipeline stage {self.name!r}{detail}")
         return error
 
-    def note_idle(self, reason: str | None) -> None:
-        """Begin a spell of being "blocked" or "starved", or with None, end it."""
-        if self._idle_now is not None:
-            earlier, since = self._idle_now
-            self._idle[earlier] += perf_counter() - since
-        self._idle_now = None if reason is None else (reason, perf_counter())
-
     async def pause(self, reason: str | None) -> None:
-        self.note_idle(reason)
+        self.counters.note_idle(reason)
         try:
             await self.changed.wait()
         finally:
-            self.note_idle(None)
+            self.counters.note_idle(None)
 
     def stats(self) -> StageStats:
-        idle = dict(self._idle)
-        if (spell := self._idle_now) is not None:
-            idle[spell[0]] += perf_counter() - spell[1]
         return StageStats(
             name=self.name,
             concurrency=self.concurrency,
-            items=self.items,
-            errors=self.errors,
-            busy_seconds=self.busy_seconds,
-            blocked_seconds=idle["blocked"],
-            starved_seconds=idle["starved"],
+            items=self.counters.items,
+            errors=self.counters.errors,
+            busy_seconds=self.counters.busy_seconds,
+            blocked_seconds=self.counters.idle_seconds("blocked"),
+            starved_seconds=self.counters.idle_seconds("starved"),
         )
 
 
 def spawn(coroutine: Coroutine[Any, Any, None], stage: Stage) -> asyncio.Task[None]:
-    """A plain task for users' coroutines, which is cancelled once.
-
-    Under an anyio scope, each await of their clean-up would be cancelled again.
-    """
     return asyncio.create_task(coroutine, name=f"aiocpu stage {stage.name}")
-
-
-async def wait_out(tasks: list[asyncio.Task[None]]) -> None:
-    await outlast(lambda: all(task.done() for task in tasks), lambda: asyncio.wait(tasks))

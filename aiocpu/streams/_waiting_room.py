@@ -13,7 +13,6 @@ from numbers import Real
 from typing import Any
 
 from .._checks import require_sync
-from ._batch_call import Batch
 from ._limits import BatchLimits
 
 _BATCHES_SORTED = 16  # How far down the queue to look for like-sized items.
@@ -29,7 +28,7 @@ class Ticket:
         self.key = key
         self.arrived = arrived
         self.waiter = waiter
-        self.batch: Batch | None = None
+        self.batch: Any = None  # once it is in one
         self.result: Any = None
         self.error: BaseException | None = None
 
@@ -52,7 +51,7 @@ class WaitingRoom:
 
     def oldest(self, count: int) -> list[Ticket]:
         present = (ticket for ticket in self.tickets if not ticket.waiter.done())
-        return list(itertools.islice(present, count))
+        return list(itertools.islice(present, min(count, len(self.tickets))))
 
     def is_full(self) -> bool:
         if self.limits.cost is None:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import aiocpu
-from aiocpu._pool.wire import pack
+from aiocpu._isolate.wire import pack
 
 from ..support import (
     PATIENCE,

@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from aiocpu._pool import trace
+from aiocpu._workers import trace
 
 from ..support import same
 

@@ -304,7 +304,6 @@ async def test_an_idle_runtime_never_wakes(runtime):
         if switches() == before:
             break
     assert switches() == before
-    assert runtime._outbox._timer is None
 
 
 async def test_stats_show_workers_and_queues(runtime):

@@ -1,0 +1,1 @@
+"""Companion processes, as runners. Importing any module here imports cloudpickle."""

@@ -1,0 +1,135 @@
+"""Wait on the loop, and go on waiting when cancelled."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from .._reporting import log_unheard
+from .._sched import Job
+from .outbox import LoopSink
+from .scopes import raise_if_cancelled, shielded
+
+
+def running_loop() -> asyncio.AbstractEventLoop:
+    loop: asyncio.AbstractEventLoop | None = asyncio._get_running_loop()
+    if loop is None:
+        raise RuntimeError(
+            "aiocpu needs asyncio, and no asyncio loop is running on this thread. It does not work "
+            "under trio. Use asyncio.run(), or anyio's 'asyncio' backend."
+        )
+    return loop
+
+
+def is_orphan(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether the calling coroutine is being collected along with its dead ``loop``.
+
+    It must then neither wait nor schedule anything.
+    """
+    return asyncio._get_running_loop() is not loop
+
+
+async def wait_shielded(
+    is_done: Callable[[], bool], next_waiter: Callable[[], Awaitable[object]]
+) -> None:
+    """Wait until ``is_done()``, whatever happens. A cancellation is raised afterwards."""
+    cancelled = None
+    while not is_done():
+        try:
+            with shielded():
+                await next_waiter()
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled is not None:
+        try:
+            raise cancelled
+        finally:
+            cancelled = None  # The traceback holds this frame.
+
+
+async def submit_and_wait(job: Job, sink: LoopSink, abandon: bool) -> None:
+    """Return when the job has finished. If it fails, release it and raise its error."""
+    try:
+        await raise_if_cancelled()
+        sink.outbox.scheduler.submit(job)
+        await sink.waiter
+    except BaseException as error:
+        await cancel_and_wait(job, sink, abandon or type(error) is GeneratorExit)
+        raise
+    if job.error is not None:
+        job.release()
+        raise job.take_error()
+
+
+async def cancel_and_wait(job: Job, sink: LoopSink, abandon: bool) -> None:
+    """The caller is leaving. Unless abandoning the job, wait for its running calls."""
+
+    def next_waiter() -> asyncio.Future[None]:
+        sink.waiter = sink.outbox.loop.create_future()
+        return sink.waiter
+
+    sink.outbox.scheduler.cancel(job)
+    if job.error is not None:
+        log_unheard(job.fn, job.take_error())
+    if is_orphan(sink.outbox.loop):
+        return
+    try:
+        if not abandon:
+            await wait_shielded(lambda: job.finished, next_waiter)
+    finally:
+        if job.finished:
+            job.release()
+        elif abandon:
+            next_waiter().add_done_callback(lambda _: job.release())
+
+
+def waiter_for(future: concurrent.futures.Future[Any]) -> asyncio.Future[None]:
+    """A waiter for another thread's future. Cancelling it leaves that future alone."""
+    loop = running_loop()
+    waiter = loop.create_future()
+
+    def wake() -> None:
+        if not waiter.done():
+            waiter.set_result(None)
+
+    def notify(_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(wake)
+
+    future.add_done_callback(notify)
+    return waiter
+
+
+async def wait_for_thread(future: concurrent.futures.Future[Any]) -> None:
+    await wait_shielded(future.done, lambda: waiter_for(future))
+
+
+async def wait_for_tasks(tasks: list[asyncio.Task[None]]) -> None:
+    await wait_shielded(lambda: all(task.done() for task in tasks), lambda: asyncio.wait(tasks))
+
+
+class Wakeup:
+    """Wakes every task that is waiting now. For use on one loop."""
+
+    __slots__ = ("_waiters", "loop")
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop = loop
+        self._waiters: list[asyncio.Future[None]] = []
+
+    def wait(self) -> asyncio.Future[None]:
+        waiter = self.loop.create_future()
+        while self._waiters and self._waiters[-1].done():  # A caller that polls with timeouts.
+            self._waiters.pop()
+        self._waiters.append(waiter)
+        return waiter
+
+    def wake(self) -> None:
+        if self._waiters:
+            for waiter in self._waiters:
+                if not waiter.done():
+                    waiter.set_result(None)
+            self._waiters.clear()

@@ -1,0 +1,33 @@
+"""Tell people about errors: in the log, or in a note. Workers call these, so none may raise."""
+
+import contextlib
+import logging
+from asyncio import CancelledError
+
+from ._checks import name_of
+
+logger = logging.getLogger("aiocpu")
+
+
+def log(message: str, *args: object, error: BaseException, level: int = logging.WARNING) -> None:
+    with contextlib.suppress(BaseException):  # Handlers and filters are users' code.
+        logger.log(level, message, *args, exc_info=error)
+
+
+def log_unheard(fn: object, error: BaseException, level: int = logging.WARNING) -> None:
+    log("%s raised, and no caller is waiting", name_of(fn), error=error, level=level)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    with contextlib.suppress(BaseException):  # A frozen exception takes no note.
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+
+
+def awaitable_error(error: BaseException, fn: object) -> BaseException:
+    """Two exceptions would mean something else to the awaiting task than "it failed"."""
+    if not isinstance(error, StopIteration | CancelledError):
+        return error
+    wrapped = RuntimeError(f"{name_of(fn)} raised {type(error).__name__}")
+    wrapped.__cause__ = error
+    return wrapped

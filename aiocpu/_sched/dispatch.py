@@ -1,0 +1,296 @@
+"""Match slots with idle permits. Everything here runs under the scheduler's lock.
+
+Invariant, whenever the lock is free: no queue holds a slot that an idle permit may run, unless the
+lane is at its quota. So a new slot either gets a permit at once or joins a queue, and only the end
+of a chunk needs to look at the queues. It follows that when no permit is busy, they are empty.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+
+from . import shares
+from .guard import Effects
+from .job import Call, Job, Slot
+from .permits import Lane, Permit
+from .queues import Level
+from .routes import Router
+from .split import SplitJob, SplitSlot
+
+# Normal work takes a turn from high work once it has been passed over this often and has waited
+# this long. Low work needs no such rule: it has its own lane, and the OS shares time out.
+_PATIENCE_TURNS = 8
+_PATIENCE_SECONDS = 0.02
+
+
+class Dispatcher:
+    router: Router
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.clock = clock
+        self.levels = {"high": Level(), "normal": Level(), "low": Level()}
+        self.main = Lane("main", self.levels["high"], self.levels["normal"])
+        self.low = Lane("low", Level(), self.levels["low"])
+        self.permits: tuple[Permit, ...] = ()  # retired ones too, while they have a slot
+        self.splits: dict[SplitJob, None] = {}  # those with items queued or running
+        self.pending: set[Job] = set()  # what counts against max_pending, if there is one
+
+    # Offering slots
+
+    def offer_call(self, call: Call, effects: Effects) -> None:
+        route = call.route
+        lane = route.lane
+        if lane.idle & route.bits and lane.busy < lane.limit:
+            route.level.started += 1
+            call.running = 1
+            self._grant(call, self.clock(), effects)
+        else:
+            call.queued_at = self.clock()
+            route.level.add_call(call, route.bits)
+
+    def offer_dormant(self, job: SplitJob, now: float, effects: Effects) -> None:
+        """The job has new items, or may be wider than it was."""
+        dormant, job.dormant = job.dormant, []
+        for slot in dormant:
+            route = slot.route = self.router.successor(slot.route)
+            slot.account = shares.resumed(slot.account, now)
+            if not slot.has_work():
+                job.dormant.append(slot)
+            elif self.can_start(slot):
+                route.level.started += 1
+                slot.claim(now)
+                job.running += 1
+                self._grant(slot, now, effects)
+            else:
+                self._enqueue(slot, now)
+
+    def can_start(self, slot: Slot) -> bool:
+        route = self.router.successor(slot.route)
+        return bool(route.lane.idle & route.bits) and route.lane.busy < route.lane.limit
+
+    def _enqueue(self, slot: SplitSlot, now: float) -> None:
+        level, bits = slot.route.level, slot.route.bits
+        turn = shares.next_turn(slot.account, now)
+        slot.queued_at = now
+        for job in slot.job.goes_before:
+            for other in job.slots:
+                # Swapping, unlike jumping the queue, takes nothing from anyone else.
+                is_rival = other.route.level is level and other.route.bits == bits
+                if is_rival and other.entry is not None and (earlier := other.entry[0]) < turn:
+                    level.remove(other, bits)
+                    level.add_split(other, bits, turn)
+                    turn, slot.account, other.account = earlier, other.account, slot.account
+        level.add_split(slot, bits, turn)
+
+    def _grant(self, slot: Slot, now: float, effects: Effects, awake: Permit | None = None) -> None:
+        """Give a slot its route's first idle permit, or the ``awake`` one to save a wake-up."""
+        route = slot.route
+        lane = route.lane
+        if awake is not None and awake.bit & route.bits & lane.idle:
+            permit = awake
+        else:
+            for permit in route.permits:
+                if lane.idle & permit.bit:
+                    break
+            effects.append(permit.wake)
+        lane.idle ^= permit.bit
+        lane.busy += 1
+        permit.busy_since = now
+        permit.slot = slot  # Last, since a holder that is awake may see it at once.
+
+    def dispatch(self, lane: Lane, now: float, effects: Effects, awake: Permit | None) -> None:
+        """Restore the invariant."""
+        while lane.idle and lane.busy < lane.limit:
+            slot = lane.second.next_for(lane.idle) if lane.second.queues else None
+            is_overdue = False
+            if lane.first.queues and (urgent := lane.first.next_for(lane.idle)) is not None:
+                if slot is not None:
+                    lane.overtakes += 1
+                    waited = now - slot.queued_at
+                    is_overdue = lane.overtakes > _PATIENCE_TURNS and waited > _PATIENCE_SECONDS
+                if not is_overdue:
+                    slot = urgent
+            if slot is None:
+                return
+            level, job = slot.route.level, slot.job
+            level.remove(slot, slot.route.bits)
+            if isinstance(slot, SplitSlot):
+                if not slot.has_work():
+                    slot.job.dormant.append(slot)
+                    continue
+                slot.claim(now)
+            if is_overdue:
+                lane.overtakes = 0
+            job.running += 1
+            self.pending.discard(job)
+            level.count_start(now - slot.queued_at)
+            self._grant(slot, now, effects, awake)
+
+    # The chunk boundary
+
+    def finish_chunk(self, permit: Permit, items: int, effects: Effects) -> bool:
+        """Book a permit's chunk, and hand out what can now run. Return whether to deliver."""
+        slot, lane, now = permit.slot, permit.lane, self.clock()
+        route = slot.route
+        level = route.level
+        permit.chunks += 1
+        permit.items += items
+        if type(slot) is SplitSlot:
+            delivers = self._finish_split_chunk(slot, permit, now, effects)
+        else:
+            slot.running = 0
+            delivers = slot.finished = True
+
+        # When only calls wait, and all for this same route, there is nothing to choose between.
+        queues = level.queues
+        if len(queues) == 1 and not level.rival.queues and route.router is self.router:
+            queue = queues.get(route.bits)
+            if queue is not None and not queue.heap:
+                call = queue.calls.popitem(False)[0]
+                if not queue.calls:
+                    queues.clear()
+                if self.pending:
+                    self.pending.discard(call)
+                level.count_start(now - call.queued_at)
+                call.running = 1
+                permit.slot = call
+                return delivers
+
+        permit.slot = None
+        permit.busy_seconds += now - permit.busy_since
+        lane.busy -= 1
+        if not permit.retired:
+            lane.idle |= permit.bit
+        if lane.second.queues or lane.first.queues:
+            if not items and level is lane.second and lane.first.queues:
+                lane.overtakes = _PATIENCE_TURNS  # Its caller had left, so that was no turn.
+            self.dispatch(lane, now, effects, permit)
+        return delivers
+
+    def _finish_split_chunk(
+        self, slot: SplitSlot, permit: Permit, now: float, effects: Effects
+    ) -> bool:
+        job = slot.job
+        job.running -= 1
+        has_news = slot.book()
+        gave_back = slot.end_chunk(now)
+        route = slot.route = self.router.successor(slot.route)
+        rivals = route.level.rivals_for(permit.bit) if route.level.queues else 0
+        workers = min(len(route.permits), route.lane.limit)
+        slot.account = shares.charged(slot.account, slot.claimed_at, now, rivals / workers)
+        if gave_back:
+            self.offer_dormant(job, now, effects)
+        if slot.has_work():
+            self._enqueue(slot, now)
+        else:
+            job.dormant.append(slot)
+        return self.finish_if_idle(job) or has_news
+
+    def finish_if_idle(self, job: SplitJob) -> bool:
+        """Finish or pause a job that has nothing left to run. Return whether it has finished."""
+        if job.running or (job.unclaimed and not job.stopped):
+            return False
+        self._dequeue(job)
+        self.splits.pop(job, None)
+        job.finished = job.stopped or not job.is_open
+        return job.finished
+
+    def _dequeue(self, job: SplitJob) -> None:
+        for slot in job.slots:
+            if slot.entry is not None:
+                slot.route.level.remove(slot, slot.route.bits)
+                job.dormant.append(slot)
+
+    # Ending early
+
+    def cancel(self, job: Job, effects: Effects) -> None:
+        job.stopped = True
+        effects.append(job.stop)
+        self.pending.discard(job)
+        if isinstance(job, SplitJob):
+            self._dequeue(job)
+            self.finish_if_idle(job)
+        elif not job.running:
+            job.route.level.remove(job, job.route.bits)
+            job.finished = True
+        if job.finished:
+            effects.append(job.sink.deliver)
+        else:
+            effects += [functools.partial(p.on_cancel, job) for p in self._running(job)]
+
+    def _running(self, job: Job) -> list[Permit]:
+        return [p for p in self.permits if p.slot is not None and p.slot.job is job]
+
+    def split_overdue_chunks(self, effects: Effects) -> None:
+        """A chunk whose items have turned slow keeps them from idle workers, and its own worker
+        from more urgent jobs."""
+        now = self.clock()
+        for slot in [permit.slot for permit in self.permits]:
+            if type(slot) is SplitSlot and slot.job.chunk_size is None and slot.is_overdue(now):
+                effects.append((slot.items or []).copy().clear)  # They are freed after unlocking.
+                if slot.take_back():
+                    self.offer_dormant(slot.job, now, effects)
+                if slot.book():
+                    effects.append(slot.sink.deliver)
+
+    def live_jobs(self) -> list[Job]:
+        slots = [permit.slot for permit in self.permits if permit.slot is not None]
+        slots += [slot for level in self.levels.values() for slot in level.slots()]
+        return list(dict.fromkeys([*self.splits, *(slot.job for slot in slots)]))
+
+    # Reconfiguring and repairing
+
+    def install(self, router: Router, effects: Effects) -> None:
+        """Switch configuration. A running slot moves at its next boundary, the rest at once."""
+        wanted = (*router.main.values(), *router.low.values())
+        self.retire(set(self.permits).difference(wanted), effects)
+        self.permits = (*wanted, *(p for p in self.permits if p.retired and p.slot is not None))
+        self.router = router
+        for level in self.levels.values():
+            queued = sorted(level.slots(), key=lambda slot: slot.queued_at)
+            level.queues.clear()
+            for slot in queued:
+                slot.route = router.successor(slot.route)
+                if isinstance(slot, SplitSlot) and slot.entry is not None:
+                    level.add_split(slot, slot.route.bits, slot.entry[0])
+                else:
+                    level.add_call(slot, slot.route.bits)
+        now = self.clock()
+        for lane in (self.main, self.low):
+            lane.limit = router.layout.at_once
+            self._recount(lane)
+            self.dispatch(lane, now, effects, None)
+        for job in self.splits:
+            self.offer_dormant(job, now, effects)
+
+    def retire(self, permits: Iterable[Permit], effects: Effects) -> None:
+        for permit in permits:
+            permit.retired = True
+            permit.lane.idle &= ~permit.bit
+            effects.append(permit.wake)
+
+    def _recount(self, lane: Lane) -> None:
+        permits = [permit for permit in self.permits if permit.lane is lane]
+        lane.busy = sum(permit.slot is not None for permit in permits)
+        lane.idle = sum(p.bit for p in permits if p.slot is None and not p.retired)
+
+    def repair(self, casualties: list[Job], effects: Effects) -> None:
+        """Work out again what follows from `permit.slot` and the queues' contents.
+
+        Only the jobs of the torn operations can have lost a slot or items. They fail.
+        """
+        self._recount(self.main)
+        self._recount(self.low)
+        for level in self.levels.values():
+            level.repair()
+        effects += [permit.wake for permit in self.permits if permit.slot is not None]
+        for job in casualties:
+            queued = {slot for level in self.levels.values() for slot in level.slots()}
+            for slot in job.slots if isinstance(job, SplitJob) else ():
+                if slot not in queued:
+                    slot.entry = None
+            job.running = len(self._running(job))
+            if not (job.finished or job.stopped or job.error):
+                job.error = RuntimeError("an exception interrupted the scheduling of this call.")
+            self.cancel(job, effects)

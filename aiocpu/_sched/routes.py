@@ -1,0 +1,131 @@
+"""Turn a request (mode, threads, CPUs, priority) into the permits that may serve it.
+
+Routes are cached, so entering a mode is a dict lookup. Reconfiguring replaces the Router as a
+whole, which makes its routes stale; the new one gives each its successor.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, NamedTuple
+
+from .._placement.layout import Layout, Place
+from ..power import _ROTATING, Plan, PowerMode
+from .permits import Permit
+
+_MAX_CACHED = 256
+_IMPLIED_PRIORITY: dict[PowerMode | None, str] = {
+    PowerMode.HIGH: "high",
+    PowerMode.RAND_HIGH: "high",
+    PowerMode.LOW: "low",
+    PowerMode.RAND_LOW: "low",
+}
+
+
+class Request(NamedTuple):
+    """None stands for the runtime's default, whatever that is at the time."""
+
+    mode: PowerMode | None = None
+    threads: int | None = None
+    cpus: tuple[int, ...] | None = None
+    priority: str = "normal"
+    shift: int | None = None
+
+    def within(
+        self,
+        mode: PowerMode | None,
+        threads: int | None,
+        cpus: tuple[int, ...] | None,
+        priority: str | None,
+    ) -> Request:
+        """A nested request, which inherits what it omits."""
+        return Request(
+            mode or self.mode,
+            self.threads if threads is None else threads,
+            cpus or self.cpus,
+            priority or _IMPLIED_PRIORITY.get(mode, self.priority),
+            None if mode else self.shift,
+        )
+
+
+class Route:
+    __slots__ = (
+        *("_seats", "bits", "children", "lane", "level", "permits", "places", "plan"),
+        *("request", "rotates", "router", "seat"),
+    )
+
+    def __init__(self, router: Router, request: Request) -> None:
+        layout = router.layout
+        self.router = router
+        self.request = request
+        self.plan: Plan = layout.plan(*request[:3], request.shift or 0)
+        # Whether the shift is still to be fixed, by the next block or job.
+        self.rotates = request.shift is None and self.plan.mode in _ROTATING
+        by_cpu = router.low if request.priority == "low" else router.main
+        self.places: dict[Permit, Place] = {
+            by_cpu[cpu]: place for cpu, place in layout.places(self.plan, request.cpus).items()
+        }
+        self.permits = self._wake_order()
+        self.bits = sum(permit.bit for permit in self.permits)
+        self.lane = self.permits[0].lane
+        self.level = self.lane.first if request.priority == "high" else self.lane.second
+        self.seat: int | None = None
+        self._seats: dict[int, Route] = {}
+        self.children: dict[object, Route] = {}
+
+    def _wake_order(self) -> tuple[Permit, ...]:
+        """The plan's order, with each run of equal cores rotated by the process's offset."""
+        if self.plan.mode in _ROTATING:
+            return tuple(self.places)
+        tier_of = self.router.layout.tier_of
+        seen: dict[tuple[int, ...], int] = {}
+        runs: dict[tuple[int, int], list[Permit]] = {}
+        for permit, place in self.places.items():
+            turn = seen[place.cpu.siblings] = seen.get(place.cpu.siblings, -1) + 1
+            runs.setdefault((turn, tier_of[place.cpu.id]), []).append(permit)
+        offset = self.router.offset
+        return tuple(run[(i + offset) % len(run)] for run in runs.values() for i in range(len(run)))
+
+    def at_seat(self, seat: int) -> Route:
+        """This route narrowed to the plan's core number ``seat``, modulo its threads."""
+        narrowed = self._seats.get(seat)
+        if narrowed is None:
+            narrowed = copy.copy(self)
+            permit = list(self.places)[seat % min(self.plan.threads, len(self.places))]
+            narrowed.seat, narrowed.permits, narrowed.bits = seat, (permit,), permit.bit
+            self._seats[seat] = narrowed
+        return narrowed
+
+
+class Router:
+    """The routes of one configuration. Threads may race to fill a cache; either is right."""
+
+    def __init__(
+        self, layout: Layout, main: dict[int, Permit], low: dict[int, Permit], offset: int
+    ) -> None:
+        self.layout = layout
+        self.main = main  # by CPU
+        self.low = low
+        self.offset = offset
+        self._routes: dict[Request, Route] = {}
+        self.default = self.route(Request())
+
+    def successor(self, route: Route) -> Route:
+        """The same request under this configuration."""
+        if route.router is self:
+            return route
+        fresh = self.route(route.request)
+        return fresh if route.seat is None else fresh.at_seat(route.seat)
+
+    def route(self, request: Request) -> Route:
+        route = self._routes.get(request)
+        if route is None:
+            route = remember(self._routes, request, Route(self, request))
+        return route
+
+
+def remember(cache: dict[Any, Route], key: object, route: Route) -> Route:
+    if len(cache) >= _MAX_CACHED:  # Shifts and CPU sets come in endless variety.
+        cache.clear()
+    cache[key] = route
+    return route

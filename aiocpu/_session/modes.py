@@ -1,0 +1,119 @@
+"""The power mode in force: a context variable per runtime, and the blocks that set it."""
+
+from __future__ import annotations
+
+import itertools
+import warnings
+from contextvars import ContextVar, Token
+
+from .._cpulist import format_cpu_list
+from .._errors import AiocpuWarning, RuntimeClosed
+from .._sched import Route, Scheduler, remember
+from ..power import _ROTATING, Plan
+from .options import INHERITED, Power
+
+NOT_STARTED = (
+    "this runtime is not started. Use it inside `async with Runtime() as runtime:`, "
+    "or `await runtime.start()` first."
+)
+
+
+class Modes:
+    def __init__(self, rotate_every: int) -> None:
+        self.entered: ContextVar[Route | None] = ContextVar("aiocpu.power", default=None)
+        self.scheduler: Scheduler | None = None
+        self._rotate_every = rotate_every
+        self._counters = {mode: itertools.count() for mode in _ROTATING}
+        self._entries = dict.fromkeys(_ROTATING, 0)  # each counter's next value, for looking
+
+    def in_force(self) -> Route:
+        scheduler = self.scheduler
+        if scheduler is None:
+            raise RuntimeClosed(NOT_STARTED)
+        route = self.entered.get()
+        if route is None:
+            return scheduler.router.default
+        return route if route.router is scheduler.router else scheduler.router.successor(route)
+
+    def nested(self, power: Power) -> Route:
+        """The route for ``power`` within the mode in force. Its shift may still be open."""
+        outer = self.in_force()
+        if self.scheduler is not None and self.scheduler.refusal is not None:
+            raise RuntimeClosed(self.scheduler.refusal)
+        if power is INHERITED:
+            return outer
+        route = outer.children.get(power)
+        if route is None:
+            cpus, usable = power[2], outer.router.layout.usable
+            if cpus is not None and usable.isdisjoint(cpus):
+                raise ValueError(
+                    f"cpus={list(cpus)!r:.80} leaves nothing to run on: this runtime has CPUs "
+                    f"{format_cpu_list(sorted(usable))}. Choose among those, or omit cpus=."
+                )
+            request = outer.request.within(*power)
+            route = remember(outer.children, power, outer.router.route(request))
+        return route
+
+    def for_job(self, power: Power) -> Route:
+        route = self.nested(power)
+        return self.rotated(route) if route.rotates else route
+
+    def for_block(self, power: Power) -> Route:
+        """Naming a RAND mode fixes its shift for the block; as the default, it moves job by job."""
+        route = self.nested(power)
+        return self.rotated(route) if route.rotates and power[0] is not None else route
+
+    def rotated(self, route: Route) -> Route:
+        """Fix the shift of a RAND route, which counts as an entry."""
+        entries = next(self._counters[route.plan.requested])
+        self._entries[route.plan.requested] = entries + 1
+        return self._shifted(route, entries)
+
+    def _shifted(self, route: Route, entries: int) -> Route:
+        return route.router.route(route.request._replace(shift=entries // self._rotate_every))
+
+    def plan_of(self, route: Route) -> Plan:
+        if route.rotates:
+            route = self._shifted(route, self._entries[route.plan.requested])
+        return route.plan
+
+
+class PowerBlock:
+    """What `Runtime.power` returns: a context manager for ``async with`` or plain ``with``."""
+
+    __slots__ = ("_modes", "_power", "_token")
+
+    def __init__(self, modes: Modes, power: Power) -> None:
+        self._modes = modes
+        self._power = power
+        self._token: Token[Route | None] | None = None
+
+    def __enter__(self) -> Plan:
+        if self._token is not None:
+            raise RuntimeError("this power block is already entered. Call runtime.power() again.")
+        modes = self._modes
+        route = modes.in_force().children.get(self._power)
+        if route is None or route.rotates or modes.scheduler is None or modes.scheduler.refusal:
+            route = modes.for_block(self._power)
+        self._token = modes.entered.set(route)
+        return modes.plan_of(route) if route.rotates else route.plan
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        try:
+            if self._token is not None:
+                self._modes.entered.reset(self._token)
+        except ValueError:
+            warnings.warn(
+                "a runtime.power() block was left from another task than the one that entered it, "
+                "as happens to an abandoned generator, so its mode stays in force there. "
+                "In generators, pass mode= to each call instead.",
+                AiocpuWarning,
+                stacklevel=2,
+            )
+        self._token = None
+
+    async def __aenter__(self) -> Plan:
+        return self.__enter__()
+
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        self.__exit__(kind, error, traceback)

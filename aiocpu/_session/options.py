@@ -1,0 +1,85 @@
+"""The keywords that say where and how a job runs, described and checked once for every method."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from .._checks import one_of, optional_number
+from .._cpulist import cpu_ids
+from ..power import PowerMode
+
+Priority = Literal["high", "normal", "low", "High", "Normal", "Low", "HIGH", "NORMAL", "LOW"]
+
+
+class PowerOptions(TypedDict, total=False):
+    mode: PowerMode | str | None
+    threads: int | None
+    priority: Priority | None
+
+
+class BatcherOptions(PowerOptions, total=False):
+    abandon_on_cancel: bool
+
+
+class JobOptions(BatcherOptions, total=False):
+    isolate: bool
+
+
+class MapOptions(JobOptions, total=False):
+    chunk_size: int | None
+    progress: Callable[[int], object] | None
+
+
+# What a block or a job asks for, checked: mode, threads, CPUs and priority. None inherits.
+Power = tuple[PowerMode | None, int | None, tuple[int, ...] | None, str | None]
+
+INHERITED: Power = (None, None, None, None)
+_ONLY_A_MODE: dict[object, Power] = {None: INHERITED} | {
+    m: (m, None, None, None) for m in PowerMode
+}
+
+
+class Options(NamedTuple):
+    power: Power = INHERITED
+    isolate: bool = False
+    abandon: bool = False
+
+
+_DEFAULTS = Options()
+
+
+def check_power(
+    mode: PowerMode | str | None,
+    threads: int | None,
+    cpus: Iterable[int] | str | None,
+    priority: str | None,
+) -> Power:
+    if threads is None and cpus is None and priority is None:
+        try:
+            return _ONLY_A_MODE[mode]
+        except (KeyError, TypeError):
+            pass
+    if mode is not None:
+        mode = PowerMode(mode)
+    if threads is not None and not (type(threads) is int and threads >= 0):
+        threads = optional_number("threads", threads, 0)
+    if priority is not None:
+        priority = one_of("priority", priority, ("high", "normal", "low"))
+    return mode, threads, None if cpus is None else cpu_ids("cpus", cpus), priority
+
+
+def check_options(
+    method: str,
+    given: Mapping[str, Any],
+    known: Iterable[str] = JobOptions.__optional_keys__,
+) -> Options:
+    if not given:
+        return _DEFAULTS
+    for name in given:
+        if name not in known:
+            raise TypeError(
+                f"{method}() got an unexpected keyword argument {name!r}. Its options are "
+                f"{', '.join(sorted(known))}; bind your function's with functools.partial."
+            )
+    get = given.get
+    power = check_power(get("mode"), get("threads"), None, get("priority"))
+    return Options(power, bool(get("isolate")), bool(get("abandon_on_cancel")))

@@ -1,0 +1,46 @@
+"""Read the topology off the loop."""
+
+import concurrent.futures
+import os
+
+from .._loop.waiting import running_loop, waiter_for
+from .._system.masks import process_mask, widen_this_thread
+from .._workers.control import fulfil, start_thread
+from ..topology import Topology
+
+
+async def probe(root: str | os.PathLike[str] = "/") -> Topology:
+    """Return the machine whose ``proc`` and ``sys`` are under ``root``.
+
+    Every file is read in one pass on a thread of its own, so a busy default executor cannot
+    delay it. If cancelled, that pass runs to its end unobserved.
+    """
+    running_loop()
+    outcome: concurrent.futures.Future[Topology] = concurrent.futures.Future()
+
+    def read() -> Topology:
+        widen_this_thread()
+        return read_blocking(root)
+
+    thread = start_thread(lambda: fulfil(outcome, read), "aiocpu-probe")
+    await waiter_for(outcome)
+    thread.join()
+    return outcome.result()
+
+
+def read_blocking(root: str | os.PathLike[str] = "/") -> Topology:
+    from ..topology._linux.reader import read_topology
+
+    return read_topology(root, process_mask())
+
+
+def read_again(topology: Topology) -> Topology:
+    """A new probe with the same overrides, or ``topology`` itself if it is not of this machine."""
+    if topology._replay is None:
+        return topology
+    fresh = read_blocking()
+    for facts in topology._replay:
+        if "little" in facts:
+            facts = facts | {"little": [cpu for cpu in facts["little"] if cpu in fresh.cpus]}
+        fresh = fresh.override(**facts)
+    return fresh

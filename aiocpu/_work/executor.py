@@ -1,0 +1,167 @@
+"""A `concurrent.futures.Executor` on the runtime's workers.
+
+It takes no lock of its own, so signal handlers and finalizers may use it. `submit` records its
+call and then looks at the flag; `shutdown` sets the flag and then looks at the calls.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar, ParamSpec, TypeVar
+
+from .._checks import name_of, require_sync
+from .._reporting import log
+from .._sched import Call, Scheduler
+from .._session.options import Power
+from .._session.session import Session
+from .._workers.runners import CALL_HERE, CallRunner
+from .._workers.thread import WorkerThread
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Future(concurrent.futures.Future[Any]):
+    """A callback's SystemExit would skip the other callbacks, and end the worker."""
+
+    def add_done_callback(self, fn: Callable[[concurrent.futures.Future[Any]], object]) -> None:
+        super().add_done_callback(fn if self.done() else functools.partial(_call_back, fn))
+
+
+def _call_back(fn: Callable[[Any], object], future: concurrent.futures.Future[Any]) -> None:
+    try:
+        fn(future)
+    except BaseException as error:
+        if isinstance(error, Exception) or future.cancelled():
+            raise  # Future logs the first kind, and the second is the canceller's to hear.
+        log("the done-callback %s raised", name_of(fn), error=error)
+
+
+class _FutureSink:
+    """Completes a thread-safe future, with no loop involved."""
+
+    runs_callbacks: ClassVar[bool] = True
+    outlives_loop: ClassVar[bool] = True
+
+    def __init__(self, scheduler: Scheduler, unfinished: dict[_FutureSink, None]) -> None:
+        self.future = _Future()
+        self.is_cancelled = self.future.cancelled
+        self.call: Call | None = None
+        self.is_answered = False
+        self.submitter: int | None = threading.get_ident()  # until `submit` has ended
+        self._unfinished = unfinished
+        self._notices = [self.future.set_running_or_notify_cancel]  # It may be called once.
+        self._callbacks_done = threading.Lock()
+        self._callbacks_done.acquire()
+        # Weakly, since a future keeps its callbacks, and a cycle would keep its result.
+        on_done = functools.partial(_cancel_with_future, scheduler, weakref.ref(self))
+        concurrent.futures.Future.add_done_callback(self.future, on_done)
+
+    def is_closed(self) -> bool:
+        return False
+
+    def start(self) -> bool:
+        """Return False if the future is cancelled. Only after this does `wait` count that."""
+        try:
+            notify = self._notices.pop()
+        except IndexError:
+            return False
+        return notify()
+
+    def deliver(self) -> None:
+        call, future = self.call, self.future
+        if call is None:
+            return
+        self.is_answered = True
+        self.start()
+        with contextlib.suppress(concurrent.futures.InvalidStateError):  # It is cancelled.
+            if call.error is not None:
+                future.set_exception(call.error)
+            else:
+                future.set_result(call.result)
+        self._unfinished.pop(self, None)
+        with contextlib.suppress(RuntimeError):
+            self._callbacks_done.release()
+        self.call = call.error = None
+        call.release()
+
+    def wait(self) -> None:
+        with contextlib.suppress(RuntimeError), self._callbacks_done:
+            pass
+
+
+def _cancel_with_future(
+    scheduler: Scheduler, sink: weakref.ref[_FutureSink], future: concurrent.futures.Future[Any]
+) -> None:
+    if future.cancelled() and (call := getattr(sink(), "call", None)) is not None:
+        scheduler.cancel(call)
+
+
+class _FutureRunner(CallRunner):
+    def run(self, call: Call, worker: WorkerThread) -> int:
+        assert isinstance(call.sink, _FutureSink)
+        return CALL_HERE.run(call, worker) if call.sink.start() else 0
+
+
+_RUNNER = _FutureRunner()
+
+
+class RuntimeExecutor(concurrent.futures.Executor):
+    """Shutting it down concerns its own futures only; the runtime stays open."""
+
+    def __init__(self, session: Session, power: Power) -> None:
+        self._session = session
+        self._power = power
+        self._unfinished: dict[_FutureSink, None] = {}
+        self._is_shut_down = False
+
+    def submit(
+        self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> concurrent.futures.Future[R]:
+        if callable(fn):  # By the Executor contract, anything else fails in the future.
+            require_sync(fn)
+        pool = self._session.pool()
+        pool.refuse_own_worker()
+        route = self._session.modes.for_job(self._power)
+        sink = _FutureSink(pool.scheduler, self._unfinished)
+        bound = functools.partial(fn, **kwargs) if kwargs else fn
+        call = sink.call = Call(bound, args, route, sink, _RUNNER)
+        try:
+            self._unfinished[sink] = None
+            if self._is_shut_down:
+                raise RuntimeError(
+                    "cannot schedule new futures after shutdown. Get another runtime.executor()."
+                )
+            pool.scheduler.submit(call)
+        except BaseException:
+            sink.future.cancel()
+            raise
+        finally:
+            sink.submitter = None
+        return sink.future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._is_shut_down = True
+        # A signal handler cannot wait for the `submit` that it has interrupted.
+        sinks = [s for s in self._unfinished.copy() if s.submitter != threading.get_ident()]
+        if cancel_futures:
+            for sink in sinks:
+                sink.future.cancel()
+        if not (wait and sinks):
+            return
+        pool = self._session.pool()
+        if pool.scheduler.is_held_here():
+            raise RuntimeError(
+                "shutdown(wait=True) was called by a signal handler or finalizer that interrupted "
+                "the scheduler, so the futures could never finish. Pass wait=False there."
+            )
+        if pool.own_worker() is not None:  # A callback cannot wait for callbacks.
+            concurrent.futures.wait([sink.future for sink in sinks])
+            return
+        for sink in sinks:
+            sink.wait()

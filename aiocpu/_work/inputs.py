@@ -1,0 +1,135 @@
+"""Snapshot the iterables of a map, so that workers can take any stretch of them."""
+
+import itertools
+import operator
+import sys
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence, Sized
+from typing import Any, NamedTuple
+
+from .._checks import MAX_ITEMS, MAX_LISTED, brief
+
+_FIRST_BLOCK = 1024
+
+
+class Inputs(NamedTuple):
+    total: int
+    items_of: Callable[[range], list[Any]]  # a new list each time
+    own_list: list[Any] | None = None  # all the items, if the job may overwrite them
+
+
+def snapshot(iterables: tuple[Iterable[Any], ...]) -> Inputs:
+    """With several iterables, each item is a tuple of arguments."""
+    if not iterables:
+        raise TypeError(
+            "parallel_map got nothing to map over. Pass at least one iterable after fn."
+        )
+    columns = _columns(iterables)
+    first = columns[0]
+    if len(columns) > 1:
+        return Inputs(
+            len(first), lambda s: list(zip(*[c[s.start : s.stop] for c in columns], strict=True))
+        )
+    if isinstance(first, list):
+        return Inputs(len(first), lambda span: first[span.start : span.stop], first)
+    return Inputs(len(first), lambda span: list(first[span.start : span.stop]))
+
+
+def _columns(iterables: tuple[Iterable[Any], ...]) -> list[Sequence[Any]]:
+    columns: dict[int, Sequence[Any]] = {}
+    unsized: dict[int, Iterator[Any]] = {}
+    endless: dict[int, Iterator[Any]] = {}
+    for position, iterable in enumerate(iterables):
+        if _is_sliceable(iterable):
+            _require_few_enough(iterable)
+            columns[position] = iterable  # type: ignore[assignment]
+            continue
+        iterator = _iterator(iterable)
+        if _is_endless(iterator):
+            endless[position] = iterator
+        elif _require_few_enough(iterable):
+            columns[position] = list(iterable if type(iterable) is list else iterator)
+        else:
+            unsized[position] = iterator
+    if not (columns or unsized):
+        raise ValueError(
+            f"{brief(iterables[0])} never ends, and parallel_map needs all its items first. Add "
+            "an iterable that ends, or stream it with runtime.pipeline(source).map(fn)."
+        )
+    known = min(map(len, columns.values()), default=None)
+    columns |= _read_abreast(unsized, known)
+    lengths = [len(columns[position]) for position in sorted(columns)]
+    if len(set(lengths)) > 1:
+        raise ValueError(
+            f"the iterables have unequal lengths {lengths}{' or more' if unsized else ''}, so "
+            "items would be dropped. Make them equally long, or give a constant argument as "
+            "itertools.repeat(value)."
+        )
+    for position, iterator in endless.items():  # As in map(), these end with the others.
+        columns[position] = list(itertools.islice(iterator, lengths[0]))
+    return [columns[position] for position in range(len(iterables))]
+
+
+def _read_abreast(iterators: dict[int, Iterator[Any]], known: int | None) -> dict[int, list[Any]]:
+    """Read until one ends, or all have passed the ``known`` length: any of them may be endless."""
+    columns: dict[int, list[Any]] = {position: [] for position in iterators}
+    limit = (MAX_LISTED if known is None else known) + 1
+    wanted = 0
+    try:
+        while wanted < limit and all(len(column) == wanted for column in columns.values()):
+            wanted = min(limit, max(_FIRST_BLOCK, 2 * wanted))
+            for position, column in columns.items():
+                column += itertools.islice(iterators[position], wanted - len(column))
+        if known is not None or any(len(column) < limit for column in columns.values()):
+            return columns
+        cause = f"has more than {MAX_LISTED:,} items"
+    except MemoryError:
+        cause = "has more items than fit in memory"
+    columns.clear()
+    del column
+    raise ValueError(
+        f"{brief(next(iter(iterators.values())))} {cause}, and may never end. Stream it with "
+        "runtime.pipeline(source).map(fn), or pass a list."
+    )
+
+
+def _is_sliceable(iterable: Any) -> bool:
+    is_array = isinstance(iterable, getattr(sys.modules.get("numpy"), "ndarray", ()))
+    return type(iterable) in (tuple, range) or bool(is_array and iterable.ndim)
+
+
+def _is_endless(iterator: Iterator[Any]) -> bool:
+    if type(iterator) is itertools.repeat:
+        return operator.length_hint(iterator, -1) < 0
+    return type(iterator) in (itertools.count, itertools.cycle)
+
+
+def _require_few_enough(iterable: Any) -> bool:
+    """Return whether it tells its length."""
+    if not isinstance(iterable, Sized):
+        return False
+    try:
+        if len(iterable) <= MAX_ITEMS:
+            return True
+    except OverflowError:
+        pass
+    except (TypeError, NotImplementedError):  # as from a wrapper around a generator
+        return False
+    raise ValueError(
+        f"{brief(iterable)} has more than {MAX_ITEMS:,} items, and parallel_map keeps a result "
+        "for each. Map over larger pieces, or stream it with runtime.pipeline(source).map(fn)."
+    )
+
+
+def _iterator(iterable: Any) -> Iterator[Any]:
+    try:
+        return iter(iterable)  # type: ignore[no-any-return]
+    except TypeError as error:
+        if isinstance(iterable, AsyncIterable):
+            raise TypeError(
+                f"{type(iterable).__name__} is an async iterable, which parallel_map cannot "
+                "snapshot. Stream it with runtime.pipeline(source).map(fn)."
+            ) from None
+        raise TypeError(
+            f"{brief(iterable)} is not iterable ({error}). Pass a collection of items, "
+            "or use runtime.run for a single call."
+        ) from None

@@ -1,0 +1,78 @@
+"""Partition a window at submission, never from timing, so that reductions repeat exactly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._checks import one_of, optional_number, require_sync
+from .._loop.outbox import Outbox
+from .._sched import Route
+from .._workers.runners import ItemRunner
+from ..window import Window, _axis_index, _Grid
+from .inputs import Inputs
+from .maps import MapJob
+
+WindowLike = Window | int | range | Sequence[int | range]
+
+_PARTS_PER_THREAD = 4
+
+
+def refuse_isolate(isolate: bool, method: str) -> None:
+    if isolate:
+        raise ValueError(
+            f"isolate=True does not work with {method}: in another process, writes to your arrays "
+            "would go to copies and be lost. Use parallel_map(fn, window.split(n), isolate=True)."
+        )
+
+
+class Kernel:
+    """The arguments of `parallel_for` and `schedule`, checked."""
+
+    def __init__(
+        self,
+        kernel: Callable[[Window], Any],
+        window: WindowLike,
+        axis: int,
+        strategy: str,
+        chunk_size: int | None,
+        tile: int | Sequence[int] | None,
+    ) -> None:
+        require_sync(kernel, "kernel")
+        if not isinstance(window, Window):
+            window = Window(*window) if isinstance(window, tuple | list) else Window(window)  # type: ignore[arg-type]
+        self._fn = kernel
+        self._window = window
+        self._axis = _axis_index(axis, len(window.shape))
+        self._static = one_of("strategy", strategy, ("dynamic", "static")) == "static"
+        if (steps := optional_number("chunk_size", chunk_size)) is not None:
+            if tile is not None:
+                raise ValueError(
+                    f"chunk_size={chunk_size} and tile={tile!r} both say how to cut the window. "
+                    "Pass only one."
+                )
+            tile = [steps if i == self._axis else max(n, 1) for i, n in enumerate(window.shape)]
+        self._grid = None if tile is None else _Grid.of_tiles(window, tile)
+
+    def job(
+        self,
+        route: Route,
+        outbox: Outbox,
+        on_arrival: Callable[[MapJob, bool], object] | None = None,
+    ) -> tuple[MapJob, _Grid]:
+        grid = self._grid
+        if grid is None:
+            parts = route.plan.threads * (1 if self._static else _PARTS_PER_THREAD)
+            grid = _Grid.of_parts(self._window, parts, self._axis)
+        piece = grid.piece
+        job = MapJob(
+            self._fn,
+            Inputs(len(grid), lambda span: list(map(piece, span))),
+            route,
+            outbox,
+            ItemRunner(),
+            static=self._static,
+            on_arrival=on_arrival,
+            describe=lambda index: f"chunk {index}: {piece(index)}",
+        )
+        return job, grid

@@ -1,0 +1,167 @@
+"""A job with a fixed number of items, whose results fill a list in order."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+from collections.abc import Callable
+from typing import Any
+
+from .._checks import brief, name_of, optional_number, require_sync
+from .._loop.outbox import Outbox
+from .._loop.sinks import NewsSink
+from .._loop.waiting import submit_and_wait
+from .._reporting import add_note, awaitable_error, log_unheard
+from .._sched import Route, SplitSlot
+from .._session.options import Options
+from .._session.session import Session
+from .._workers.runners import ItemJob, ItemRunner
+from .._workers.thread import WorkerThread
+from ..window import Window
+from .inputs import Inputs, snapshot
+from .runners import item_runner
+
+
+class MapJob(ItemJob):
+    sink: NewsSink
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        inputs: Inputs,
+        route: Route,
+        outbox: Outbox,
+        runner: ItemRunner,
+        *,
+        chunk_size: int | None = None,
+        static: bool = False,
+        capture: bool = False,
+        on_arrival: Callable[[MapJob, bool], object] | None = None,
+        describe: Callable[[int], str | None] | None = None,
+    ) -> None:
+        """``on_arrival`` is called on the loop when there is news; ``describe`` names an item."""
+        total, items_of, own_list = inputs
+        # Writing results over the items halves the memory, and the passes over it.
+        self.results: list[Any] = [None] * total if own_list is None else own_list
+        self._items_of = items_of
+        self._capture = capture
+        self._describe = describe
+        width = min(route.plan.threads, -(-total // (chunk_size or 1)))
+        super().__init__(
+            *(fn, route, NewsSink(outbox), runner, total, width),
+            chunk_size=chunk_size,
+            static=static,
+            makes_news=on_arrival is not None,
+        )
+        self.sink.attach(self, on_arrival and (lambda is_last: on_arrival(self, is_last)))
+
+    async def run(self, abandon: bool) -> list[Any]:
+        await submit_and_wait(self, self.sink, abandon)
+        results = self.results
+        self.release()
+        return results
+
+    def items_of(self, span: range) -> list[Any]:
+        return self._items_of(span)
+
+    def store(self, span: range, results: list[Any]) -> None:
+        if span:
+            self.results[span.start : span.stop : span.step] = results
+
+    def on_error(self, slot: SplitSlot, error: BaseException, worker: WorkerThread) -> bool:
+        error = awaitable_error(error, self.fn)
+        if self._capture and isinstance(error, Exception):
+            slot.out.append(error)
+            return True
+        if not self.stopped and (item := self._name_item(slot.span[len(slot.out)])):
+            add_note(error, f"aiocpu: raised by {name_of(self.fn)} on {item}")
+        worker.fail(self, error)
+        return False
+
+    def _name_item(self, index: int) -> str | None:
+        if self._describe is not None:
+            return self._describe(index)
+        return f"item {index}{glimpse(self.items_of(range(index, index + 1))[0])}"
+
+    def fail_on_loop(self, error: BaseException) -> None:
+        """What was called on an arrival raised. Until the caller wakes, that fails the job."""
+        if self.sink.outbox.scheduler.cancel(self, error):
+            return
+        if self.finished and not self.stopped and not self.sink.waiter.done():
+            self.error = error
+        else:
+            log_unheard(self.fn, error)
+
+    def release(self) -> None:
+        super().release()
+        self.sink.attach(None)
+        self.results = []
+        self._items_of = _no_items
+        self._describe = None
+
+
+def _no_items(span: range) -> list[Any]:
+    return []
+
+
+def glimpse(item: object) -> str:
+    """A few characters on an item, for types whose repr is cheap."""
+    parts = item if type(item) is tuple and len(item) <= 4 else (item,)
+    with contextlib.suppress(BaseException):  # A subclass may raise anything, even in isinstance.
+        if all(isinstance(part, int | float | str | os.PathLike | Window) for part in parts):
+            return f": {brief(item, 120)}"
+    return ""
+
+
+def map_job(
+    session: Session,
+    fn: Callable[..., Any],
+    iterables: tuple[Any, ...],
+    chunk_size: int | None,
+    return_exceptions: bool,
+    progress: Callable[[int], object] | None,
+    options: Options,
+) -> MapJob:
+    require_sync(fn)
+    if progress is not None:
+        require_sync(progress, "progress")
+    chunk_size = optional_number("chunk_size", chunk_size)
+    route, outbox = session.locate(options.power)
+    runner = item_runner(fn, isolate=options.isolate, star=len(iterables) > 1)
+    return MapJob(
+        *(fn, snapshot(iterables), route, outbox, runner),
+        chunk_size=chunk_size,
+        capture=return_exceptions,
+        on_arrival=None if progress is None else _Progress(progress).report,
+    )
+
+
+def broadcast_job(
+    session: Session, fn: Callable[..., Any], args: tuple[Any, ...], options: Options
+) -> MapJob:
+    require_sync(fn)
+    route, outbox = session.locate(options.power)
+    inputs = Inputs(route.plan.threads, lambda span: [args] * len(span))
+    runner = item_runner(fn, isolate=options.isolate, star=True)
+    return MapJob(
+        *(fn, inputs, route, outbox, runner),
+        static=True,
+        describe=lambda index: f"CPU {route.plan.cpus[index]}",
+    )
+
+
+class _Progress:
+    def __init__(self, callback: Callable[[int], object]) -> None:
+        self._callback = callback
+        self._context = contextvars.copy_context()
+        self._has_failed = False
+
+    def report(self, job: MapJob, is_last: bool) -> None:
+        try:
+            done = sum(len(span) for span, _ in job.take_news())
+            if done and not self._has_failed:
+                self._context.run(self._callback, done)
+        except BaseException as error:
+            self._has_failed = True
+            job.fail_on_loop(awaitable_error(error, self._callback))

@@ -1,0 +1,33 @@
+"""The `Worker.on_cancel` callbacks of one call."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from .._reporting import log
+from .._sched import Job
+from .._system.locking import call_locked
+
+
+class CancelHooks:
+    """The call's end takes the lock that `fire` holds, so no callback runs after it."""
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self._lock = threading.RLock()
+        self._callbacks: deque[Callable[[], object]] = deque()
+        self.add = self._callbacks.append
+
+    def fire(self) -> None:
+        call_locked(self._lock, self._call_all)
+
+    def _call_all(self) -> None:
+        self.job.was_noticed = True
+        while self._callbacks:
+            try:
+                self._callbacks.popleft()()
+            except BaseException as error:  # Escaping, it would cut the canceller's wait short.
+                log("an on_cancel callback raised", error=error)
+
+    def clear(self) -> None:
+        call_locked(self._lock, self._callbacks.clear)

@@ -1,0 +1,178 @@
+"""The life of a pool's threads: start them, reconfigure, and close, also at exit and on a fork."""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures
+import os
+from collections.abc import Callable
+from time import perf_counter
+
+from .._native.limits import LIMITS
+from .._placement.layout import Layout
+from .._sched import Job, Permit, Scheduler
+from .._system.offset import WakeOffset
+from .control import CLOSED, Control
+from .pinning import Pin, PinTrouble
+from .thread import Shared, WorkerThread
+from .worker import this_thread
+
+_FORKED = (
+    "this runtime belongs to the parent process, and its threads did not survive the fork. "
+    "Start a new Runtime in the child."
+)
+_PATROL_SECONDS = 0.02
+_MAX_PATROL_SHARE = 0.05  # of the time, however many jobs there are to look at
+
+_open_pools: set[Pool] = set()
+
+
+class Pool:
+    def __init__(
+        self,
+        initializer: Callable[[], object] | None,
+        native_threads: int | None,
+        max_pending: int | None,
+    ) -> None:
+        self.trouble = PinTrouble()
+        self.closed: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.forked = False
+        self.workers: dict[Permit, WorkerThread] = {}  # replaced whole, by the control thread
+        self._offset: WakeOffset | None = None
+        self._holds_limit = False
+        self.control = Control()
+        self.scheduler = Scheduler(
+            perf_counter,
+            max_pending,
+            post=self.control.post,
+            start_patrols=lambda: self.control.set_alarm(_PATROL_SECONDS, self._patrol),
+            on_drained=self._shut_down,
+        )
+        self.shared = Shared(self.scheduler, self.control, initializer, native_threads)
+        _open_pools.add(self)
+
+    def own_worker(self) -> WorkerThread | None:
+        """The calling thread, if it is one of this pool's."""
+        host = this_thread.host
+        return host if isinstance(host, WorkerThread) and host.shared is self.shared else None
+
+    def main_thread_names(self) -> list[str]:
+        return [w.name for p, w in self.workers.items() if not (w.is_low or p.retired)]
+
+    def refuse_own_worker(self) -> None:
+        worker = self.own_worker()
+        # Between calls, a worker may run an executor's done-callbacks, which are free to submit.
+        if worker is not None and (worker.current is not None or not worker.is_ready):
+            raise RuntimeError(
+                f"{worker.name} is one of this runtime's own workers, and waiting for the pool "
+                "from inside it could deadlock. Call the function directly, or submit from the "
+                "loop."
+            )
+
+    # On the control thread
+
+    def configure(self, layout: Layout) -> None:
+        """Switch to ``layout``. If a new worker cannot start, nothing changes."""
+        if self.shared.native_threads is not None:
+            if self._holds_limit:
+                LIMITS.look_again()
+            else:
+                LIMITS.hold(self.shared.native_threads)
+                self._holds_limit = True
+        self._offset = self._offset or WakeOffset(next(iter(layout.staff.values())))
+        router, homes = self.scheduler.draft(layout, self._offset.value), layout.homes()
+        serving = {
+            permit: self.workers.get(permit)
+            or WorkerThread(self.shared, permit, Pin(homes[cpu], layout.unpinned, self.trouble))
+            for permits in (router.main, router.low)
+            for cpu, permit in permits.items()
+        }
+        _start([serving[permit] for permit in router.main.values() if permit not in self.workers])
+        self.workers = {p: w for p, w in self.workers.items() if _may_still_run(w)} | serving
+        self.scheduler.install(router)
+        for permit, worker in serving.items():
+            worker.rehome(homes[permit.cpu], layout.unpinned)
+
+    def _patrol(self) -> None:
+        began = perf_counter()
+        if self.scheduler.patrol():
+            delay = max(_PATROL_SECONDS, (perf_counter() - began) / _MAX_PATROL_SHARE)
+            self.control.set_alarm(min(delay, 1.0), self._patrol)
+
+    def _shut_down(self) -> None:
+        if self.control.has_ended:
+            return
+        try:
+            self.scheduler.retire_all()
+            _join(list(self.workers.values()))
+            if self._holds_limit and self.shared.native_threads is not None:
+                LIMITS.release(self.shared.native_threads)
+            if self._offset is not None:
+                self._offset.close()
+            self.shared.initializer = None
+        finally:
+            _open_pools.discard(self)
+            self.control.end()
+            self.closed.set_result(None)
+
+    # From any thread
+
+    def close(self) -> None:
+        """Refuse new work. `closed` resolves once the accepted work and the threads have ended."""
+        self.scheduler.close(CLOSED)
+
+    def abort(self, spare: Callable[[Job], bool] = lambda job: False) -> None:
+        """Close, and fail the accepted jobs after their running chunks."""
+        self.scheduler.abort(CLOSED, spare)
+
+
+def _start(workers: list[WorkerThread]) -> None:
+    try:
+        for worker in workers:
+            worker.spawn()
+        for worker in workers:
+            worker.started.wait()
+            if worker.start_error is not None:
+                raise worker.start_error
+    except BaseException:
+        for worker in workers:
+            worker.dismiss()
+        _join(workers)
+        raise
+
+
+def _may_still_run(worker: WorkerThread) -> bool:
+    return worker.permit.slot is not None or bool(worker.thread and worker.thread.is_alive())
+
+
+def _join(workers: list[WorkerThread]) -> None:
+    for worker in workers:
+        if worker.thread is not None:
+            worker.thread.join()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """Daemon threads that die in native code can crash the exit, so let running calls return."""
+    pools = list(_open_pools)
+    for pool in pools:
+        pool.abort(spare=lambda job: job.sink.outlives_loop)
+    for pool in pools:
+        pool.control.thread.join()
+
+
+def _disown_after_fork() -> None:
+    for pool in _open_pools:
+        pool.forked = True
+        pool.scheduler.refuse_after_fork(_FORKED)
+        if pool._offset is not None:
+            pool._offset.close()
+        for worker in pool.workers.values():
+            if worker.companion is not None:
+                worker.companion.disown()
+    _open_pools.clear()
+    this_thread.host = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,66 @@
+"""Snapshots of a pool's counters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from .pool import Pool
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerStats:
+    """One worker thread, since it started."""
+
+    name: str
+    cpu: int
+    lane: str  # "main", or "low" for the thread that runs low-priority work
+    pin: str  # "core", "cluster" or "none": how it is held now
+    pinned: bool
+    mask: tuple[int, ...]
+    busy: bool
+    busy_seconds: float  # wall time in chunks, the running one included
+    chunks: int
+    items: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueStats:
+    """One priority, since the runtime started."""
+
+    depth: int  # jobs waiting for a worker now
+    chunks: int  # chunks started
+    wait_seconds: float  # their total time in the queue; divide by `chunks` for the mean
+    max_wait_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    workers: tuple[WorkerStats, ...]
+    queues: Mapping[str, QueueStats]  # by priority
+    running: int  # chunks running now
+    pending: int  # jobs of which nothing has started; what `max_pending` bounds
+    rejected: int  # calls refused with Overloaded
+
+
+def snapshot(pool: Pool) -> Stats:
+    census = pool.scheduler.census()
+    threads = pool.workers
+    workers = tuple(
+        WorkerStats(
+            name=worker.name,
+            cpu=permit.cpu,
+            lane=permit.lane.name,
+            pin=census.pin if worker.pin.holds else "none",
+            pinned=worker.pin.holds,
+            mask=tuple(sorted(worker.pin.mask)),
+            **counts._asdict(),
+        )
+        for permit, counts in census.permits.items()
+        if (worker := threads.get(permit)) is not None and worker.is_ready
+    )
+    return Stats(
+        workers=workers,
+        queues={name: QueueStats(**counts._asdict()) for name, counts in census.levels.items()},
+        running=census.running,
+        pending=census.pending,
+        rejected=census.rejected,
+    )

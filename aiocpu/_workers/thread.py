@@ -1,0 +1,242 @@
+"""One worker thread: it holds a permit, runs the slots that the permit is given, and else sleeps.
+
+It looks at its permit before every sleep, and its bell remembers every ring. So a ring may come
+early, late or twice, even before the thread exists.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from sys import modules
+from time import perf_counter
+from typing import Protocol
+
+from .._native.limits import LIMITS
+from .._placement.layout import Place
+from .._reporting import awaitable_error, log_unheard
+from .._sched import Job, Permit, Scheduler, Slot
+from .._system import lower_priority
+from .control import Control, start_thread
+from .hooks import CancelHooks
+from .pinning import Pin
+from .trace import Recorder
+from .worker import Host, Worker, this_thread
+
+
+@dataclass
+class Shared:
+    """What the threads of one pool have in common."""
+
+    scheduler: Scheduler
+    control: Control
+    initializer: Callable[[], object] | None
+    native_threads: int | None
+    recorders: list[Recorder] = field(default_factory=list)
+
+
+class Companion(Protocol):
+    def close(self) -> None: ...
+
+    def disown(self) -> None: ...
+
+
+class WorkerThread(Host):
+    def __init__(self, shared: Shared, permit: Permit, pin: Pin) -> None:
+        super().__init__()
+        self.shared = shared
+        self.permit = permit
+        self.pin = pin
+        self.is_low = permit.lane.name == "low"
+        self.name = f"aiocpu-{permit.cpu}-low" if self.is_low else f"aiocpu-{permit.cpu}"
+        self.thread: threading.Thread | None = None
+        self.started = threading.Event()  # set once it `is_ready`, or has a `start_error`
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._native_stamp = -1
+        # Written by the worker's own thread.
+        self.is_ready = False
+        self.start_error: BaseException | None = None
+        self.current: Slot | None = None
+        self.hooks: CancelHooks | None = None
+        self.companion: Companion | None = None
+        permit.wake = functools.partial(shared.control.post, self._spawn_or_ring)
+        permit.on_cancel = self._fire_hooks
+
+    # Starting
+
+    def spawn(self) -> None:
+        """On the control thread, whose wide mask and normal priority the new thread inherits."""
+        self.thread = start_thread(self._main, self.name)
+        self.permit.wake = functools.partial(self._bell.put, None)
+
+    def _spawn_or_ring(self) -> None:
+        """A low thread starts on first use."""
+        while self.thread is None and self.permit.slot is not None:
+            try:
+                self.spawn()
+            except RuntimeError as error:
+                self._fail_unstarted(error)
+        self._bell.put(None)
+
+    def dismiss(self) -> None:
+        """End a thread whose permit was never installed."""
+        self.permit.retired = True
+        self._bell.put(None)
+
+    def _main(self) -> None:
+        this_thread.host = self
+        try:
+            if self.is_low or self._initialize():
+                self._serve()
+        finally:
+            with self.pin.lock:
+                self.pin.thread_id = None
+            self.workspace.clear()
+            if self.companion is not None:
+                self.companion.close()
+
+    def _initialize(self) -> bool:
+        """If it fails on a low thread, the job that woke it fails, and the next tries again."""
+        initializer = self.shared.initializer
+        try:
+            if initializer is not None:
+                initializer()
+        except BaseException as error:
+            if self.is_low:
+                self._fail_unstarted(awaitable_error(error, initializer))
+            else:
+                self.start_error = awaitable_error(error, initializer)
+        else:
+            self.pin.thread_id = threading.get_native_id()
+            self.pin.move(self.pin.home)
+            if self.is_low:
+                lower_priority()
+            self.is_ready = True
+        self.started.set()
+        return self.is_ready
+
+    def _fail_unstarted(self, error: BaseException) -> None:
+        self.fail(self.permit.slot.job, error)
+        if self.permit.slot.sink.runs_callbacks:
+            self.permit.slot.sink.deliver()
+        self.shared.scheduler.finish_chunk(self.permit, 0)
+
+    # Serving
+
+    def _serve(self) -> None:
+        permit, pin, sleep = self.permit, self.pin, self._bell.get
+        while True:
+            is_retired = permit.retired  # Read first: once it is set, no slot can follow.
+            if permit.slot is not None:
+                if self.is_ready or self._initialize():
+                    self._run_chunks()
+                    if pin.place is None:
+                        pin.move(pin.home)
+            elif is_retired:
+                return
+            else:
+                sleep()
+
+    def _run_chunks(self) -> None:
+        permit, pin, recorders = self.permit, self.pin, self.shared.recorders
+        finish_chunk = self.shared.scheduler.finish_chunk
+        caps_native = self.shared.native_threads is not None
+        while True:  # Python 3.11 does not specialise a loop that has a condition.
+            slot = permit.slot
+            if slot is None:
+                return
+            began = perf_counter() if recorders else 0.0
+            try:
+                if slot.route.places[permit] is not pin.place:
+                    pin.move(slot.route.places[permit])
+                if caps_native and len(modules) + LIMITS.epoch != self._native_stamp:
+                    self._native_stamp = LIMITS.apply_here()
+                self.current = slot
+                items = slot.runner.run(slot, self)
+            except BaseException as error:
+                self.fail(slot.job, error)
+                items = 1
+            self.current = None
+            if self.hooks is not None:
+                self.drop_hooks()
+            if recorders:
+                for recorder in recorders.copy():
+                    recorder.add(self.name, permit, began, perf_counter(), items)
+            if slot.sink.runs_callbacks:
+                slot.sink.deliver()
+            del slot
+            finish_chunk(permit, items)
+
+    def fail(self, job: Job, error: BaseException) -> None:
+        """The job's function raised. An error that no caller will see is logged."""
+        self.drop_hooks()
+        error = awaitable_error(error, job.fn)
+        if not self.shared.scheduler.cancel(job, error):
+            # An error is the expected way out of a call that was told to stop, and the siblings of
+            # a failed item usually fail for the same reason.
+            is_expected = job.error is not None or job.was_noticed
+            log_unheard(job.fn, error, logging.DEBUG if is_expected else logging.WARNING)
+
+    def rehome(self, home: Place, unpinned: frozenset[int]) -> None:
+        """On the control thread. A busy worker moves itself, when its chunk ends."""
+        pin = self.pin
+        with pin.lock:
+            # Invalidate, then look: a worker that gets work after the look then waits in `move`.
+            pin.home, pin.unpinned, pin.place = home, unpinned, None
+            if self.permit.slot is None:
+                pin.move(home)
+
+    # For the function that is running
+
+    def worker(self) -> Worker | None:
+        slot = self.current
+        if slot is None:
+            return None
+        cpu = slot.route.places[self.permit].cpu
+        return Worker._at(self, slot.job, slot.index, slot.count, cpu, self.pin.holds)
+
+    @contextlib.contextmanager
+    def lift_pin(self) -> Iterator[None]:
+        slot = self.current
+        if slot is None:  # The initializer is not pinned yet.
+            yield
+            return
+        before = self.pin.place or slot.route.places[self.permit]
+        self.pin.move(Place(before.cpu, self.pin.unpinned, False))
+        try:
+            yield
+        finally:
+            self.pin.move(before)
+
+    def is_cancelled(self, job: Job | None) -> bool:
+        cancelled = job is not None and job.is_cancelled()
+        if job is not None and cancelled:
+            job.was_noticed = True
+        return cancelled
+
+    def on_cancel(self, job: Job | None, callback: Callable[[], object]) -> None:
+        slot = self.current
+        if slot is None or slot.job is not job:
+            raise RuntimeError(
+                "on_cancel() was called on the Worker of a call that has ended. "
+                "Call current_worker() again in each call."
+            )
+        slot.runner.separate_calls(slot)
+        hooks = self.hooks = self.hooks or CancelHooks(job)
+        hooks.add(callback)
+        if job.is_cancelled():  # Add, then look; a canceller stops the job, then looks for hooks.
+            hooks.fire()
+
+    def _fire_hooks(self, job: Job) -> None:
+        if (hooks := self.hooks) is not None and hooks.job is job:
+            hooks.fire()
+
+    def drop_hooks(self) -> None:
+        if self.hooks is not None:
+            self.hooks.clear()
+            self.hooks = None

@@ -1,0 +1,119 @@
+"""What a running function may ask of the worker that runs it."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .._checks import require_sync
+from .._sched import Job
+from ..topology import Cpu
+from ..topology._model import ASSUMED_L2
+from .scratch import Workspace
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike, NDArray
+
+
+class Host(abc.ABC):
+    """Whatever runs users' functions on this thread: a worker thread, or a companion process."""
+
+    def __init__(self) -> None:
+        self.workspace = Workspace()
+
+    @abc.abstractmethod
+    def worker(self) -> Worker | None:
+        """None between calls."""
+
+    @abc.abstractmethod
+    def lift_pin(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def is_cancelled(self, job: Job | None) -> bool:
+        return False
+
+    def on_cancel(self, job: Job | None, callback: Callable[[], object]) -> None:  # noqa: B027
+        """By default cancellation does not reach the host, so the callback is never due."""
+
+
+class _ThisThread(threading.local):
+    host: Host | None = None
+
+
+this_thread = _ThisThread()
+
+
+class Worker:
+    """The worker that runs the present call. Get it from `current_worker`, anew in each call."""
+
+    __slots__ = ("_host", "_job", "count", "cpu", "index", "pinned")
+
+    index: int  # below `count`; no other running chunk of this job has it
+    count: int
+    cpu: Cpu
+    pinned: bool
+    _host: Host
+    _job: Job | None
+
+    @classmethod
+    def _at(
+        cls, host: Host, job: Job | None, index: int, count: int, cpu: Cpu, pinned: bool
+    ) -> Worker:
+        worker = cls()
+        worker._host, worker._job = host, job
+        worker.index, worker.count, worker.cpu, worker.pinned = index, count, cpu, pinned
+        return worker
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the job was cancelled or has failed, so that this call's result is unwanted."""
+        return self._host.is_cancelled(self._job)
+
+    def on_cancel(self, callback: Callable[[], object]) -> None:
+        """Have ``callback()`` called once if the job is cancelled or fails during this call.
+
+        It runs on the cancelling thread, usually the loop's, so it must be quick. If the job has
+        already stopped it runs at once; after this call has returned, never.
+        """
+        require_sync(callback, "callback")
+        self._host.on_cancel(self._job, callback)
+
+    def scratch(
+        self, shape: int | Sequence[int], dtype: DTypeLike, *, key: Hashable = None
+    ) -> NDArray[Any]:
+        """An uninitialised, 64-byte-aligned array, valid during this call.
+
+        Arrays with the same ``key`` share memory; give different keys to those used together.
+        """
+        return self._host.workspace.array(shape, dtype, key, self.cpu.l2 or ASSUMED_L2)
+
+    def __repr__(self) -> str:
+        return f"<Worker {self.index} of {self.count} on CPU {self.cpu.id}, pinned={self.pinned}>"
+
+
+def current_worker() -> Worker:
+    """Return the worker that is running the calling function."""
+    host = this_thread.host
+    worker = host.worker() if host is not None else None
+    if worker is None:
+        raise _outside_a_call("current_worker")
+    return worker
+
+
+@contextlib.contextmanager
+def unpinned() -> Iterator[None]:
+    """Lift this worker's pin for a block, so that threads and processes started there are free."""
+    host = this_thread.host
+    if host is None:
+        raise _outside_a_call("unpinned")
+    with host.lift_pin():
+        yield
+
+
+def _outside_a_call(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name}() was called on thread {threading.current_thread().name!r}, outside any function "
+        "that a runtime is running. Call it inside the function given to run or parallel_map."
+    )
