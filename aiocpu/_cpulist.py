@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterable
 
-from ._checks import whole_number
+from ._checks import at_most, brief, whole_number
 
 # Eight times what Linux can be built for; it keeps a garbled range from eating memory.
 MAX_CPU = 65535
+_MAX_ENTRIES = 4 * (MAX_CPU + 1)  # Ids may repeat, but not for ever.
 
 _RANGE = re.compile(r"([0-9]{1,20})(?:-([0-9]{1,20}))?")
 
@@ -51,13 +52,16 @@ def cpu_ids(name: str, value: Iterable[int] | str) -> tuple[int, ...]:
         return parse_cpu_list(value)
     if not isinstance(value, Iterable):
         raise TypeError(
-            f"{name}={value!r} is not a collection of CPU ids. Pass one like [0, 1] or '0-3,8'."
+            f"{name}={brief(value)} is not a collection of CPU ids. "
+            "Pass one like [0, 1] or '0-3,8'."
         )
     ids = set()
-    for item in value:
+    for item in at_most(_MAX_ENTRIES, name, value):
         cpu = whole_number(f"a CPU id in {name}", item, 0)
         if cpu > MAX_CPU:
-            raise ValueError(f"{name} names CPU {cpu}, which no machine has. Stay below 65536.")
+            raise ValueError(
+                f"{name} names CPU {brief(cpu)}, which no machine has. Stay below 65536."
+            )
         ids.add(cpu)
     return tuple(sorted(ids))
 

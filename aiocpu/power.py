@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ._checks import optional_number, whole_number
+from ._checks import brief, optional_number, whole_number
 from ._cpulist import cpu_ids, format_cpu_list
 from .topology import Topology
 
@@ -27,7 +27,7 @@ class PowerMode(enum.StrEnum):
         if isinstance(value, str) and value.upper() in cls.__members__:
             return cls[value.upper()]
         names = ", ".join(repr(mode.value) for mode in cls)
-        raise ValueError(f"mode={value!r} is not a power mode. Pass one of {names}.")
+        raise ValueError(f"mode={brief(value)} is not a power mode. Pass one of {names}.")
 
 
 _ROTATING = (PowerMode.RAND_HIGH, PowerMode.RAND_LOW)
@@ -109,7 +109,7 @@ def _usable(topology: Topology, cpus: Iterable[int] | str | None) -> tuple[set[i
     asked = allowed if cpus is None else set(cpu_ids("cpus", cpus))
     if not asked & allowed:
         raise ValueError(
-            f"cpus={sorted(asked)!r:.80} leaves nothing to run on: this process may only use "
+            f"cpus={brief(sorted(asked))} leaves nothing to run on: this process may only use "
             f"{format_cpu_list(topology.allowed)}. Choose among those, or omit cpus=."
         )
     ignored = format_cpu_list(sorted(asked - allowed))

@@ -9,16 +9,16 @@ import os
 import weakref
 from asyncio import CancelledError, Future, _get_running_loop, get_running_loop
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
+from contextvars import copy_context
 from dataclasses import replace
-from sys import modules
+from sys import get_asyncgen_hooks
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, TypeVarTuple, Unpack, overload
 
 from ._checks import ASYNC_FLAGS, brief, optional_number, require_sync, whole_number
 from ._cpulist import cpu_ids
 from ._errors import RuntimeClosed
-from ._loop import scopes
-from ._loop.outbox import LoopSink
+from ._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from ._loop.waiting import cancel_and_wait
 from ._placement.settings import Settings
 from ._sched import Call
@@ -64,7 +64,7 @@ T3 = TypeVar("T3")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
-_blank = object.__new__  # With a direct `__init__`, it takes half as long as calling the class.
+_blank = object.__new__  # Filling an object in directly takes half as long as calling its class.
 
 
 class _Keep(enum.Enum):
@@ -110,6 +110,7 @@ class Runtime:
             optional_number("max_pending", max_pending, 0),
         )
         self._modes = Modes(whole_number("rotate_every", rotate_every))
+        self._entered_route = self._modes.entered.get
         self._session = Session(settings, _checked_topology(topology), self._modes, make_pool)
         self._entered_on: Callable[[], object] = lambda: None  # a weak reference to a loop
 
@@ -228,32 +229,40 @@ class Runtime:
         """
         if type(fn) is not FunctionType or fn.__code__.co_flags & ASYNC_FLAGS:
             require_sync(fn)
-        route, runner, abandon = self._modes.in_force(), CALL_HERE, False
-        if options or route.rotates:
-            power, isolate, abandon = check_options("run", options)
-            route, runner = self._modes.for_job(power), call_runner(isolate=isolate)
+        # This is `Session.locate`, `Call()` and `submit_and_wait`, unrolled for the common case.
         outbox = self._session.last_outbox()
-        if outbox is None or outbox.loop is not _get_running_loop():
+        if outbox is None or outbox.run_token is not get_asyncgen_hooks()[0]:
             outbox = self._session.outbox()
-        waiter: Future[None] = Future()
-        sink = _blank(LoopSink)
-        LoopSink.__init__(sink, outbox, waiter)
+        scheduler = outbox.scheduler
+        route = self._entered_route() or scheduler.router.default
         call = _blank(Call)
-        Call.__init__(call, fn, args, route, sink, runner)
-        # This is `waiting.submit_and_wait`, unrolled to save the hot path a coroutine.
+        if options or route.rotates or route.router is not scheduler.router:
+            power, isolate, _ = check_options("run", options)
+            route, call.runner = self._modes.for_job(power), call_runner(isolate=isolate)
+        else:
+            call.runner = CALL_HERE
+        call.fn = fn
+        call.args = args
+        call.route = route
+        call.sink = outbox
+        call.receipt = Future(loop=outbox.loop)
+        call.context = copy_context()
+        call.error = None
+        call.running = 0
+        call.stopped = call.finished = False
         try:
-            if scopes.BACKEND in modules and scopes.in_cancelled_scope():
-                await scopes.raise_if_cancelled()
-            outbox.scheduler.submit(call)
-            await waiter
+            if in_cancelled_scope(outbox.loop):
+                await raise_if_cancelled()
+            scheduler.submit_call(call)
+            await call.receipt
         except BaseException as error:
-            await cancel_and_wait(call, sink, abandon or type(error) is GeneratorExit)
+            abandon = options.get("abandon_on_cancel") or type(error) is GeneratorExit
+            await cancel_and_wait(call, outbox, abandon)
             raise
         if call.error is not None:
             call.release()
             raise call.take_error()
-        result: R = call.result
-        return result
+        return call.result  # type: ignore[no-any-return]
 
     @overload
     async def parallel_map(

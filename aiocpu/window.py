@@ -1,9 +1,10 @@
 """How an iteration space splits. Pure: nothing here knows of threads."""
 
 import math
+import sys
 from collections.abc import Iterable, Sequence
 
-from ._checks import whole_number
+from ._checks import MAX_DIMENSIONS, MAX_LISTED, at_most, brief, whole_number
 
 __all__ = ["Window"]
 
@@ -63,19 +64,23 @@ class Window:
 def _dimension(dim: int | range) -> range:
     if not isinstance(dim, range):
         if isinstance(dim, Iterable):
-            raise TypeError(f"{dim!r:.80} is not one dimension. Unpack a shape: Window(*shape).")
-        return range(whole_number("a Window's dimension", dim, 0))
+            raise TypeError(f"{brief(dim)} is not one dimension. Unpack a shape: Window(*shape).")
+        dim = range(whole_number("a Window's dimension", dim, 0))
     if dim.step < 0:
         raise ValueError(f"{dim!r} runs backwards. Pass a range with a positive step.")
+    if dim[sys.maxsize :]:
+        raise ValueError(
+            f"{brief(dim)} has more steps than Python can count. Pass a shorter range."
+        )
     return dim
 
 
 def _axis_index(axis: int, dimensions: int) -> int:
     if type(axis) is not int and (isinstance(axis, bool) or not hasattr(axis, "__index__")):
-        raise TypeError(f"axis={axis!r} is not a whole number. Pass an int.")
+        raise TypeError(f"axis={brief(axis)} is not a whole number. Pass an int.")
     if not -dimensions <= axis < dimensions:
         raise ValueError(
-            f"axis={axis} is out of range for {dimensions} dimensions. "
+            f"axis={brief(axis)} is out of range for {dimensions} dimensions. "
             f"Pass one from {-dimensions} to {dimensions - 1}."
         )
     return int(axis) % dimensions
@@ -103,10 +108,14 @@ class _Grid:
     @classmethod
     def of_tiles(cls, window: Window, shape: int | Sequence[int]) -> "_Grid":
         dimensions = len(window.shape)
-        sizes = list(shape) if isinstance(shape, Iterable) else [shape] * dimensions
+        sizes = (
+            at_most(max(dimensions, MAX_DIMENSIONS), "tile", shape)
+            if isinstance(shape, Iterable)
+            else [shape] * dimensions
+        )
         if len(sizes) != dimensions:
             raise ValueError(
-                f"a tile of {shape!r} does not fit a window of shape {window.shape}. "
+                f"a tile of {brief(sizes)} does not fit a window of shape {window.shape}. "
                 f"Give {dimensions} sizes, one for each axis."
             )
         sizes = [whole_number("a tile's size", size) for size in sizes]
@@ -115,6 +124,13 @@ class _Grid:
 
     def __len__(self) -> int:
         return self._length
+
+    def require_at_most(self, limit: int) -> None:
+        if self._length > limit:
+            raise ValueError(
+                f"that cuts the window into {self._length:,} pieces, and the limit is {limit:,}. "
+                "Ask for larger pieces."
+            )
 
     def piece(self, index: int) -> Window:
         ranges = []
@@ -131,4 +147,5 @@ class _Grid:
         return window
 
     def all(self) -> list[Window]:
+        self.require_at_most(MAX_LISTED)
         return list(map(self.piece, range(self._length)))

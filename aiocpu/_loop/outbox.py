@@ -1,72 +1,139 @@
 """Carry deliveries from any thread to one event loop, many per wake-up.
 
-Invariant: while the outbox holds a sink, a drain is running, is due, or is about to be made due by
-the thread that added it. `LoopSink.deliver` appends and then tests `rung`; the loop clears `rung`
-and then drains. Swap either pair, and a caller can be stranded.
+Invariant: while the outbox holds a receipt, a drain is running, is due, or is about to be made due
+by the thread that added it. `deliver` appends and then tests `_rung`; the loop clears `_rung` and
+then drains. Swap either pair, and a caller can be stranded.
 
 The loop is woken by a descriptor where it can be, because that stays readable until it is served.
-Ctrl-C can swallow a scheduled callback, which would leave `rung` set for good. So without a
-descriptor, `rung` stays clear and every delivery schedules its own callback.
+Ctrl-C can swallow a scheduled callback, which would leave `_rung` set for good. So without a
+descriptor, `_rung` stays clear and every delivery schedules its own callback.
 
-The loop owns its outbox, and everyone else who outlives a call refers to either one weakly. So a
-loop that is dropped can be collected.
+The loop owns its outbox, and whatever outlives a call refers to either one only weakly. So a loop
+that is dropped can be collected.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import contextvars
+import sys
 import weakref
-from collections import deque
+from asyncio import Future, InvalidStateError
 from collections.abc import Callable
-from typing import ClassVar
+from contextvars import Context
+from typing import Any
 
 from .._sched import Scheduler
 from .._system import open_bell
 from .._system.bell import Bell
 
+# A future to resolve, or a function to call. Either may arrive twice, which must do no harm.
+Receipt = Future[Any] | Callable[[], object]
+
+_NO_TOKEN = object()
+
 
 class Outbox:
-    __slots__ = ("__weakref__", "_bell", "loop", "rung", "scheduler", "sinks")
+    """The sink of every job that one loop gives one scheduler."""
+
+    __slots__ = (
+        "__weakref__",
+        "_bell",
+        "_receipts",
+        "_resumes_directly",
+        "_rung",
+        "loop",
+        "run_token",
+        "scheduler",
+    )
+
+    outlives_loop = runs_callbacks = is_answered = False
 
     def __init__(self, loop: asyncio.AbstractEventLoop, scheduler: Scheduler) -> None:
         self.loop = loop
         self.scheduler = scheduler
-        self.sinks: deque[LoopSink] = deque()
-        self.rung = False
+        self._receipts: list[Receipt] = []
+        self.run_token: object = _NO_TOKEN
+        # Not on asyncio's own loop, which notebooks patch to run nested, nor when debugging.
+        self._resumes_directly = not (isinstance(loop, asyncio.BaseEventLoop) or loop.get_debug())
+        self._rung = False
         self._bell: Bell | None = None
         with contextlib.suppress(OSError, NotImplementedError):
             if (bell := open_bell()) is not None:
                 # In an empty context, which keeps no caller's variables alive.
-                contextvars.Context().run(loop.add_reader, bell.descriptor, self._drain, bell)
+                Context().run(loop.add_reader, bell.readable, self._drain, bell)
                 self._bell = bell
 
-    def ring(self) -> None:
-        self.rung = True  # Set, then look for the bell; closing removes it, then clears this.
-        bell = self._bell
-        try:
-            if bell is not None:
-                bell.ring()
-            else:
-                self.rung = False
-                self.loop.call_soon_threadsafe(self._drain, None, context=contextvars.Context())
-        except (RuntimeError, ValueError):  # The loop has closed, or is being collected.
-            self.sinks.clear()
+    def note_running_here(self) -> None:
+        """From now on, ``sys.get_asyncgen_hooks()[0] is run_token`` proves that it still is.
+
+        A loop gives its thread new hooks for each run. Reading them spares a call the system call
+        that ``get_running_loop`` makes on Python 3.11.
+        """
+        hook = sys.get_asyncgen_hooks().firstiter
+        self.run_token = hook if getattr(hook, "__self__", None) is self.loop else _NO_TOKEN
+
+    def is_closed(self) -> bool:
+        return self.loop.is_closed()
+
+    def expect(self) -> None:
+        if not self._rung and self._bell is not None:
+            self._ring()
+
+    def deliver(self, receipt: Receipt) -> None:
+        self._receipts.append(receipt)
+        if not self._rung:
+            self._ring()
+
+    def _ring(self) -> None:
+        self._rung = True  # Set, then look for the bell; closing removes it, then clears this.
+        if (bell := self._bell) is not None:
+            bell.ring()
+            return
+        self._rung = False
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self.loop.call_soon_threadsafe(self._drain, None, context=Context())
 
     def _drain(self, bell: Bell | None) -> None:
-        sinks = self.sinks
         try:
-            if bell is not None:
-                bell.clear()
-            self.rung = False
+            try:
+                if bell is not None:
+                    bell.clear()
+            except BlockingIOError:
+                pass
+            self._rung = False
             # What is added from here on rings again, so a busy pool cannot keep the loop here.
-            for _ in range(len(sinks)):
-                sinks[0].arrive()
-                sinks.popleft()
-        except BaseException:  # Ctrl-C: the rest are still owed, and so may this one be.
-            self.ring()
+            receipts = self._receipts.copy()
+            if len(receipts) == 1 and self._resumes_directly and self._resume(receipts[0]):
+                return
+            for receipt in receipts:
+                if not isinstance(receipt, Future):
+                    receipt()
+                    continue
+                try:  # noqa: SIM105
+                    receipt.set_result(None)
+                except InvalidStateError:
+                    pass
+            del self._receipts[: len(receipts)]
+        except BaseException:  # Ctrl-C: some are still owed, so all arrive again.
+            self._ring()
             raise
+
+    def _resume(self, waiter: Any) -> bool:
+        """Run a lone waiter's task here and now. That spares its call a turn of the loop."""
+        callbacks = getattr(waiter, "_callbacks", None)
+        if not callbacks or len(callbacks) > 1 or waiter.done():
+            return False
+        ((wake_task, context),) = callbacks
+        del self._receipts[0]
+        try:  # A signal after either step must not skip the rest, or the task would never wake.
+            waiter.remove_done_callback(wake_task)
+        finally:
+            try:
+                waiter.set_result(None)
+            finally:
+                context.run(wake_task, waiter)
+        return True
 
     def close(self) -> None:
         """From any thread. Later deliveries still arrive, the slower way."""
@@ -74,13 +141,13 @@ class Outbox:
             self._close_on_loop()
             return
         with contextlib.suppress(RuntimeError):  # The loop has closed, and let go of the bell.
-            self.loop.call_soon_threadsafe(self._close_on_loop, context=contextvars.Context())
+            self.loop.call_soon_threadsafe(self._close_on_loop, context=Context())
 
     def _close_on_loop(self) -> None:
         bell, self._bell = self._bell, None
         if bell is not None:
-            self.loop.remove_reader(bell.descriptor)
-        self._drain(None)
+            self.loop.remove_reader(bell.readable)
+        self._ring()  # not a drain: a finalizer may have called this from inside one
 
 
 class Outboxes:
@@ -102,31 +169,3 @@ class Outboxes:
         for reference in self._by_loop.valuerefs():
             if (outbox := reference()) is not None:
                 outbox.close()
-
-
-class LoopSink:
-    """Resolves `waiter` on its loop. `arrive` may be called again, and must then do no harm."""
-
-    __slots__ = ("is_cancelled", "outbox", "waiter")
-
-    runs_callbacks: ClassVar[bool] = False
-    outlives_loop: ClassVar[bool] = False
-    is_answered = False
-
-    def __init__(self, outbox: Outbox, waiter: asyncio.Future[None]) -> None:
-        self.outbox = outbox
-        self.waiter = waiter  # A cancelled caller puts a new one here.
-        self.is_cancelled: Callable[[], bool] = waiter.cancelled
-
-    def is_closed(self) -> bool:
-        return self.outbox.loop.is_closed()
-
-    def deliver(self) -> None:
-        outbox = self.outbox
-        outbox.sinks.append(self)
-        if not outbox.rung:
-            outbox.ring()
-
-    def arrive(self) -> None:
-        if not self.waiter.done():
-            self.waiter.set_result(None)

@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from .._reporting import log_unheard
-from .._sched import Job
-from .outbox import LoopSink
+from .._sched import Call, Job
+from .outbox import Outbox
 from .scopes import raise_if_cancelled, shielded
 
 
@@ -50,40 +50,64 @@ async def wait_shielded(
             cancelled = None  # The traceback holds this frame.
 
 
-async def submit_and_wait(job: Job, sink: LoopSink, abandon: bool) -> None:
+class StoppingWaiter(asyncio.Future[None]):
+    """Stops its job within ``task.cancel()``, not when the task next runs."""
+
+    job: Job | None = None
+
+    def cancel(self, msg: Any = None) -> bool:
+        if self.job is not None:
+            self.job.stop()
+        return super().cancel(msg)
+
+
+async def submit_and_wait(
+    job: Job, outbox: Outbox, waiter: asyncio.Future[None], abandon: bool
+) -> None:
     """Return when the job has finished. If it fails, release it and raise its error."""
     try:
         await raise_if_cancelled()
-        sink.outbox.scheduler.submit(job)
-        await sink.waiter
+        if type(job) is Call:
+            outbox.scheduler.submit_call(job)
+        else:
+            outbox.scheduler.submit(job)
+        await waiter
     except BaseException as error:
-        await cancel_and_wait(job, sink, abandon or type(error) is GeneratorExit)
+        await cancel_and_wait(job, outbox, abandon or type(error) is GeneratorExit)
         raise
     if job.error is not None:
         job.release()
         raise job.take_error()
 
 
-async def cancel_and_wait(job: Job, sink: LoopSink, abandon: bool) -> None:
+async def cancel_and_wait(job: Job, outbox: Outbox, abandon: bool) -> None:
     """The caller is leaving. Unless abandoning the job, wait for its running calls."""
-
-    def next_waiter() -> asyncio.Future[None]:
-        sink.waiter = sink.outbox.loop.create_future()
-        return sink.waiter
-
-    sink.outbox.scheduler.cancel(job)
+    outbox.scheduler.cancel(job)
     if job.error is not None:
         log_unheard(job.fn, job.take_error())
-    if is_orphan(sink.outbox.loop):
+    if is_orphan(outbox.loop):
         return
     try:
         if not abandon:
-            await wait_shielded(lambda: job.finished, next_waiter)
+            await wait_shielded(lambda: job.finished, lambda: _next_delivery(job, outbox))
     finally:
-        if job.finished:
-            job.release()
-        elif abandon:
-            next_waiter().add_done_callback(lambda _: job.release())
+        if not is_orphan(outbox.loop):
+            _release_once_finished(job, outbox)
+
+
+def _next_delivery(job: Job, outbox: Outbox) -> asyncio.Future[None]:
+    # Write, then look; the scheduler finishes the job, and then reads its receipt.
+    waiter = job.receipt = outbox.loop.create_future()
+    if job.finished:
+        waiter.set_result(None)
+    return waiter
+
+
+def _release_once_finished(job: Job, outbox: Outbox) -> None:
+    if job.finished:
+        job.release()
+    else:
+        _next_delivery(job, outbox).add_done_callback(lambda _: _release_once_finished(job, outbox))
 
 
 def waiter_for(future: concurrent.futures.Future[Any]) -> asyncio.Future[None]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._checks import one_of, whole_number
+from .._checks import brief, one_of, whole_number
 from .._cpulist import cpu_ids
 from ..power import PowerMode
 
@@ -13,7 +13,9 @@ from ..power import PowerMode
 def _some_cpus(value: Any) -> tuple[int, ...]:
     ids = cpu_ids("cpus", value)
     if not ids:
-        raise ValueError(f"cpus={value!r} is empty. Name a CPU, or omit cpus= to use them all.")
+        raise ValueError(
+            f"cpus={brief(value)} is empty. Name a CPU, or omit cpus= to use them all."
+        )
     return ids
 
 

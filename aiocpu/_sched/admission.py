@@ -11,14 +11,16 @@ class Door:
         self._dispatcher = dispatcher
         self.max_pending = max_pending
         self.rejected = 0
-        self.refusal: str | None = None  # why new work is refused, once closing
         self.is_sealed = False  # whether reserved work is refused too
         self.reservations: dict[Reservation, None] = {}
 
-    def admit(self, job: Job) -> AiocpuError | None:
-        """Return the refusal, if there is one. Raising it here would count as an interruption."""
-        if self.refusal is not None and (self.is_sealed or job.admission is not Admission.RESERVED):
-            return RuntimeClosed(self.refusal)
+    def admit(self, job: Job, refusal: str | None) -> AiocpuError | None:
+        """Return the error that refuses the job, if any. Raising it would count as an interruption.
+
+        ``refusal`` says why new work is refused, once closing.
+        """
+        if refusal is not None and (self.is_sealed or job.admission is not Admission.RESERVED):
+            return RuntimeClosed(refusal)
         if self.max_pending is None or job.admission is not Admission.BOUNDED:
             return None
         assert isinstance(job, Call | SplitJob)
@@ -39,10 +41,10 @@ class Door:
     def _about_to_free(job: Job) -> int:
         """Permits whose callers have their results already, and so may well be calling again."""
         slots = (permit.slot for permit in job.route.permits)
-        return sum(slot is not None and slot.sink.is_answered for slot in slots)
+        return sum(slot is not None and slot.job.sink.is_answered for slot in slots)
 
     def is_drained(self) -> bool:
-        """Whether it is closing, and no accepted work is left."""
-        if self.refusal is None or self._dispatcher.main.busy or self._dispatcher.low.busy:
+        """Whether no accepted work is left."""
+        if self._dispatcher.main.busy or self._dispatcher.low.busy:
             return False
         return self.is_sealed or not any(r.is_outstanding() for r in self.reservations)

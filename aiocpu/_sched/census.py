@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from .dispatch import Dispatcher
 from .job import Admission
-from .permits import Permit
-from .queues import Level
+from .permits import Lane, Permit
+from .routes import Route
 
 
 class PermitCounts(NamedTuple):
@@ -23,32 +23,46 @@ class LevelCounts(NamedTuple):
 
 
 class Census:
-    def __init__(self, dispatcher: Dispatcher, rejected: int) -> None:
+    def __init__(self, dispatcher: Dispatcher, lined: Route | None, rejected: int) -> None:
+        self._dispatcher, self._lined = dispatcher, lined
         now, router = dispatcher.clock(), dispatcher.router
+        serving = (*router.main.values(), *router.low.values())
         self.pin = router.layout.pin
-        self.permits = {
-            p: _of_permit(p, now) for p in (*router.main.values(), *router.low.values())
-        }
-        self.levels = {priority: _of_level(level) for priority, level in dispatcher.levels.items()}
+        self.permits = {permit: _of_permit(permit, now) for permit in serving}
         self.running = sum(permit.slot is not None for permit in dispatcher.permits)
-        self.pending = sum(map(_calls_in, dispatcher.levels.values())) + sum(
+        self.rejected = rejected
+        self.pending = sum(
             job.admission is Admission.BOUNDED and not (job.has_started or job.stopped)
             for job in list(dispatcher.splits)
         )
-        self.rejected = rejected
+        self.levels = {
+            "high": self._count_level(dispatcher.main, 0),
+            "normal": self._count_level(dispatcher.main, 1),
+            "low": self._count_level(dispatcher.low, 1),
+        }
+
+    def _count_level(self, lane: Lane, rank: int) -> LevelCounts:
+        level = (lane.first, lane.second)[rank]
+        queues = list(level.queues.values())
+        calls = sum(len(queue.calls) for queue in queues)
+        if self._lined is not None and self._lined.level is level:
+            calls += len(self._lined.line)
+        self.pending += calls
+        splits = {slot.job for queue in queues for slot in queue.split_slots()}
+        permits = [permit for permit in self._dispatcher.permits if permit.lane is lane]
+        tallies = [lane.former_tallies[rank], *(permit.tallies[rank] for permit in permits)]
+        slots = [permit.slot for permit in permits]
+        running = sum(slot is not None and slot.route.level is level for slot in slots)
+        return LevelCounts(
+            depth=calls + sum(not job.stopped for job in splits),
+            chunks=running + sum(tally.chunks for tally in tallies),
+            wait_seconds=sum(tally.waited for tally in tallies),
+            max_wait_seconds=max(tally.longest_wait for tally in tallies),
+        )
 
 
 def _of_permit(permit: Permit, now: float) -> PermitCounts:
     busy = permit.slot is not None
     seconds = permit.busy_seconds + (now - permit.busy_since if busy else 0.0)
-    return PermitCounts(busy, seconds, permit.chunks, permit.items)
-
-
-def _calls_in(level: Level) -> int:
-    return sum(len(queue.calls) for queue in list(level.queues.values()))
-
-
-def _of_level(level: Level) -> LevelCounts:
-    splits = {slot.job for queue in list(level.queues.values()) for slot in queue.split_slots()}
-    depth = _calls_in(level) + sum(not job.stopped for job in splits)
-    return LevelCounts(depth, level.started, level.total_wait, level.longest_wait)
+    chunks = sum(tally.chunks for tally in permit.tallies)
+    return PermitCounts(busy, seconds, chunks, chunks + permit.surplus_items)

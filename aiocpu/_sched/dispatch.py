@@ -25,9 +25,8 @@ _PATIENCE_SECONDS = 0.02
 
 
 class Dispatcher:
-    router: Router
-
     def __init__(self, clock: Callable[[], float]) -> None:
+        self.router: Router = None  # type: ignore[assignment]  # until the first `install`
         self.clock = clock
         self.levels = {"high": Level(), "normal": Level(), "low": Level()}
         self.main = Lane("main", self.levels["high"], self.levels["normal"])
@@ -42,7 +41,6 @@ class Dispatcher:
         route = call.route
         lane = route.lane
         if lane.idle & route.bits and lane.busy < lane.limit:
-            route.level.started += 1
             call.running = 1
             self._grant(call, self.clock(), effects)
         else:
@@ -53,12 +51,11 @@ class Dispatcher:
         """The job has new items, or may be wider than it was."""
         dormant, job.dormant = job.dormant, []
         for slot in dormant:
-            route = slot.route = self.router.successor(slot.route)
+            slot.route = self.router.successor(slot.route)
             slot.account = shares.resumed(slot.account, now)
             if not slot.has_work():
                 job.dormant.append(slot)
             elif self.can_start(slot):
-                route.level.started += 1
                 slot.claim(now)
                 job.running += 1
                 self._grant(slot, now, effects)
@@ -83,7 +80,14 @@ class Dispatcher:
                     turn, slot.account, other.account = earlier, other.account, slot.account
         level.add_split(slot, bits, turn)
 
-    def _grant(self, slot: Slot, now: float, effects: Effects, awake: Permit | None = None) -> None:
+    def _grant(
+        self,
+        slot: Slot,
+        now: float,
+        effects: Effects,
+        awake: Permit | None = None,
+        waited: float = 0.0,
+    ) -> None:
         """Give a slot its route's first idle permit, or the ``awake`` one to save a wake-up."""
         route = slot.route
         lane = route.lane
@@ -96,6 +100,8 @@ class Dispatcher:
             effects.append(permit.wake)
         lane.idle ^= permit.bit
         lane.busy += 1
+        if waited:
+            permit.tallies[route.rank].add(0, waited, waited)
         permit.busy_since = now
         permit.slot = slot  # Last, since a holder that is awake may see it at once.
 
@@ -124,38 +130,19 @@ class Dispatcher:
                 lane.overtakes = 0
             job.running += 1
             self.pending.discard(job)
-            level.count_start(now - slot.queued_at)
-            self._grant(slot, now, effects, awake)
+            waited = max(0.0, now - slot.queued_at)
+            self._grant(slot, now, effects, awake, waited)
 
     # The chunk boundary
 
     def finish_chunk(self, permit: Permit, items: int, effects: Effects) -> bool:
         """Book a permit's chunk, and hand out what can now run. Return whether to deliver."""
         slot, lane, now = permit.slot, permit.lane, self.clock()
-        route = slot.route
-        level = route.level
-        permit.chunks += 1
-        permit.items += items
+        level = slot.route.level
         if type(slot) is SplitSlot:
             delivers = self._finish_split_chunk(slot, permit, now, effects)
         else:
-            slot.running = 0
             delivers = slot.finished = True
-
-        # When only calls wait, and all for this same route, there is nothing to choose between.
-        queues = level.queues
-        if len(queues) == 1 and not level.rival.queues and route.router is self.router:
-            queue = queues.get(route.bits)
-            if queue is not None and not queue.heap:
-                call = queue.calls.popitem(False)[0]
-                if not queue.calls:
-                    queues.clear()
-                if self.pending:
-                    self.pending.discard(call)
-                level.count_start(now - call.queued_at)
-                call.running = 1
-                permit.slot = call
-                return delivers
 
         permit.slot = None
         permit.busy_seconds += now - permit.busy_since
@@ -215,7 +202,7 @@ class Dispatcher:
             job.route.level.remove(job, job.route.bits)
             job.finished = True
         if job.finished:
-            effects.append(job.sink.deliver)
+            effects.append(job.delivery())
         else:
             effects += [functools.partial(p.on_cancel, job) for p in self._running(job)]
 
@@ -223,8 +210,7 @@ class Dispatcher:
         return [p for p in self.permits if p.slot is not None and p.slot.job is job]
 
     def split_overdue_chunks(self, effects: Effects) -> None:
-        """A chunk whose items have turned slow keeps them from idle workers, and its own worker
-        from more urgent jobs."""
+        """A slow chunk keeps its items from idle workers, and its worker from urgent jobs."""
         now = self.clock()
         for slot in [permit.slot for permit in self.permits]:
             if type(slot) is SplitSlot and slot.job.chunk_size is None and slot.is_overdue(now):
@@ -232,7 +218,7 @@ class Dispatcher:
                 if slot.take_back():
                     self.offer_dormant(slot.job, now, effects)
                 if slot.book():
-                    effects.append(slot.sink.deliver)
+                    effects.append(slot.job.delivery())
 
     def live_jobs(self) -> list[Job]:
         slots = [permit.slot for permit in self.permits if permit.slot is not None]
@@ -245,6 +231,10 @@ class Dispatcher:
         """Switch configuration. A running slot moves at its next boundary, the rest at once."""
         wanted = (*router.main.values(), *router.low.values())
         self.retire(set(self.permits).difference(wanted), effects)
+        for permit in self.permits:
+            if permit.retired and permit.slot is None:
+                for total, tally in zip(permit.lane.former_tallies, permit.tallies, strict=True):
+                    total.add(tally.chunks, tally.waited, tally.longest_wait)
         self.permits = (*wanted, *(p for p in self.permits if p.retired and p.slot is not None))
         self.router = router
         for level in self.levels.values():
@@ -258,7 +248,7 @@ class Dispatcher:
                     level.add_call(slot, slot.route.bits)
         now = self.clock()
         for lane in (self.main, self.low):
-            lane.limit = router.layout.at_once
+            lane.limit = min(router.layout.at_once, len(self.permits))
             self._recount(lane)
             self.dispatch(lane, now, effects, None)
         for job in self.splits:
@@ -290,7 +280,8 @@ class Dispatcher:
             for slot in job.slots if isinstance(job, SplitJob) else ():
                 if slot not in queued:
                     slot.entry = None
-            job.running = len(self._running(job))
             if not (job.finished or job.stopped or job.error):
                 job.error = RuntimeError("an exception interrupted the scheduling of this call.")
+            job.stopped = True  # First, in case a worker is just taking it from the line.
+            job.running = len(self._running(job))
             self.cancel(job, effects)

@@ -21,7 +21,7 @@ REENTERED: Final = object()
 
 
 class Guard:
-    __slots__ = ("_post", "_repair", "casualties", "is_held_here", "lock")
+    __slots__ = ("_post", "_repair", "casualties", "lock")
 
     def __init__(
         self,
@@ -35,7 +35,9 @@ class Guard:
 
     def renew_lock(self) -> None:
         self.lock = threading.RLock()  # for its record of the owner; it is never taken twice
-        self.is_held_here: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
+
+    def is_held_here(self) -> bool:
+        return self.lock._is_owned()  # type: ignore[attr-defined, no-any-return]
 
     def run(self, operation: Operation, subject: Any) -> Any:
         """Return ``operation(subject, effects)``, or REENTERED without having called it.
@@ -64,16 +66,16 @@ class Guard:
             for effect in effects:
                 effect()
         except BaseException:
-            self._post(functools.partial(self.run, _repeat, effects))
+            self._post(functools.partial(self.repeat, effects))
             raise
         return result
+
+    def repeat(self, earlier: Effects) -> None:
+        """On another thread, after an exception: repair, and call its operation's effects again."""
+        self.run(lambda _, effects: effects.extend(earlier), None)
 
     def repair(self, effects: Effects) -> None:
         """With the lock held."""
         effects.append(self.casualties.__len__)  # so that they are freed after unlocking
         self._repair(self.casualties, effects)
         self.casualties = ()
-
-
-def _repeat(earlier: Effects, effects: Effects) -> None:
-    effects += earlier

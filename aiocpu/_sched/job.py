@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from typing import Any, ClassVar, Protocol
@@ -15,19 +16,17 @@ _NO_CONTEXT = Context()
 class Sink(Protocol):
     """Where a job's outcome goes: a loop's outbox, or a future."""
 
-    # If so, its worker delivers before `finish_chunk`, while it still counts as busy.
-    runs_callbacks: ClassVar[bool]
-    outlives_loop: ClassVar[bool]  # whether the outcome is still wanted at exit
-    is_answered: bool  # whether it has passed the outcome on, ahead of `finish_chunk`
-
-    @property
-    def is_cancelled(self) -> Callable[[], bool]:
-        """Whether the caller has given up, perhaps without having told the scheduler yet."""
+    outlives_loop: bool  # whether the outcome is still wanted at exit
+    runs_callbacks: bool  # If so, its worker delivers before `finish_chunk`, while it is busy.
+    is_answered: bool  # whether that has happened
 
     def is_closed(self) -> bool:
         """Whether nothing can be delivered any more."""
 
-    def deliver(self) -> None:
+    def expect(self) -> None:
+        """A delivery follows within microseconds, so whoever is to be woken can start waking."""
+
+    def deliver(self, receipt: Any) -> None:
         """The job has finished, or has news. From any thread, unlocked, and perhaps twice."""
 
 
@@ -61,7 +60,6 @@ class Slot(Protocol):
     """One of the places in which a job can have a chunk running. Queues and permits hold slots."""
 
     route: Route
-    sink: Sink
     queued_at: float
 
     @property
@@ -79,8 +77,8 @@ class Slot(Protocol):
 
 class Job:
     __slots__ = (
-        *("__weakref__", "context", "error", "finished", "fn", "route", "running", "sink"),
-        *("stopped", "was_noticed"),
+        *("__weakref__", "context", "error", "finished", "fn", "receipt", "route", "running"),
+        *("sink", "stopped"),
     )
 
     admission: ClassVar[Admission] = Admission.BOUNDED
@@ -89,18 +87,22 @@ class Job:
     context: Context
     route: Route
     sink: Sink
-    running: int  # chunks
+    receipt: Any  # by which the sink finds the caller; the scheduler only hands it back
+    running: int  # chunks; a finished call's is stale
     stopped: bool
     finished: bool
     error: BaseException | None
-    was_noticed: bool  # the function has been told that the job stopped
 
     def stop(self) -> None:
         """Start no further item. It takes no lock; `Scheduler.cancel` does the rest."""
         self.stopped = True
 
     def is_cancelled(self) -> bool:
-        return self.stopped or self.sink.is_cancelled()
+        return self.stopped
+
+    def delivery(self) -> Callable[[], None]:
+        """Set `finished` first: a caller that changes `receipt` then looks at that."""
+        return functools.partial(self.sink.deliver, self.receipt)
 
     def take_error(self) -> BaseException:
         """Hand the error over. Its traceback leads back here, so keeping it would make a cycle."""
@@ -119,7 +121,7 @@ def _released() -> None:
 
 
 class Call(Job):
-    """``fn(*args)``, once. It is its own only slot."""
+    """``fn(*args)``, once. It is its own only slot, and its receipt is a future."""
 
     __slots__ = ("args", "queued_at", "result", "runner")
 
@@ -134,22 +136,29 @@ class Call(Job):
         args: tuple[Any, ...],
         route: Route,
         sink: Sink,
+        receipt: Any,
         runner: Runner,
     ) -> None:
         self.fn = fn
         self.args = args
         self.route = route
         self.sink = sink
+        self.receipt = receipt
         self.runner = runner
         self.context = copy_context()
         self.result: Any = None
         self.error = None
         self.running = 0
-        self.stopped = self.finished = self.was_noticed = False
+        self.stopped = self.finished = False
 
     @property
     def job(self) -> Job:
         return self
+
+    def is_cancelled(self) -> bool:
+        # task.cancel() cancels the future at once, but the job only when the task next runs.
+        # In this order, since a stopped call is given a new future.
+        return self.receipt.cancelled() or self.stopped
 
     def release(self) -> None:
         super().release()

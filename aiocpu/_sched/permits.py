@@ -2,35 +2,60 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from .queues import Level
 
 
+class Tally:
+    """What one permit has done for one level. Being its own, it needs no lock."""
+
+    __slots__ = ("chunks", "longest_wait", "waited")
+
+    def __init__(self) -> None:
+        self.chunks = 0  # that have ended
+        self.waited = self.longest_wait = 0.0  # in a queue or the line
+
+    def add(self, chunks: int, waited: float, longest_wait: float) -> None:
+        self.chunks += chunks
+        self.waited += waited
+        self.longest_wait = max(self.longest_wait, longest_wait)
+
+
 class Lane:
     """The permits of one OS priority, one per core, and the two levels that they serve."""
 
-    __slots__ = ("busy", "first", "idle", "limit", "name", "overtakes", "second")
+    __slots__ = (
+        "busy",
+        "first",
+        "former_tallies",
+        "idle",
+        "limit",
+        "name",
+        "open_to",
+        "overtakes",
+        "second",
+    )
 
     def __init__(self, name: str, first: Level, second: Level) -> None:
         self.name = name
         self.first = first
         self.second = second
-        first.rival, second.rival = second, first
+        self.former_tallies = (Tally(), Tally())  # of permits that have left
         self.idle = 0  # one bit per permit
         self.busy = 0
-        self.limit = sys.maxsize  # on `busy`, from the quota
+        self.limit = 0  # on `busy`, from the quota
         self.overtakes = 0  # how often `first` has passed `second` over
+        self.open_to: object = None  # the router whose calls may take the express path
 
 
 class Permit:
     """Its holder runs `slot` while there is one, and leaves when it is retired and has none."""
 
     __slots__ = (
-        *("bit", "busy_seconds", "busy_since", "chunks", "cpu", "items", "lane", "on_cancel"),
-        *("retired", "slot", "wake"),
+        *("bit", "busy_seconds", "busy_since", "cpu", "lane", "on_cancel"),
+        *("retired", "slot", "surplus_items", "tallies", "wake"),
     )
 
     # The holder sets these. They are called without the lock, and may be called needlessly.
@@ -45,5 +70,5 @@ class Permit:
         self.retired = False
         self.busy_since = 0.0  # of the present run of chunks, which `busy_seconds` lacks
         self.busy_seconds = 0.0
-        self.chunks = 0
-        self.items = 0
+        self.tallies = (Tally(), Tally())  # for its lane's first and second level
+        self.surplus_items = 0  # over one per chunk

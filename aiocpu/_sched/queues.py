@@ -57,17 +57,12 @@ class RunQueue:
 
 
 class Level:
-    """One priority: its queues, by the bits of the permits that may serve them, and its counts."""
+    """One priority: its queues, by the bits of the permits that may serve them."""
 
-    __slots__ = ("longest_wait", "queues", "rival", "started", "total_wait")
-
-    rival: Level  # the other level of its lane
+    __slots__ = ("queues",)
 
     def __init__(self) -> None:
         self.queues: dict[int, RunQueue] = {}  # never holds an empty queue
-        self.started = 0
-        self.total_wait = 0.0
-        self.longest_wait = 0.0
 
     def add_call(self, call: Any, bits: int) -> None:
         self._queue_for(bits).calls[call] = None
@@ -107,12 +102,6 @@ class Level:
         """How many wait for this permit. A queue's calls, which come and go, count as one."""
         queues = self.queues.items()
         return sum([queue.splits + bool(queue.calls) for bits, queue in queues if bits & bit])
-
-    def count_start(self, waited: float) -> None:
-        self.started += 1
-        self.total_wait += waited
-        if waited > self.longest_wait:
-            self.longest_wait = waited
 
     def slots(self) -> list[Any]:
         queues = list(self.queues.values())

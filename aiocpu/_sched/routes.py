@@ -7,6 +7,7 @@ whole, which makes its routes stale; the new one gives each its successor.
 from __future__ import annotations
 
 import copy
+from collections import deque
 from typing import Any, NamedTuple
 
 from .._placement.layout import Layout, Place
@@ -50,8 +51,19 @@ class Request(NamedTuple):
 
 class Route:
     __slots__ = (
-        *("_seats", "bits", "children", "lane", "level", "permits", "places", "plan"),
-        *("request", "rotates", "router", "seat"),
+        *(
+            "_seats",
+            "bits",
+            "children",
+            "lane",
+            "level",
+            "line",
+            "line_is_open",
+            "permits",
+            "places",
+            "plan",
+        ),
+        *("rank", "request", "rotates", "router", "seat"),
     )
 
     def __init__(self, router: Router, request: Request) -> None:
@@ -68,7 +80,10 @@ class Route:
         self.permits = self._wake_order()
         self.bits = sum(permit.bit for permit in self.permits)
         self.lane = self.permits[0].lane
-        self.level = self.lane.first if request.priority == "high" else self.lane.second
+        self.rank = 0 if request.priority == "high" else 1  # of its level, in its lane
+        self.level = (self.lane.first, self.lane.second)[self.rank]
+        self.line: deque[Any] = deque()  # See `express`.
+        self.line_is_open = False
         self.seat: int | None = None
         self._seats: dict[int, Route] = {}
         self.children: dict[object, Route] = {}
@@ -93,6 +108,7 @@ class Route:
             narrowed = copy.copy(self)
             permit = list(self.places)[seat % min(self.plan.threads, len(self.places))]
             narrowed.seat, narrowed.permits, narrowed.bits = seat, (permit,), permit.bit
+            narrowed.line, narrowed.line_is_open = deque(), False
             self._seats[seat] = narrowed
         return narrowed
 

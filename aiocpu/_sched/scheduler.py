@@ -1,4 +1,4 @@
-"""The operations that take the lock. There are no others."""
+"""The operations that take the lock. `express` has a short cut through two of them."""
 
 from __future__ import annotations
 
@@ -12,21 +12,20 @@ from .._placement.layout import Layout
 from .admission import Door
 from .census import Census
 from .dispatch import Dispatcher
-from .guard import REENTERED, Effects, Guard, Operation
+from .express import Express
+from .guard import REENTERED, Effects, Operation
 from .job import Job, Reservation
 from .permits import Lane, Permit
 from .routes import Router
-from .split import SplitJob, SplitSlot
+from .split import SplitJob
 
 Chore = Callable[[], object]
 
 
-class Scheduler:
+class Scheduler(Express):
     """Any thread may call any method, also from a signal handler or a finalizer."""
 
-    # To be read without the lock.
-    router: Router
-    refusal: str | None = None  # why new work is refused, once closing
+    router: Router  # This, `refusal` and `max_pending` may be read without the lock.
 
     def __init__(
         self,
@@ -42,19 +41,25 @@ class Scheduler:
         It is given ``start_patrols`` when `patrol` has something to do, and ``on_drained`` when
         closing has nothing left to wait for. Both may come more than once.
         """
-        self.max_pending = max_pending
-        self._dispatcher = Dispatcher(clock)
+        super().__init__(Dispatcher(clock), max_pending, post)
         self._door = Door(self._dispatcher, max_pending)
-        self._guard = Guard(self._repair, post)
-        self._post = post
         self._start_patrols = functools.partial(post, start_patrols)
         self._on_drained = functools.partial(post, on_drained)
         self._is_patrolled = False
 
+    def _run(self, operation: Operation, subject: object = None) -> Any:
+        def with_lanes_shut(subject: object, effects: Effects) -> Any:
+            self._shut_lanes()
+            result = operation(subject, effects)
+            self._open_lanes()
+            return result
+
+        return self._guard.run(with_lanes_shut, subject)
+
     def _run_or_defer(self, operation: Operation, subject: object) -> Any:
-        result = self._guard.run(operation, subject)
+        result = self._run(operation, subject)
         if result is REENTERED:
-            self._post(functools.partial(self._guard.run, operation, subject))
+            self._post(functools.partial(self._run, operation, subject))
         return result
 
     def is_held_here(self) -> bool:
@@ -65,7 +70,7 @@ class Scheduler:
 
     def submit(self, job: Job) -> None:
         """Accept a job, or raise without having started any of it. It also resumes an open one."""
-        refusal = self._guard.run(self._submit, job)
+        refusal = self._run(self._submit, job)
         if refusal is None:
             return
         if refusal is not REENTERED:
@@ -83,8 +88,7 @@ class Scheduler:
             return None
         if job.route.router is not self.router:
             job.route = self.router.successor(job.route)
-        is_checked = self.refusal is not None or self.max_pending is not None
-        if is_checked and (refusal := self._door.admit(job)) is not None:
+        if (refusal := self._door.admit(job, self.refusal)) is not None:
             return refusal
         if not isinstance(job, SplitJob):
             dispatcher.offer_call(job, effects)
@@ -93,12 +97,12 @@ class Scheduler:
         job.take_in_new_items()
         dispatcher.offer_dormant(job, dispatcher.clock(), effects)
         if dispatcher.finish_if_idle(job):
-            effects.append(job.sink.deliver)
+            effects.append(job.delivery())
         self._ask_for_patrols(effects)
         return None
 
     def _submit_deferred(self, job: Job) -> None:
-        if (refusal := self._guard.run(self._submit, job)) is not None:
+        if (refusal := self._run(self._submit, job)) is not None:
             self.cancel(job, refusal)
 
     def reserve(self, reservation: Reservation) -> None:
@@ -114,29 +118,23 @@ class Scheduler:
 
     # The chunk boundary
 
-    def finish_chunk(self, permit: Permit, items: int) -> None:
-        """On the permit's holder, which then looks at ``permit.slot`` again.
-
-        Signals never land on a worker, so this needs less of `Guard.run`, and saves the rest.
-        """
-        guard, slot = self._guard, permit.slot
-        sink = slot.sink
-        results = slot.out if type(slot) is SplitSlot else None
+    def _finish_chunk_in_general(self, permit: Permit, items: int) -> None:
+        guard, job = self._guard, permit.slot.job
+        results = getattr(permit.slot, "out", None)
         effects: Effects = []
-        guard.lock.acquire()
-        try:
+        with guard.lock:
             if guard.casualties:
                 guard.repair(effects)
+            self._shut_lanes()
             delivers = self._dispatcher.finish_chunk(permit, items, effects)
-            if self.refusal is not None:
-                self._check_drained(effects)
-        finally:
-            guard.lock.release()
+            self._check_drained(effects)
+            self._open_lanes()
         for effect in effects:
             effect()
-        del slot, results  # Here: after the lock, and before a caller can miss its objects.
+        sink, receipt = job.sink, job.receipt
+        del job, results  # Their objects are then freed by the caller, or else here, unlocked.
         if delivers:
-            sink.deliver()
+            sink.deliver(receipt)
 
     # Ending early
 
@@ -171,7 +169,7 @@ class Scheduler:
 
     def patrol(self) -> bool:
         """Split overdue chunks, and end what nobody can hear from. Return whether to call again."""
-        jobs = self._guard.run(self._patrol, None)
+        jobs = self._run(self._patrol)
         for job in jobs or ():
             if job.stopped:  # Its owner was interrupted before it could cancel.
                 self.cancel(job)
@@ -200,7 +198,7 @@ class Scheduler:
         self._run_or_defer(self._close, refusal)
 
     def _close(self, refusal: str, effects: Effects) -> None:
-        self.refusal = self._door.refusal = self.refusal or refusal
+        self.refusal = self.refusal or refusal
         effects += [reservation.hurry for reservation in self._door.reservations]
         self._ask_for_patrols(effects)
         self._check_drained(effects)
@@ -213,7 +211,7 @@ class Scheduler:
             self._close(refusal, effects)
             return self._dispatcher.live_jobs()
 
-        jobs = self._guard.run(seal, None)
+        jobs = self._run(seal)
         if jobs is REENTERED:
             self._post(functools.partial(self.abort, refusal, spare))
             return
@@ -223,15 +221,16 @@ class Scheduler:
                 self.cancel(job, error)
 
     def _check_drained(self, effects: Effects) -> None:
-        if self._door.is_drained():
+        if self.refusal is not None and self._door.is_drained():
             self._door.is_sealed = True
             effects.append(self._on_drained)
 
     def refuse_after_fork(self, refusal: str) -> None:
         """In the child, where the lock's holder may not exist, and nothing will ever run."""
         self._guard.renew_lock()
-        self.refusal = self._door.refusal = refusal
+        self.refusal = refusal
         self._door.is_sealed = True
+        self._shut_lanes()
 
     # Configuring, by one thread at a time
 
@@ -251,7 +250,7 @@ class Scheduler:
 
     def install(self, router: Router) -> None:
         """Switch configuration, losing no work. Permits that ``router`` lacks are retired."""
-        self._guard.run(self._install, router)
+        self._run(self._install, router)
 
     def _install(self, router: Router, effects: Effects) -> None:
         self.router = router
@@ -259,9 +258,10 @@ class Scheduler:
 
     def retire_all(self) -> None:
         dispatcher = self._dispatcher
-        self._guard.run(lambda _, effects: dispatcher.retire(dispatcher.permits, effects), None)
+        self._run(lambda _, effects: dispatcher.retire(dispatcher.permits, effects))
 
     def _repair(self, casualties: tuple[object, ...], effects: Effects) -> None:
+        self._shut_lanes()
         self._dispatcher.repair([job for job in casualties if isinstance(job, Job)], effects)
         effects.append(self._start_patrols)
         self._check_drained(effects)
@@ -270,7 +270,7 @@ class Scheduler:
 
     def census(self) -> Census:
         def count(*_: object) -> Census:
-            return Census(self._dispatcher, self._door.rejected)
+            return Census(self._dispatcher, self._lined, self._door.rejected)
 
         census: Census = self._guard.run(count, None)
         return count() if census is REENTERED else census

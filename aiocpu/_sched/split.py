@@ -35,14 +35,13 @@ class ChunkRunner(Runner, Protocol):
 class SplitSlot:
     __slots__ = (
         *("account", "began", "booked", "claimed_at", "count", "entry", "index", "items", "job"),
-        *("out", "queued_at", "route", "runner", "sink", "size", "smallest", "span", "todo"),
+        *("out", "queued_at", "route", "runner", "size", "smallest", "span", "todo"),
     )
 
     def __init__(
         self, job: SplitJob, index: int, count: int, route: Route, todo: deque[range]
     ) -> None:
         self.job = job
-        self.sink = job.sink
         self.runner = job.runner
         self.index = index
         self.count = count
@@ -153,6 +152,7 @@ class SplitJob(Job):
         fn: Callable[..., Any],
         route: Route,
         sink: Sink,
+        receipt: Any,
         runner: ChunkRunner,
         total: int,
         width: int,
@@ -166,6 +166,7 @@ class SplitJob(Job):
         self.context = copy_context()
         self.route = route
         self.sink = sink
+        self.receipt = receipt
         self.runner = runner
         self.chunk_size = chunk_size
         self.total = total
@@ -174,7 +175,7 @@ class SplitJob(Job):
         self.running = 0
         self.unclaimed = self._submitted = total
         self.busy_seconds = 0.0
-        self.has_started = self.stopped = self.finished = self.was_noticed = False
+        self.has_started = self.stopped = self.finished = False
         # Items newly done, with their results. The scheduler appends, and the owner pops.
         self.news: deque[tuple[range, list[Any]]] | None = deque() if makes_news else None
         shared = deque([range(total)] if total else [])
@@ -190,9 +191,6 @@ class SplitJob(Job):
         self.stopped = True
         for slot in self.slots:
             slot.cut()
-
-    def is_cancelled(self) -> bool:
-        return self.stopped
 
     def take_news(self) -> list[tuple[range, list[Any]]]:
         news = self.news

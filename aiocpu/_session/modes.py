@@ -6,6 +6,7 @@ import itertools
 import warnings
 from contextvars import ContextVar, Token
 
+from .._checks import brief
 from .._cpulist import format_cpu_list
 from .._errors import AiocpuWarning, RuntimeClosed
 from .._sched import Route, Scheduler, remember
@@ -47,7 +48,7 @@ class Modes:
             cpus, usable = power[2], outer.router.layout.usable
             if cpus is not None and usable.isdisjoint(cpus):
                 raise ValueError(
-                    f"cpus={list(cpus)!r:.80} leaves nothing to run on: this runtime has CPUs "
+                    f"cpus={brief(list(cpus))} leaves nothing to run on: this runtime has CPUs "
                     f"{format_cpu_list(sorted(usable))}. Choose among those, or omit cpus=."
                 )
             request = outer.request.within(*power)

@@ -64,6 +64,7 @@ class Session:
             if pool.scheduler.refusal is not None:
                 raise RuntimeClosed(pool.scheduler.refusal)
             outbox = outboxes.add(loop)
+        outbox.note_running_here()
         self.last_outbox = weakref.ref(outbox)
         return outbox
 

@@ -5,9 +5,10 @@ import os
 import signal
 import socket
 from collections.abc import Collection
+from functools import partial
 
 from . import _portable
-from .bell import Bell, Descriptor
+from .bell import Bell
 
 # Any lower and bulk work shows in requests' p95; any higher and a starved thread that holds the
 # GIL stalls the loop for longer. docs/performance.md has the measurements.
@@ -56,8 +57,8 @@ def claim_name(name: str) -> socket.socket | None:
 def open_bell() -> Bell | None:
     if not hasattr(os, "eventfd"):
         return _portable.open_bell()
-    both_ends = Descriptor(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "r+")
-    return Bell(both_ends, both_ends)
+    fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+    return Bell(fd, fd, partial(os.eventfd_write, fd, 1), partial(os.eventfd_read, fd))
 
 
 def die_with(parent: int) -> None:

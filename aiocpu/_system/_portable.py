@@ -5,8 +5,9 @@ import socket
 import threading
 import time
 from collections.abc import Collection
+from functools import partial
 
-from .bell import Bell, Descriptor
+from .bell import Bell
 
 
 def get_mask(thread_id: int = 0) -> set[int] | None:
@@ -31,7 +32,9 @@ def open_bell() -> Bell | None:
     readable, writable = os.pipe()
     os.set_blocking(readable, False)
     os.set_blocking(writable, False)
-    return Bell(Descriptor(readable, "r"), Descriptor(writable, "w"))
+    return Bell(
+        readable, writable, partial(os.write, writable, b"!"), partial(os.read, readable, 256)
+    )
 
 
 def die_with(parent: int) -> None:

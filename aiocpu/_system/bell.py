@@ -1,25 +1,24 @@
 """A descriptor that any thread can make readable, to wake a loop that polls it."""
 
-import functools
-import io
-import sys
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
 
 
+@dataclass(slots=True)
 class Bell:
     """`ring` and `clear` run no Python code, so no signal handler can cut them in half.
 
-    The descriptors close with the last reference to those, so nobody can ring a reused number.
+    Either raises BlockingIOError if it has nothing to do.
     """
 
-    __slots__ = ("clear", "descriptor", "ring")
+    readable: int
+    writable: int
+    ring: Callable[[], object]
+    clear: Callable[[], object]
 
-    def __init__(self, reader: io.FileIO, writer: io.FileIO) -> None:
-        self.descriptor = reader.fileno()
-        self.ring = functools.partial(writer.write, (1).to_bytes(8, sys.byteorder))
-        self.clear = functools.partial(reader.read, 256)
-
-
-class Descriptor(io.FileIO):
-    """Closes without a ResourceWarning when it is collected."""
-
-    __del__ = io.FileIO.close
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        """Only now, so that nobody can ring a number that has been reused."""
+        self.ring = int  # for finalizers that are collected along with it
+        for descriptor in {self.readable, self.writable}:
+            close(descriptor)

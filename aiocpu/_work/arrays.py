@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .._checks import brief, name_of, optional_number
-from .._loop.outbox import LoopSink, Outbox
+from .._checks import MAX_ITEMS, brief, name_of, optional_number
+from .._loop.outbox import Outbox
 from .._loop.waiting import submit_and_wait
 from .._reporting import add_note
 from .._sched import Call, Route
@@ -99,8 +99,9 @@ class Tiling:
     async def run(self, route: Route, outbox: Outbox, abandon: bool) -> NDArray[Any]:
         self._choose_tiles((place.cpu for place in route.places.values()), route.plan.threads)
         if self.count == 1:
-            sink = LoopSink(outbox, outbox.loop.create_future())
-            await submit_and_wait(Call(self, (0,), route, sink, CALL_HERE), sink, abandon)
+            waiter = outbox.loop.create_future()
+            call = Call(self, (0,), route, outbox, waiter, CALL_HERE)
+            await submit_and_wait(call, outbox, waiter, abandon)
         else:
             turns = Inputs(self.count, list)
             job = MapJob(self, turns, route, outbox, ItemRunner(), describe=lambda turn: None)
@@ -113,6 +114,11 @@ class Tiling:
         _keep_temporaries_mapped(_MIN_SPLIT_BYTES)
         if self._steps is not None:
             self.count = max(1, -(-self._length // self._steps))
+            if self.count > MAX_ITEMS:
+                raise ValueError(
+                    f"chunk_size={self._steps} makes {self.count:,} slices, and the limit is "
+                    f"{MAX_ITEMS:,}. Pass a larger one, or omit it."
+                )
         elif (total := sum([array.nbytes for array in self._inputs])) >= _MIN_SPLIT_BYTES:
             self.count = self._count_for(total, min(cpu.l2 or ASSUMED_L2 for cpu in cpus), threads)
         if self.count > 1:

@@ -12,7 +12,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from .._checks import name_of, require_sync
 from .._reporting import log
@@ -45,12 +45,10 @@ def _call_back(fn: Callable[[Any], object], future: concurrent.futures.Future[An
 class _FutureSink:
     """Completes a thread-safe future, with no loop involved."""
 
-    runs_callbacks: ClassVar[bool] = True
-    outlives_loop: ClassVar[bool] = True
+    outlives_loop = runs_callbacks = True
 
     def __init__(self, scheduler: Scheduler, unfinished: dict[_FutureSink, None]) -> None:
         self.future = _Future()
-        self.is_cancelled = self.future.cancelled
         self.call: Call | None = None
         self.is_answered = False
         self.submitter: int | None = threading.get_ident()  # until `submit` has ended
@@ -65,6 +63,9 @@ class _FutureSink:
     def is_closed(self) -> bool:
         return False
 
+    def expect(self) -> None:
+        pass
+
     def start(self) -> bool:
         """Return False if the future is cancelled. Only after this does `wait` count that."""
         try:
@@ -73,8 +74,8 @@ class _FutureSink:
             return False
         return notify()
 
-    def deliver(self) -> None:
-        call, future = self.call, self.future
+    def deliver(self, future: concurrent.futures.Future[Any]) -> None:
+        call = self.call
         if call is None:
             return
         self.is_answered = True
@@ -105,6 +106,7 @@ def _cancel_with_future(
 class _FutureRunner(CallRunner):
     def run(self, call: Call, worker: WorkerThread) -> int:
         assert isinstance(call.sink, _FutureSink)
+        worker.has_afterwork = True
         return CALL_HERE.run(call, worker) if call.sink.start() else 0
 
 
@@ -130,14 +132,14 @@ class RuntimeExecutor(concurrent.futures.Executor):
         route = self._session.modes.for_job(self._power)
         sink = _FutureSink(pool.scheduler, self._unfinished)
         bound = functools.partial(fn, **kwargs) if kwargs else fn
-        call = sink.call = Call(bound, args, route, sink, _RUNNER)
+        call = sink.call = Call(bound, args, route, sink, sink.future, _RUNNER)
         try:
             self._unfinished[sink] = None
             if self._is_shut_down:
                 raise RuntimeError(
                     "cannot schedule new futures after shutdown. Get another runtime.executor()."
                 )
-            pool.scheduler.submit(call)
+            pool.scheduler.submit_call(call)
         except BaseException:
             sink.future.cancel()
             raise

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .._checks import one_of, optional_number, require_sync
+from .._checks import MAX_ITEMS, brief, one_of, optional_number, require_sync
 from .._loop.outbox import Outbox
 from .._sched import Route
 from .._workers.runners import ItemRunner
@@ -48,11 +48,13 @@ class Kernel:
         if (steps := optional_number("chunk_size", chunk_size)) is not None:
             if tile is not None:
                 raise ValueError(
-                    f"chunk_size={chunk_size} and tile={tile!r} both say how to cut the window. "
-                    "Pass only one."
+                    f"chunk_size={chunk_size} and tile={brief(tile)} both say how to cut the "
+                    "window. Pass only one."
                 )
             tile = [steps if i == self._axis else max(n, 1) for i, n in enumerate(window.shape)]
         self._grid = None if tile is None else _Grid.of_tiles(window, tile)
+        if self._grid is not None:
+            self._grid.require_at_most(MAX_ITEMS)
 
     def job(
         self,

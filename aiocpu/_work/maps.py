@@ -10,8 +10,7 @@ from typing import Any
 
 from .._checks import brief, name_of, optional_number, require_sync
 from .._loop.outbox import Outbox
-from .._loop.sinks import NewsSink
-from .._loop.waiting import submit_and_wait
+from .._loop.waiting import StoppingWaiter, submit_and_wait
 from .._reporting import add_note, awaitable_error, log_unheard
 from .._sched import Route, SplitSlot
 from .._session.options import Options
@@ -24,7 +23,7 @@ from .runners import item_runner
 
 
 class MapJob(ItemJob):
-    sink: NewsSink
+    sink: Outbox
 
     def __init__(
         self,
@@ -48,16 +47,19 @@ class MapJob(ItemJob):
         self._capture = capture
         self._describe = describe
         width = min(route.plan.threads, -(-total // (chunk_size or 1)))
+        self._on_arrival = on_arrival
+        self._waiter = StoppingWaiter(loop=outbox.loop)
+        receipt = self._waiter if on_arrival is None else self._arrive
         super().__init__(
-            *(fn, route, NewsSink(outbox), runner, total, width),
+            *(fn, route, outbox, receipt, runner, total, width),
             chunk_size=chunk_size,
             static=static,
             makes_news=on_arrival is not None,
         )
-        self.sink.attach(self, on_arrival and (lambda is_last: on_arrival(self, is_last)))
+        self._waiter.job = self
 
     async def run(self, abandon: bool) -> list[Any]:
-        await submit_and_wait(self, self.sink, abandon)
+        await submit_and_wait(self, self.sink, self._waiter, abandon)
         results = self.results
         self.release()
         return results
@@ -84,18 +86,26 @@ class MapJob(ItemJob):
             return self._describe(index)
         return f"item {index}{glimpse(self.items_of(range(index, index + 1))[0])}"
 
+    def _arrive(self) -> None:
+        is_last = self.finished  # Read first: if it is set, no news can follow what is taken now.
+        if self._on_arrival is not None:
+            self._on_arrival(self, is_last)
+        if is_last and not self._waiter.done():
+            self._waiter.set_result(None)
+
     def fail_on_loop(self, error: BaseException) -> None:
         """What was called on an arrival raised. Until the caller wakes, that fails the job."""
-        if self.sink.outbox.scheduler.cancel(self, error):
+        if self.sink.scheduler.cancel(self, error):
             return
-        if self.finished and not self.stopped and not self.sink.waiter.done():
+        if self.finished and not self.stopped and not self._waiter.done():
             self.error = error
         else:
             log_unheard(self.fn, error)
 
     def release(self) -> None:
         super().release()
-        self.sink.attach(None)
+        self.receipt = self._waiter
+        self._waiter.job = self._on_arrival = None
         self.results = []
         self._items_of = _no_items
         self._describe = None

@@ -7,6 +7,7 @@ import functools
 from collections.abc import AsyncIterator, Callable, Generator
 from typing import Any, Generic, TypeVar
 
+from .._checks import MAX_LISTED
 from .._loop.outbox import Outbox
 from .._loop.scopes import raise_if_cancelled
 from .._loop.waiting import Wakeup, cancel_and_wait, is_orphan, wait_shielded
@@ -108,7 +109,7 @@ class KernelJob(Generic[R]):
             raise self._reason()
 
     async def _cancel_and_wait(self) -> None:
-        self._job.sink.outbox.scheduler.cancel(self._job)
+        self._job.sink.scheduler.cancel(self._job)
         if is_orphan(self._changed.loop):
             self._error = self._error or self._job.error
         elif self._abandon:
@@ -161,6 +162,7 @@ class KernelJob(Generic[R]):
     def chunks(self) -> tuple[Chunk[R], ...]:
         """Every chunk, in window order. They are made on first use, and hold no futures."""
         self._require_started()
+        self._grid.require_at_most(MAX_LISTED)
         return tuple([self._chunks.get(i) or Chunk(self, i) for i in range(len(self._grid))])
 
     def _chunk(self, index: int) -> Chunk[R]:

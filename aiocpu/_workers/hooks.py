@@ -14,6 +14,7 @@ class CancelHooks:
 
     def __init__(self, job: Job) -> None:
         self.job = job
+        self.has_fired = False
         self._lock = threading.RLock()
         self._callbacks: deque[Callable[[], object]] = deque()
         self.add = self._callbacks.append
@@ -22,7 +23,7 @@ class CancelHooks:
         call_locked(self._lock, self._call_all)
 
     def _call_all(self) -> None:
-        self.job.was_noticed = True
+        self.has_fired = True
         while self._callbacks:
             try:
                 self._callbacks.popleft()()

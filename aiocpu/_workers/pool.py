@@ -21,6 +21,7 @@ _FORKED = (
     "this runtime belongs to the parent process, and its threads did not survive the fork. "
     "Start a new Runtime in the child."
 )
+_MAX_WORKERS = 8192  # the most CPUs that Linux can be built for
 _PATROL_SECONDS = 0.02
 _MAX_PATROL_SHARE = 0.05  # of the time, however many jobs there are to look at
 
@@ -73,12 +74,18 @@ class Pool:
 
     def configure(self, layout: Layout) -> None:
         """Switch to ``layout``. If a new worker cannot start, nothing changes."""
+        if len(layout.worker_cpus) > _MAX_WORKERS:
+            raise ValueError(
+                f"the topology calls for {len(layout.worker_cpus):,} workers, and the limit is "
+                f"{_MAX_WORKERS:,}. Choose some of its CPUs with cpus=."
+            )
         if self.shared.native_threads is not None:
             if self._holds_limit:
                 LIMITS.look_again()
             else:
                 LIMITS.hold(self.shared.native_threads)
                 self._holds_limit = True
+            _announce_new_limits()
         self._offset = self._offset or WakeOffset(next(iter(layout.staff.values())))
         router, homes = self.scheduler.draft(layout, self._offset.value), layout.homes()
         serving = {
@@ -107,6 +114,7 @@ class Pool:
             _join(list(self.workers.values()))
             if self._holds_limit and self.shared.native_threads is not None:
                 LIMITS.release(self.shared.native_threads)
+                _announce_new_limits()
             if self._offset is not None:
                 self._offset.close()
             self.shared.initializer = None
@@ -124,6 +132,12 @@ class Pool:
     def abort(self, spare: Callable[[Job], bool] = lambda job: False) -> None:
         """Close, and fail the accepted jobs after their running chunks."""
         self.scheduler.abort(CLOSED, spare)
+
+
+def _announce_new_limits() -> None:
+    for pool in _open_pools.copy():
+        for worker in pool.workers.values():
+            worker.prepared_for = None
 
 
 def _start(workers: list[WorkerThread]) -> None:

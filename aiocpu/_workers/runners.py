@@ -18,8 +18,7 @@ _ENOUGH_TO_JUDGE = 32
 
 class CallRunner:
     def run(self, call: Call, worker: WorkerThread) -> int:
-        # task.cancel() reaches the sink at once, but the scheduler only when the task next runs.
-        if call.stopped or call.sink.is_cancelled():
+        if call.receipt.cancelled() or call.stopped:  # `Call.is_cancelled`, unrolled
             return 0
         args = call.args
         if len(args) == 1:  # Unpacking would double the cost of the call.

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._checks import whole_number
+from .._checks import MAX_DIMENSIONS, at_most, whole_number
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
@@ -28,7 +28,9 @@ class Workspace:
     ) -> NDArray[Any]:
         import numpy as np
 
-        lengths = shape if isinstance(shape, Iterable) else (shape,)
+        lengths = (
+            at_most(MAX_DIMENSIONS, "shape", shape) if isinstance(shape, Iterable) else [shape]
+        )
         dims = [whole_number("a length in shape", length, 0) for length in lengths]
         kind = np.dtype(dtype)
         if kind.hasobject:

@@ -11,6 +11,7 @@ import functools
 import logging
 import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from sys import modules
@@ -20,7 +21,7 @@ from typing import Protocol
 from .._native.limits import LIMITS
 from .._placement.layout import Place
 from .._reporting import awaitable_error, log_unheard
-from .._sched import Job, Permit, Scheduler, Slot
+from .._sched import Job, Permit, Route, Scheduler, Slot
 from .._system import lower_priority
 from .control import Control, start_thread
 from .hooks import CancelHooks
@@ -55,13 +56,16 @@ class WorkerThread(Host):
         self.is_low = permit.lane.name == "low"
         self.name = f"aiocpu-{permit.cpu}-low" if self.is_low else f"aiocpu-{permit.cpu}"
         self.thread: threading.Thread | None = None
-        self.started = threading.Event()  # set once it `is_ready`, or has a `start_error`
+        self.started = threading.Event()  # A main thread then `is_ready`, or has a `start_error`.
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._native_stamp = -1
+        self._native_stamp = self._module_count = -1
+        self.prepared_for: Route | None = None  # Anyone may clear it, to have the next chunk check.
         # Written by the worker's own thread.
         self.is_ready = False
         self.start_error: BaseException | None = None
         self.current: Slot | None = None
+        self._told_to_stop: Callable[[], Job | None] = lambda: None  # the last job that was
+        self.has_afterwork = False  # whether this chunk has hooks, or a sink that runs callbacks
         self.hooks: CancelHooks | None = None
         self.companion: Companion | None = None
         permit.wake = functools.partial(shared.control.post, self._spawn_or_ring)
@@ -80,7 +84,8 @@ class WorkerThread(Host):
             try:
                 self.spawn()
             except RuntimeError as error:
-                self._fail_unstarted(error)
+                self.fail(self.permit.slot.job, error)
+                self.shared.scheduler.finish_chunk(self.permit, 0)
         self._bell.put(None)
 
     def dismiss(self) -> None:
@@ -91,8 +96,15 @@ class WorkerThread(Host):
     def _main(self) -> None:
         this_thread.host = self
         try:
-            if self.is_low or self._initialize():
-                self._serve()
+            if not self.is_low:
+                self._initialize()
+        except BaseException as error:
+            self.start_error = awaitable_error(error, self.shared.initializer)
+            return
+        finally:
+            self.started.set()
+        try:
+            self._serve()
         finally:
             with self.pin.lock:
                 self.pin.thread_id = None
@@ -100,77 +112,62 @@ class WorkerThread(Host):
             if self.companion is not None:
                 self.companion.close()
 
-    def _initialize(self) -> bool:
-        """If it fails on a low thread, the job that woke it fails, and the next tries again."""
-        initializer = self.shared.initializer
-        try:
-            if initializer is not None:
-                initializer()
-        except BaseException as error:
-            if self.is_low:
-                self._fail_unstarted(awaitable_error(error, initializer))
-            else:
-                self.start_error = awaitable_error(error, initializer)
-        else:
-            self.pin.thread_id = threading.get_native_id()
-            self.pin.move(self.pin.home)
-            if self.is_low:
-                lower_priority()
-            self.is_ready = True
-        self.started.set()
-        return self.is_ready
-
-    def _fail_unstarted(self, error: BaseException) -> None:
-        self.fail(self.permit.slot.job, error)
-        if self.permit.slot.sink.runs_callbacks:
-            self.permit.slot.sink.deliver()
-        self.shared.scheduler.finish_chunk(self.permit, 0)
+    def _initialize(self) -> None:
+        if self.shared.initializer is not None:
+            self.shared.initializer()
+        self.pin.thread_id = threading.get_native_id()
+        self.pin.move(self.pin.home)
+        if self.is_low:
+            lower_priority()
+        self.is_ready = True
 
     # Serving
 
     def _serve(self) -> None:
-        permit, pin, sleep = self.permit, self.pin, self._bell.get
+        permit, recorders, sleep = self.permit, self.shared.recorders, self._bell.get
+        scheduler = self.shared.scheduler
         while True:
-            is_retired = permit.retired  # Read first: once it is set, no slot can follow.
-            if permit.slot is not None:
-                if self.is_ready or self._initialize():
-                    self._run_chunks()
-                    if pin.place is None:
-                        pin.move(pin.home)
-            elif is_retired:
-                return
-            else:
-                sleep()
-
-    def _run_chunks(self) -> None:
-        permit, pin, recorders = self.permit, self.pin, self.shared.recorders
-        finish_chunk = self.shared.scheduler.finish_chunk
-        caps_native = self.shared.native_threads is not None
-        while True:  # Python 3.11 does not specialise a loop that has a condition.
             slot = permit.slot
             if slot is None:
-                return
+                if self.prepared_for is None and self.pin.place is None:
+                    self.pin.move(self.pin.home)
+                if not permit.retired:
+                    sleep()
+                elif permit.slot is None:  # Look again: once it is retired, no slot can follow.
+                    return
+                continue
             began = perf_counter() if recorders else 0.0
             try:
-                if slot.route.places[permit] is not pin.place:
-                    pin.move(slot.route.places[permit])
-                if caps_native and len(modules) + LIMITS.epoch != self._native_stamp:
-                    self._native_stamp = LIMITS.apply_here()
+                if slot.route is not self.prepared_for or len(modules) != self._module_count:
+                    self._prepare(slot.route)
                 self.current = slot
                 items = slot.runner.run(slot, self)
             except BaseException as error:
                 self.fail(slot.job, error)
-                items = 1
+                items, self.has_afterwork = int(self.current is not None), True
             self.current = None
-            if self.hooks is not None:
-                self.drop_hooks()
-            if recorders:
-                for recorder in recorders.copy():
-                    recorder.add(self.name, permit, began, perf_counter(), items)
-            if slot.sink.runs_callbacks:
-                slot.sink.deliver()
+            if self.has_afterwork or recorders:
+                self._do_afterwork(began, items)
             del slot
-            finish_chunk(permit, items)
+            scheduler.finish_chunk(permit, items)
+
+    def _prepare(self, route: Route) -> None:
+        if not self.is_ready:  # A low thread. If this fails its job, the next one tries again.
+            self._initialize()
+        self.prepared_for = route  # First, so that whoever invalidates it from now on is heard.
+        self.pin.move(route.places[self.permit])
+        self._module_count = len(modules)
+        if self.shared.native_threads is not None and LIMITS.stamp() != self._native_stamp:
+            self._native_stamp = LIMITS.apply_here()
+
+    def _do_afterwork(self, began: float, items: int) -> None:
+        self.has_afterwork = False
+        self.drop_hooks()
+        for recorder in self.shared.recorders.copy():
+            recorder.add(self.name, self.permit, began, perf_counter(), items)
+        job = self.permit.slot.job
+        if job.sink.runs_callbacks:
+            job.sink.deliver(job.receipt)
 
     def fail(self, job: Job, error: BaseException) -> None:
         """The job's function raised. An error that no caller will see is logged."""
@@ -179,7 +176,7 @@ class WorkerThread(Host):
         if not self.shared.scheduler.cancel(job, error):
             # An error is the expected way out of a call that was told to stop, and the siblings of
             # a failed item usually fail for the same reason.
-            is_expected = job.error is not None or job.was_noticed
+            is_expected = job.error is not None or self._told_to_stop() is job
             log_unheard(job.fn, error, logging.DEBUG if is_expected else logging.WARNING)
 
     def rehome(self, home: Place, unpinned: frozenset[int]) -> None:
@@ -188,6 +185,7 @@ class WorkerThread(Host):
         with pin.lock:
             # Invalidate, then look: a worker that gets work after the look then waits in `move`.
             pin.home, pin.unpinned, pin.place = home, unpinned, None
+            self.prepared_for = None
             if self.permit.slot is None:
                 pin.move(home)
 
@@ -216,7 +214,7 @@ class WorkerThread(Host):
     def is_cancelled(self, job: Job | None) -> bool:
         cancelled = job is not None and job.is_cancelled()
         if job is not None and cancelled:
-            job.was_noticed = True
+            self._told_to_stop = weakref.ref(job)
         return cancelled
 
     def on_cancel(self, job: Job | None, callback: Callable[[], object]) -> None:
@@ -227,6 +225,7 @@ class WorkerThread(Host):
                 "Call current_worker() again in each call."
             )
         slot.runner.separate_calls(slot)
+        self.has_afterwork = True
         hooks = self.hooks = self.hooks or CancelHooks(job)
         hooks.add(callback)
         if job.is_cancelled():  # Add, then look; a canceller stops the job, then looks for hooks.
@@ -239,4 +238,6 @@ class WorkerThread(Host):
     def drop_hooks(self) -> None:
         if self.hooks is not None:
             self.hooks.clear()
+            if self.hooks.has_fired:
+                self._told_to_stop = weakref.ref(self.hooks.job)
             self.hooks = None

@@ -9,7 +9,6 @@ from typing import Any
 
 from .._checks import name_of
 from .._loop.outbox import Outbox
-from .._loop.sinks import CallbackSink
 from .._loop.waiting import Wakeup
 from .._sched import Admission, Call, Route
 from .._workers.runners import CallRunner
@@ -21,7 +20,6 @@ class Batch(Call):
     __slots__ = ("ended", "tickets")
 
     admission = Admission.RESERVED
-    sink: CallbackSink
 
     def __init__(
         self,
@@ -31,13 +29,16 @@ class Batch(Call):
         outbox: Outbox,
         on_arrival: Callable[[Batch], None],
     ) -> None:
-        super().__init__(fn, (), route, CallbackSink(outbox, partial(on_arrival, self)), _RUNNER)
+        super().__init__(fn, (), route, outbox, partial(on_arrival, self), _RUNNER)
         self.tickets = tickets
         self.ended = Wakeup(outbox.loop)
 
+    def is_cancelled(self) -> bool:
+        return self.stopped
+
     def release(self) -> None:
         self.tickets = []
-        self.error = self.sink.callback = None
+        self.error, self.receipt = None, self.ended.wake  # A late delivery needs a receipt.
         super().release()
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from .._loop.outbox import Outbox
-from .._loop.sinks import NewsSink
 from .._reporting import awaitable_error
 from .._sched import Admission, Route, SplitSlot
 from .._workers.runners import ItemJob, ItemRunner
@@ -26,7 +25,7 @@ class Failure:
 class FeedJob(ItemJob):
     admission = Admission.UNBOUNDED
     is_open = True
-    sink: NewsSink
+    sink: Outbox
 
     def __init__(
         self,
@@ -41,16 +40,15 @@ class FeedJob(ItemJob):
         on_arrival: Callable[[], None],
     ) -> None:
         width = min(concurrency, route.plan.threads)
-        super().__init__(fn, route, NewsSink(outbox), runner, 0, width, makes_news=True)
+        super().__init__(fn, route, outbox, on_arrival, runner, 0, width, makes_news=True)
         self.goes_before = earlier  # Draining a pipeline is what makes room for its earlier stages.
         self.inputs: dict[int, Any] = {}  # by number, until the stage has dealt with the result
         self._skip = skip
-        self.sink.attach(self, lambda is_last: on_arrival())
 
     def feed(self, items: list[Any]) -> None:
         self.inputs.update(enumerate(items, self.total))
         self.total += len(items)
-        self.sink.outbox.scheduler.submit(self)
+        self.sink.scheduler.submit(self)
 
     def items_of(self, span: range) -> list[Any]:
         return list(map(self.inputs.__getitem__, span))
@@ -61,10 +59,6 @@ class FeedJob(ItemJob):
             return False
         failure = Failure(awaitable_error(error, self.fn), skip=self._skip)
         if failure.is_fatal:
-            self.sink.outbox.scheduler.truncate(self, slot.span[len(slot.out)])
+            self.sink.scheduler.truncate(self, slot.span[len(slot.out)])
         slot.out.append(failure)
         return not failure.is_fatal
-
-    def release(self) -> None:
-        super().release()
-        self.sink.attach(None)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._checks import non_negative, require_sync, whole_number
+from .._checks import brief, non_negative, require_sync, whole_number
 
 
 class BatchLimits:
@@ -17,7 +17,7 @@ class BatchLimits:
     ) -> None:
         if (max_cost is None) != (cost is None):
             raise ValueError(
-                f"max_cost={max_cost!r} and cost={cost!r} only work together. "
+                f"max_cost={brief(max_cost)} and cost={brief(cost)} only work together. "
                 "Pass both a limit and a function of the batch, or neither."
             )
         if cost is not None:

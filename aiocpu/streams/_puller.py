@@ -15,10 +15,10 @@ import queue
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from .._loop.sinks import CallbackSink
 from .._reporting import awaitable_error
 from .._system.masks import widen_this_thread
 from .._workers.control import start_thread
@@ -34,13 +34,18 @@ def closers(source: object, iterator: object, method: str) -> list[Any]:
 
 class Puller:
     def __init__(
-        self, source: Any, ready: deque[Any], buffer: int, counters: Counters, sink: CallbackSink
+        self,
+        source: Any,
+        ready: deque[Any],
+        buffer: int,
+        counters: Counters,
+        announce: Callable[[], None],
     ) -> None:
         self._source = source
         self._ready = ready
         self._buffer = buffer
         self._counters = counters
-        self._sink = weakref.ref(sink)
+        self._announcer = weakref.WeakMethod(announce)
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._is_stopped = self._wants_room = False
         self.is_announced = self.has_ended = False
@@ -103,5 +108,5 @@ class Puller:
 
     def _announce(self) -> None:
         self.is_announced = True
-        if (sink := self._sink()) is not None:
-            sink.deliver()
+        if (announce := self._announcer()) is not None:
+            announce()

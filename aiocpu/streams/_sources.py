@@ -10,7 +10,6 @@ from time import perf_counter
 from typing import Any
 
 from .._loop.outbox import Outbox
-from .._loop.sinks import CallbackSink
 from .._loop.waiting import wait_for_tasks, wait_shielded
 from .._reporting import awaitable_error, log
 from ._puller import Puller, closers
@@ -58,13 +57,12 @@ class _ThreadSource(_Source):
     """Any other iterable may block, so a thread of its own advances it."""
 
     def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:
-        self._sink = CallbackSink(outbox)
-        self._puller = Puller(self._source, self.ready, self.buffer, self.counters, self._sink)
+        self._outbox = outbox
+        self._puller = Puller(self._source, self.ready, self.buffer, self.counters, self._announce)
 
     async def run(self) -> None:
         puller = self._puller
         try:
-            self._sink.callback = self._on_arrival
             puller.start()
             while not puller.has_ended:
                 await self.changed.wait()
@@ -75,9 +73,11 @@ class _ThreadSource(_Source):
             if puller.thread is not None and not self.is_orphan:
                 await wait_shielded(lambda: puller.has_ended, self.changed.wait)
                 puller.thread.join()  # It has only to return.
-                self._sink.callback = None
                 self._failure, puller.failure = puller.failure, None
                 self._log_failure()
+
+    def _announce(self) -> None:
+        self._outbox.deliver(self._on_arrival)
 
     def _on_arrival(self) -> None:
         self._puller.is_announced = False

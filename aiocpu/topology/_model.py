@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .._checks import whole_number
+from .._checks import brief, whole_number
 from .._cpulist import cpu_ids, format_cpu_list
 
 # What tiling and scratch space assume where a size is unknown.
@@ -126,7 +126,7 @@ class Topology:
         facts: dict[str, Any] = {k: whole_number(k, v) for k, v in sizes.items() if v is not None}
         if uarch is not None:
             if not isinstance(uarch, str):
-                raise TypeError(f"uarch={uarch!r} is not a name. Pass one like 'cortex-a55'.")
+                raise TypeError(f"uarch={brief(uarch)} is not a name. Pass one like 'cortex-a55'.")
             facts["uarch"] = uarch
         result = replace(self, cpus={i: replace(cpu, **facts) for i, cpu in self.cpus.items()})
         if little is not None:

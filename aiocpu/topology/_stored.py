@@ -1,14 +1,19 @@
 """The stored form of a topology. A new version must keep opening every older one."""
 
-import math
+import sys
 from collections.abc import Mapping
 from typing import Any
 
-from .._cpulist import cpu_ids
+from .._checks import at_most, brief
+from .._cpulist import MAX_CPU, cpu_ids
 from .._errors import TopologyError
 from ._model import Cpu, Topology
 
 VERSION = 1
+
+# Short text can name 65,536 CPUs, so the sum over all lists needs a bound of its own.
+_MAX_IDS = 2_000_000
+_MAX_FEATURES = 10_000
 
 _CPU_NUMBERS = (
     *("package", "cluster", "numa_node", "capacity"),
@@ -47,13 +52,14 @@ def from_dict(stored: Mapping[str, Any]) -> Topology:
     version = stored.get("version") if isinstance(stored, Mapping) else None
     if version != VERSION:
         raise TopologyError(
-            f"cannot open a stored topology of version {version!r}: this release knows version "
-            f"{VERSION}. Pass what Topology.to_dict() returned, or upgrade aiocpu if it is newer."
+            f"cannot open a stored topology of version {brief(version)}: this release knows "
+            f"version {VERSION}. Pass what Topology.to_dict() returned, or upgrade aiocpu if it "
+            "is newer."
         )
     try:
         topology = _from_version_1(stored)
         _check_consistent(topology)
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, RecursionError, TypeError, ValueError) as error:
         cause = f"the key {error} is missing" if isinstance(error, KeyError) else str(error)
         raise TopologyError(
             f"the stored topology is damaged: {cause.rstrip('.')}. "
@@ -63,22 +69,32 @@ def from_dict(stored: Mapping[str, Any]) -> Topology:
 
 
 def _from_version_1(stored: Mapping[str, Any]) -> Topology:
+    named = 0
+
+    def ids(name: str, value: Any) -> tuple[int, ...]:
+        nonlocal named
+        found = cpu_ids(name, value)
+        named += len(found)
+        if named > _MAX_IDS:
+            raise ValueError(f"its {name} and other lists name CPUs over {_MAX_IDS:,} times")
+        return found
+
     cpus = [
         Cpu(
-            id=cpu_ids("id", [entry["id"]])[0],
+            id=ids("id", [entry["id"]])[0],
             online=bool(entry["online"]),
-            siblings=cpu_ids("siblings", entry["siblings"]),
+            siblings=ids("siblings", entry["siblings"]),
             uarch=_optional(entry, "uarch", str),
-            features=frozenset(map(str, entry["features"])),
+            features=frozenset(map(str, at_most(_MAX_FEATURES, "features", entry["features"]))),
             **{name: _optional(entry, name, int) for name in _CPU_NUMBERS},
         )
-        for entry in stored["cpus"]
+        for entry in at_most(MAX_CPU + 1, "cpus", stored["cpus"])
     ]
     return Topology(
         cpus={cpu.id: cpu for cpu in cpus},
-        allowed=cpu_ids("allowed", stored["allowed"]),
-        tiers=tuple(cpu_ids("tiers", tier) for tier in stored["tiers"]),
-        little=cpu_ids("little", stored["little"]),
+        allowed=ids("allowed", stored["allowed"]),
+        tiers=tuple(ids("tiers", tier) for tier in at_most(MAX_CPU + 1, "tiers", stored["tiers"])),
+        little=ids("little", stored["little"]),
         quota=_optional(stored, "quota", int, float),
         memory=_optional(stored, "memory", int),
         soc=_optional(stored, "soc", str),
@@ -89,7 +105,7 @@ def _from_version_1(stored: Mapping[str, Any]) -> Topology:
 def _optional(entry: Mapping[str, Any], key: str, *kinds: type) -> Any:
     value = entry[key]
     if value is not None and not isinstance(value, kinds):
-        raise TypeError(f"{key}={value!r} is not of type {kinds[0].__name__}")
+        raise TypeError(f"{key}={brief(value)} is not of type {kinds[0].__name__}")
     return value
 
 
@@ -101,5 +117,5 @@ def _check_consistent(topology: Topology) -> None:
         raise ValueError("it allows CPUs that are not online")
     if not set(topology.little) <= set(present):
         raise ValueError("its little cores are not among its CPUs")
-    if topology.quota is not None and not 0 < topology.quota < math.inf:
-        raise ValueError(f"its quota is {topology.quota}")
+    if topology.quota is not None and not 0 < topology.quota <= sys.float_info.max:
+        raise ValueError(f"its quota is {brief(topology.quota)}")
