@@ -15,7 +15,7 @@ def log(message: str, *args: object, error: BaseException, level: int = logging.
 
 
 def log_unheard(fn: object, error: BaseException, level: int = logging.WARNING) -> None:
-    log("%s raised, and no caller is waiting", name_of(fn), error=error, level=level)
+    log("%s failed, and no caller is waiting", name_of(fn), error=error, level=level)
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -23,6 +23,7 @@ from collections.abc import Callable
 from contextvars import Context
 from typing import Any
 
+from .._reporting import log
 from .._sched import Scheduler
 from .._system import open_bell
 from .._system.bell import Bell
@@ -108,7 +109,7 @@ class Outbox:
                 return
             for receipt in receipts:
                 if not isinstance(receipt, Future):
-                    receipt()
+                    _call_or_try_again(receipt)
                     continue
                 try:  # noqa: SIM105
                     receipt.set_result(None)
@@ -119,18 +120,24 @@ class Outbox:
             self._ring()
             raise
 
-    def _resume(self, waiter: Any) -> bool:
+    def _resume(self, waiter: Receipt) -> bool:
         """Run a lone waiter's task here and now. That spares its call a turn of the loop."""
-        callbacks = getattr(waiter, "_callbacks", None)
-        if not callbacks or len(callbacks) > 1 or waiter.done():
+        if not isinstance(waiter, Future):
             return False
-        ((wake_task, context),) = callbacks
+        # Nothing is called between reading the callback and removing it, so no signal handler can
+        # cancel the task there. After that, each step happens whatever the one before has raised.
+        try:
+            ((wake_task, context),) = waiter._callbacks
+        except (AttributeError, TypeError, ValueError):  # It is done, or not simply awaited.
+            return False
         del self._receipts[0]
-        try:  # A signal after either step must not skip the rest, or the task would never wake.
+        try:
             waiter.remove_done_callback(wake_task)
         finally:
             try:
                 waiter.set_result(None)
+            except InvalidStateError:
+                pass
             finally:
                 context.run(wake_task, waiter)
         return True
@@ -148,6 +155,17 @@ class Outbox:
         if bell is not None:
             self.loop.remove_reader(bell.readable)
         self._ring()  # not a drain: a finalizer may have called this from inside one
+
+
+def _call_or_try_again(receipt: Callable[[], object]) -> None:
+    """A signal handler's error passes. Any other would come back for ever, and block the rest."""
+    for _ in range(2):
+        try:
+            receipt()
+        except Exception as error:
+            log("a result could not be passed to its caller", error=error)
+        else:
+            return
 
 
 class Outboxes:

@@ -24,6 +24,14 @@ def running_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+def resolve(waiter: asyncio.Future[None]) -> None:
+    """Unless it is done. Asking first would race with a signal handler that cancels it."""
+    try:  # noqa: SIM105
+        waiter.set_result(None)
+    except asyncio.InvalidStateError:
+        pass
+
+
 def is_orphan(loop: asyncio.AbstractEventLoop) -> bool:
     """Whether the calling coroutine is being collected along with its dead ``loop``.
 
@@ -115,13 +123,10 @@ def waiter_for(future: concurrent.futures.Future[Any]) -> asyncio.Future[None]:
     loop = running_loop()
     waiter = loop.create_future()
 
-    def wake() -> None:
-        if not waiter.done():
-            waiter.set_result(None)
-
-    def notify(_: object) -> None:
+    def notify(done: object) -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(wake)
+            for _ in range(2):  # Ctrl-C can swallow one.
+                loop.call_soon_threadsafe(resolve, waiter)
 
     future.add_done_callback(notify)
     return waiter
@@ -154,6 +159,5 @@ class Wakeup:
     def wake(self) -> None:
         if self._waiters:
             for waiter in self._waiters:
-                if not waiter.done():
-                    waiter.set_result(None)
+                resolve(waiter)
             self._waiters.clear()

@@ -94,9 +94,7 @@ class Dispatcher:
         if awake is not None and awake.bit & route.bits & lane.idle:
             permit = awake
         else:
-            for permit in route.permits:
-                if lane.idle & permit.bit:
-                    break
+            permit = route.first_idle()
             effects.append(permit.wake)
         lane.idle ^= permit.bit
         lane.busy += 1
@@ -163,9 +161,9 @@ class Dispatcher:
         has_news = slot.book()
         gave_back = slot.end_chunk(now)
         route = slot.route = self.router.successor(slot.route)
-        rivals = route.level.rivals_for(permit.bit) if route.level.queues else 0
+        rivals, backlog = route.level.rivals_for(permit.bit, now, now - slot.claimed_at)
         workers = min(len(route.permits), route.lane.limit)
-        slot.account = shares.charged(slot.account, slot.claimed_at, now, rivals / workers)
+        slot.account = shares.charged(slot.account, slot.claimed_at, now, rivals / workers, backlog)
         if gave_back:
             self.offer_dormant(job, now, effects)
         if slot.has_work():

@@ -67,9 +67,9 @@ class Express(abc.ABC):
                 if route.router is not lane.open_to:
                     pass
                 elif lane.idle & route.bits and lane.busy < lane.limit:
-                    for permit in route.permits:
-                        if lane.idle & permit.bit:
-                            break
+                    permit = route.permits[0]
+                    if not lane.idle & permit.bit:
+                        permit = route.first_idle()
                     lane.idle ^= permit.bit
                     lane.busy += 1
                     job.running = 1

@@ -98,10 +98,21 @@ class Level:
                     earliest, chosen = turn, slot
         return chosen
 
-    def rivals_for(self, bit: int) -> int:
-        """How many wait for this permit. A queue's calls, which come and go, count as one."""
-        queues = self.queues.items()
-        return sum([queue.splits + bool(queue.calls) for bits, queue in queues if bits & bit])
+    def rivals_for(self, bit: int, now: float, seconds: float) -> tuple[float, float]:
+        """How many wait for this permit, and how long the oldest call among them has.
+
+        Calls that are quicker than a chunk of ``seconds`` count as fewer rivals, and at least one.
+        Else a flood of tiny calls would leave a map next to nothing.
+        """
+        rivals = backlog = 0.0
+        for bits, queue in self.queues.items():
+            if bits & bit:
+                rivals += queue.splits
+                if queue.calls:
+                    age = now - next(iter(queue.calls)).queued_at
+                    rivals += min(len(queue.calls), max(1.0, age / max(seconds, 1e-9)))
+                    backlog = max(backlog, age)
+        return rivals, backlog
 
     def slots(self) -> list[Any]:
         queues = list(self.queues.values())

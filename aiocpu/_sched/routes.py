@@ -101,6 +101,14 @@ class Route:
         offset = self.router.offset
         return tuple(run[(i + offset) % len(run)] for run in runs.values() for i in range(len(run)))
 
+    def first_idle(self) -> Permit:
+        """With the lock held, and one of its permits idle."""
+        idle = self.lane.idle
+        for permit in self.permits:
+            if idle & permit.bit:
+                break
+        return permit
+
     def at_seat(self, seat: int) -> Route:
         """This route narrowed to the plan's core number ``seat``, modulo its threads."""
         narrowed = self._seats.get(seat)

@@ -46,6 +46,7 @@ class Scheduler(Express):
         self._start_patrols = functools.partial(post, start_patrols)
         self._on_drained = functools.partial(post, on_drained)
         self._is_patrolled = False
+        self._spare: Callable[[Job], bool] = lambda job: True  # what `abort` leaves alone
 
     def _run(self, operation: Operation, subject: object = None) -> Any:
         def with_lanes_shut(subject: object, effects: Effects) -> Any:
@@ -63,8 +64,17 @@ class Scheduler(Express):
         return result
 
     def is_held_here(self) -> bool:
-        """Whether the caller has interrupted the scheduler, so that waiting for it would hang."""
         return self._guard.is_held_here()
+
+    def ensure_progress(self) -> bool:
+        """Before blocking on a job, perhaps in a signal handler. Return False if that would hang.
+
+        The interrupted code may hold the lock, or may have released it and still owe a wake-up.
+        """
+        for permit in self._dispatcher.permits:
+            if permit.slot is not None:
+                permit.wake()
+        return not self.is_held_here()
 
     # The way in
 
@@ -175,6 +185,8 @@ class Scheduler(Express):
                 self.cancel(job)
             elif job.sink.is_closed():
                 self.cancel(job, RuntimeError("the call was dropped: its event loop was closed."))
+            else:  # `abort` cannot see a call that a worker is just taking from the line.
+                self._abort_unless_spared(job)
         return jobs is not None
 
     def _patrol(self, _: None, effects: Effects) -> list[Job] | None:
@@ -207,7 +219,7 @@ class Scheduler(Express):
         """Close, wait for no reservation, and fail the accepted jobs that are not spared."""
 
         def seal(_: None, effects: Effects) -> list[Job]:
-            self._door.is_sealed = True
+            self._door.is_sealed, self._spare = True, spare
             self._close(refusal, effects)
             return self._dispatcher.live_jobs()
 
@@ -216,9 +228,11 @@ class Scheduler(Express):
             self._post(functools.partial(self.abort, refusal, spare))
             return
         for job in jobs:
-            if not spare(job):
-                error = RuntimeClosed("the runtime was closed before this call could finish.")
-                self.cancel(job, error)
+            self._abort_unless_spared(job)
+
+    def _abort_unless_spared(self, job: Job) -> None:
+        if not self._spare(job):
+            self.cancel(job, RuntimeClosed("the runtime was closed before this call could finish."))
 
     def _check_drained(self, effects: Effects) -> None:
         if self.refusal is not None and self._door.is_drained():

@@ -9,20 +9,22 @@ import math
 
 NO_ACCOUNT = -math.inf
 
-# How far behind its share a slot may fall and still catch up. A new call can wait that long for it.
+# How far ahead of the oldest waiting call a slot's turn may be. That call can wait as much longer.
 _MAX_CREDIT_SECONDS = 0.1
 # Within this of its share a slot joins the back of the queue, so that like jobs simply alternate.
 _SLACK_SECONDS = 0.005
 
 
-def charged(account: float, began: float, now: float, rivals_per_worker: float) -> float:
-    """The account after a chunk that ran from ``began`` until ``now``."""
+def charged(
+    account: float, began: float, now: float, rivals_per_worker: float, backlog: float
+) -> float:
+    """The account after a chunk from ``began`` until ``now``; calls wait ``backlog`` now."""
     if not rivals_per_worker:
         return NO_ACCOUNT
     seconds = now - began
     ahead = 0.0 if account == NO_ACCOUNT else account - began
     # Debts are bounded too: the rivals that they were counted from may be long gone.
-    ahead = min(max(ahead, -_MAX_CREDIT_SECONDS), max(_MAX_CREDIT_SECONDS, 2 * seconds))
+    ahead = min(max(ahead, -_MAX_CREDIT_SECONDS - backlog), max(_MAX_CREDIT_SECONDS, 2 * seconds))
     return now + ahead + seconds * rivals_per_worker
 
 

@@ -101,6 +101,7 @@ class Session:
             self._outboxes = Outboxes(self._pool.scheduler)
             self._finalizer = weakref.finalize(self, _close_unattended, self._pool, self._outboxes)
             self._finalizer.atexit = False
+            self._pool.start()
             self._starting = self._pool.control.call(lambda: self._configure({}, None))
         return is_first, self._pool, self._starting
 
@@ -163,6 +164,8 @@ class Session:
 
     def _mark_closed(self) -> Pool | None:
         self._closed = True
+        if self._pool is not None:
+            self._pool.start()  # in case starting was interrupted
         return self._pool
 
     async def _end_threads(self, pool: Pool) -> None:
@@ -173,8 +176,8 @@ class Session:
         finally:
             if pool.closed.done():
                 pool.control.thread.join()  # It has only to return.
-                assert self._outboxes is not None
-                self._outboxes.close()
+                if self._finalizer is not None:
+                    self._finalizer()
 
     def close_unattended(self) -> None:
         """Close without waiting. What is left to do is done when the pool has closed."""

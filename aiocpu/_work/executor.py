@@ -51,7 +51,7 @@ class _FutureSink:
         self.future = _Future()
         self.call: Call | None = None
         self.is_answered = False
-        self.submitter: int | None = threading.get_ident()  # until `submit` has ended
+        self.handler: int | None = threading.get_ident()  # the thread submitting or delivering it
         self._unfinished = unfinished
         self._notices = [self.future.set_running_or_notify_cancel]  # It may be called once.
         self._callbacks_done = threading.Lock()
@@ -69,7 +69,8 @@ class _FutureSink:
     def start(self) -> bool:
         """Return False if the future is cancelled. Only after this does `wait` count that."""
         try:
-            notify = self._notices.pop()
+            notify = self._notices[0]
+            del self._notices[0]  # Not `pop`: a signal could come between it and the call.
         except IndexError:
             return False
         return notify()
@@ -79,12 +80,19 @@ class _FutureSink:
         if call is None:
             return
         self.is_answered = True
+        self.handler = threading.get_ident()
         self.start()
-        with contextlib.suppress(concurrent.futures.InvalidStateError):  # It is cancelled.
+        try:
             if call.error is not None:
                 future.set_exception(call.error)
             else:
                 future.set_result(call.result)
+        except concurrent.futures.InvalidStateError:  # It is cancelled.
+            pass
+        except BaseException as error:  # from the logging of a callback's error
+            if not future.done():
+                raise
+            log("a done-callback raised", error=error)
         self._unfinished.pop(self, None)
         with contextlib.suppress(RuntimeError):
             self._callbacks_done.release()
@@ -144,25 +152,29 @@ class RuntimeExecutor(concurrent.futures.Executor):
             sink.future.cancel()
             raise
         finally:
-            sink.submitter = None
+            if not sink.is_answered:
+                sink.handler = None
         return sink.future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._is_shut_down = True
-        # A signal handler cannot wait for the `submit` that it has interrupted.
-        sinks = [s for s in self._unfinished.copy() if s.submitter != threading.get_ident()]
+        sinks = list(self._unfinished.copy())
         if cancel_futures:
             for sink in sinks:
                 sink.future.cancel()
+        # A callback or a signal handler cannot wait for what its own thread is in the middle of.
+        here = threading.get_ident()
+        is_callback = any(sink.handler == here and sink.is_answered for sink in sinks)
+        sinks = [sink for sink in sinks if sink.handler != here and not sink.future.cancelled()]
         if not (wait and sinks):
             return
         pool = self._session.pool()
-        if pool.scheduler.is_held_here():
+        if not pool.scheduler.ensure_progress():
             raise RuntimeError(
                 "shutdown(wait=True) was called by a signal handler or finalizer that interrupted "
                 "the scheduler, so the futures could never finish. Pass wait=False there."
             )
-        if pool.own_worker() is not None:  # A callback cannot wait for callbacks.
+        if is_callback or pool.own_worker() is not None:  # Callbacks could wait for each other.
             concurrent.futures.wait([sink.future for sink in sinks])
             return
         for sink in sinks:

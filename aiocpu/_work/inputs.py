@@ -47,7 +47,7 @@ def _columns(iterables: tuple[Iterable[Any], ...]) -> list[Sequence[Any]]:
         if _is_endless(iterator):
             endless[position] = iterator
         elif _require_few_enough(iterable):
-            columns[position] = list(iterable if type(iterable) is list else iterator)
+            columns[position] = _read_sized(iterable, iterator)
         else:
             unsized[position] = iterator
     if not (columns or unsized):
@@ -55,18 +55,31 @@ def _columns(iterables: tuple[Iterable[Any], ...]) -> list[Sequence[Any]]:
             f"{brief(iterables[0])} never ends, and parallel_map needs all its items first. Add "
             "an iterable that ends, or stream it with runtime.pipeline(source).map(fn)."
         )
-    known = min(map(len, columns.values()), default=None)
-    columns |= _read_abreast(unsized, known)
-    lengths = [len(columns[position]) for position in sorted(columns)]
-    if len(set(lengths)) > 1:
-        raise ValueError(
-            f"the iterables have unequal lengths {lengths}{' or more' if unsized else ''}, so "
-            "items would be dropped. Make them equally long, or give a constant argument as "
-            "itertools.repeat(value)."
-        )
+    columns |= _read_abreast(unsized, min(map(len, columns.values()), default=None))
+    shortest = min(map(len, columns.values()))
     for position, iterator in endless.items():  # As in map(), these end with the others.
-        columns[position] = list(itertools.islice(iterator, lengths[0]))
-    return [columns[position] for position in range(len(iterables))]
+        columns[position] = list(itertools.islice(iterator, shortest))
+    ordered = [columns[position] for position in range(len(iterables))]
+    if len(set(map(len, ordered))) > 1:
+        lengths = [
+            f"{len(column)}{' or more' if i in unsized and len(column) > shortest else ''}"
+            for i, column in enumerate(ordered)
+        ]
+        raise ValueError(
+            f"the iterables have unequal lengths [{', '.join(lengths)}], so items would be "
+            "dropped. Make them equally long, or give a constant as itertools.repeat(value)."
+        )
+    return ordered
+
+
+def _read_sized(iterable: Any, iterator: Iterator[Any]) -> list[Any]:
+    if type(iterable) is list:
+        return iterable.copy()
+    column = list(itertools.islice(iterator, len(iterable)))
+    # Its length may be only an estimate, unless it is read by index: that may never say IndexError.
+    if hasattr(iterable, "__iter__"):
+        column += _read_abreast({0: iterator}, None)[0]
+    return column
 
 
 def _read_abreast(iterators: dict[int, Iterator[Any]], known: int | None) -> dict[int, list[Any]]:
@@ -75,20 +88,27 @@ def _read_abreast(iterators: dict[int, Iterator[Any]], known: int | None) -> dic
     limit = (MAX_LISTED if known is None else known) + 1
     wanted = 0
     try:
-        while wanted < limit and all(len(column) == wanted for column in columns.values()):
+        while columns and wanted < limit and all(len(c) == wanted for c in columns.values()):
             wanted = min(limit, max(_FIRST_BLOCK, 2 * wanted))
-            for position, column in columns.items():
-                column += itertools.islice(iterators[position], wanted - len(column))
-        if known is not None or any(len(column) < limit for column in columns.values()):
-            return columns
-        cause = f"has more than {MAX_LISTED:,} items"
-    except MemoryError:
-        cause = "has more items than fit in memory"
-    columns.clear()
-    del column
-    raise ValueError(
-        f"{brief(next(iter(iterators.values())))} {cause}, and may never end. Stream it with "
-        "runtime.pipeline(source).map(fn), or pass a list."
+            for position in columns:
+                columns[position] += itertools.islice(
+                    iterators[position], wanted - len(columns[position])
+                )
+    except MemoryError as error:
+        if wanted <= _FIRST_BLOCK:  # So few items are not what filled it.
+            raise
+        columns.clear()
+        raise _maybe_endless(iterators, f"filled the memory with over {wanted // 2:,}") from error
+    if known is None and all(len(column) == limit for column in columns.values()):
+        columns.clear()
+        raise _maybe_endless(iterators, f"has more than {MAX_LISTED:,}")
+    return columns
+
+
+def _maybe_endless(iterators: dict[int, Iterator[Any]], cause: str) -> ValueError:
+    return ValueError(
+        f"{brief(next(iter(iterators.values())))} {cause} items, and may never end. Stream it "
+        "with runtime.pipeline(source).map(fn), or pass a list."
     )
 
 

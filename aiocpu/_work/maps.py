@@ -10,7 +10,7 @@ from typing import Any
 
 from .._checks import brief, name_of, optional_number, require_sync
 from .._loop.outbox import Outbox
-from .._loop.waiting import StoppingWaiter, submit_and_wait
+from .._loop.waiting import StoppingWaiter, resolve, submit_and_wait
 from .._reporting import add_note, awaitable_error, log_unheard
 from .._sched import Route, SplitSlot
 from .._session.options import Options
@@ -90,8 +90,8 @@ class MapJob(ItemJob):
         is_last = self.finished  # Read first: if it is set, no news can follow what is taken now.
         if self._on_arrival is not None:
             self._on_arrival(self, is_last)
-        if is_last and not self._waiter.done():
-            self._waiter.set_result(None)
+        if is_last:
+            resolve(self._waiter)
 
     def fail_on_loop(self, error: BaseException) -> None:
         """What was called on an arrival raised. Until the caller wakes, that fails the job."""

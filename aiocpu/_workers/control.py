@@ -42,7 +42,11 @@ class Control:
         self.post = self._chores.put  # It is re-entrant, so signal handlers and finalizers may.
         self._alarm: tuple[float, Callable[[], object]] | None = None
         self.has_ended = False
-        self.thread = start_thread(self._serve, "aiocpu-control")
+        self.thread = threading.Thread(target=self._serve, name="aiocpu-control", daemon=True)
+
+    def start(self) -> None:
+        """Not in the constructor, where an interrupt would leave a thread that nobody can end."""
+        contextvars.Context().run(self.thread.start)
 
     def call(self, chore: Callable[[], T]) -> concurrent.futures.Future[T]:
         """The future gets the chore's outcome, or RuntimeClosed if the thread ends first."""

@@ -25,8 +25,10 @@ class CancelHooks:
     def _call_all(self) -> None:
         self.has_fired = True
         while self._callbacks:
+            callback = self._callbacks[0]
+            del self._callbacks[0]  # Not `popleft`: a signal could come between it and the call.
             try:
-                self._callbacks.popleft()()
+                callback()
             except BaseException as error:  # Escaping, it would cut the canceller's wait short.
                 log("an on_cancel callback raised", error=error)
 

@@ -50,7 +50,12 @@ class Pool:
             on_drained=self._shut_down,
         )
         self.shared = Shared(self.scheduler, self.control, initializer, native_threads)
-        _open_pools.add(self)
+
+    def start(self) -> None:
+        """Start the control thread, unless it has been. Nothing else works before this."""
+        if self.control.thread.ident is None:
+            _open_pools.add(self)
+            self.control.start()
 
     def own_worker(self) -> WorkerThread | None:
         """The calling thread, if it is one of this pool's."""
@@ -170,6 +175,7 @@ def _close_at_exit() -> None:
     """Daemon threads that die in native code can crash the exit, so let running calls return."""
     pools = list(_open_pools)
     for pool in pools:
+        pool.start()
         pool.abort(spare=lambda job: job.sink.outlives_loop)
     for pool in pools:
         pool.control.thread.join()

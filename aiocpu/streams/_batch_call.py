@@ -37,7 +37,7 @@ class Batch(Call):
         return self.stopped
 
     def release(self) -> None:
-        self.tickets = []
+        self.tickets, self.result = [], None  # Together, since its arrival may be repeated.
         self.error, self.receipt = None, self.ended.wake  # A late delivery needs a receipt.
         super().release()
 

@@ -145,9 +145,9 @@ class Batcher(Generic[T, R]):
 
     async def _withdraw(self, ticket: Ticket) -> None:
         ticket.waiter.cancel()
+        self._room.tickets.pop(ticket, None)
         batch: Batch | None = ticket.batch
         if batch is None:
-            self._room.tickets.pop(ticket, None)
             self._advance()
             return
         if all(other.waiter.done() for other in batch.tickets):
@@ -169,9 +169,11 @@ class Batcher(Generic[T, R]):
                 if not (self._is_hurrying or is_late or room.is_full()):
                     deadline = due_at
                     break
-                self._start(room.choose())
+                chosen = room.choose()
             except BaseException as error:
                 self._fail(room.oldest(room.limits.size), error)
+            else:
+                self._start(chosen)
         self._set_timer(deadline)
 
     def _set_timer(self, deadline: float | None) -> None:
@@ -192,11 +194,21 @@ class Batcher(Generic[T, R]):
         route = self._session.modes.rotated(self._route) if self._route.rotates else self._route
         batch = Batch(self._fn, tickets, route, self._outbox, self._on_batch_end)
         batch.context = self._context.copy()
-        self._scheduler.submit(batch)
-        self._batches.add(batch)
-        for ticket in tickets:
-            ticket.batch = batch
-            del self._room.tickets[ticket]
+        try:
+            self._batches.add(batch)
+            for ticket in tickets:
+                ticket.batch = batch
+            self._scheduler.submit(batch)
+        except RuntimeClosed as refusal:
+            self._scheduler.cancel(batch, refusal)
+        except BaseException:
+            self._scheduler.cancel(
+                batch, RuntimeError("an exception interrupted this batch's start.")
+            )
+            raise
+        finally:
+            for ticket in tickets:  # Last, since closing waits only while they are here.
+                del self._room.tickets[ticket]
 
     def _fail(self, tickets: list[Ticket], error: BaseException) -> None:
         for ticket in tickets:

@@ -169,6 +169,11 @@ class Pipeline(Generic[T_co]):
         await raise_if_cancelled()
         self._run = Run(self._stages, outbox)
         self._origin.is_spent = isinstance(self._origin.source, Iterator | AsyncIterator)
+        try:
+            self._run.start()
+        except BaseException:
+            await self._run.leave()
+            raise
         return self._run
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:

@@ -35,8 +35,11 @@ class Run(Generic[T]):
             stage.prepare(stages[:position], outbox)
         self._cancelled = 0  # how many stages, from the source on, have been told to stop
         self._begun: dict[int, asyncio.Task[Any]] = {}
-        self._tasks = [spawn(self._run_stage(i), stage) for i, stage in enumerate(stages)]
-        for task, stage in zip(self._tasks, stages, strict=True):
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def start(self) -> None:
+        for position, stage in enumerate(self._stages):
+            self._tasks.append(task := spawn(self._run_stage(position), stage))
             task.add_done_callback(functools.partial(_end_if_cut_short, stage))
 
     async def _run_stage(self, position: int) -> None:
@@ -112,9 +115,10 @@ class _CutShort(RuntimeError):
 
 
 def _end_if_cut_short(stage: Stage, task: asyncio.Task[None]) -> None:
-    """If that was not the pipeline's doing (the loop is shutting down), a reader must not hang."""
+    """If its task was interrupted, or cancelled as the loop shuts down, a reader must not hang."""
     if not stage.ended:
-        stage.end(_CutShort("the pipeline's tasks were cancelled before its end."))
+        stage.end(_CutShort("the pipeline's tasks were cancelled or interrupted before its end."))
+    stage.reader.wake()
 
 
 def _raisable(error: BaseException) -> BaseException:

@@ -15,7 +15,7 @@ from .._reporting import awaitable_error, log
 from ._puller import Puller, closers
 from ._stage import Stage, spawn
 
-_PLAIN_READ_AHEAD = 4096
+_ITEMS_PER_TURN = 1024  # of the loop, however large the buffer
 
 
 def source_stage(source: Iterable[Any] | AsyncIterable[Any], buffer: int) -> Stage:
@@ -46,7 +46,7 @@ class _PlainSource(_Source):
     async def run(self) -> None:
         iterator = iter(self._source)
         while True:
-            room = min(self.buffer, _PLAIN_READ_AHEAD) - len(self.ready)
+            room = min(self.buffer, _ITEMS_PER_TURN) - len(self.ready)
             self.put(items := list(itertools.islice(iterator, room)))
             if len(items) < room:
                 return
@@ -131,3 +131,7 @@ class _AsyncSource(_Source):
                 began = perf_counter()
                 self.put([await anext(iterator)])
                 self.counters.busy_seconds += perf_counter() - began
+                if (
+                    self.counters.items % _ITEMS_PER_TURN == 0
+                ):  # It may never wait of its own accord.
+                    await asyncio.sleep(0)

@@ -13,6 +13,7 @@ from numbers import Real
 from typing import Any
 
 from .._checks import require_sync
+from .._loop.waiting import resolve
 from ._limits import BatchLimits
 
 _BATCHES_SORTED = 16  # How far down the queue to look for like-sized items.
@@ -37,7 +38,7 @@ class Ticket:
         if self.waiter.done():
             return False
         self.result, self.error = result, error
-        self.waiter.set_result(None)
+        resolve(self.waiter)
         return True
 
 
