@@ -1,4 +1,3 @@
-import asyncio
 import json
 import tarfile
 
@@ -7,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import aiocpu
 
-from .support import MACHINES, Gate, cores
+from .support import MACHINES, Gate, cores, loop_factories
 
 settings.register_profile(
     "seeded",
@@ -21,12 +20,7 @@ settings.load_profile("seeded")
 
 
 def pytest_asyncio_loop_factories(config, item):
-    factories = {"asyncio": asyncio.new_event_loop}
-    try:
-        import uvloop
-    except ImportError:
-        return factories
-    return factories | {"uvloop": uvloop.new_event_loop}
+    return loop_factories()
 
 
 @pytest.fixture(autouse=True)
@@ -85,3 +79,9 @@ def dumps(tmp_path_factory):
         with tarfile.open(MACHINES / f"{name}.tar.gz") as archive:
             archive.extractall(base / name, **options)
     return {name: (base / name, answers) for name, answers in expected.items()}
+
+
+@pytest.fixture(params=loop_factories().values(), ids=loop_factories().keys())
+def new_loop(request):
+    """For tests that start and stop loops themselves."""
+    return request.param

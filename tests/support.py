@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import dis
+import itertools
 import os
 import socket
 import subprocess
@@ -121,3 +123,53 @@ def child(command, **options):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+PACKAGE = os.path.dirname(aiocpu.__file__)
+RESUME = dis.opmap["RESUME"]
+
+
+class Intrusion:
+    happened = False
+
+
+@contextlib.contextmanager
+def at_signal_point(point, action):
+    """Call ``action`` as a signal handler might be: on this thread, the ``point``-th time that
+    aiocpu's code enters a function or returns from a built-in one."""
+    intrusion, points = Intrusion(), itertools.count()
+
+    def hook(frame, event, arg):
+        if event not in ("call", "c_return") or not frame.f_code.co_filename.startswith(PACKAGE):
+            return
+        if event == "call":  # CPython does not look for signals as it resumes after an await.
+            opcode, where = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+            if opcode != RESUME or where & 3:
+                return
+        if frame.f_code.co_name != "__del__" and next(points) == point:
+            intrusion.happened = True
+            action()
+
+    sys.setprofile(hook)
+    try:
+        yield intrusion
+    finally:
+        sys.setprofile(None)
+
+
+@contextlib.contextmanager
+def interrupted_at(point):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    with at_signal_point(point, interrupt) as intrusion, contextlib.suppress(KeyboardInterrupt):
+        yield intrusion
+
+
+def loop_factories():
+    factories = {"asyncio": asyncio.new_event_loop}
+    with contextlib.suppress(ImportError):
+        import uvloop
+
+        factories["uvloop"] = uvloop.new_event_loop
+    return factories

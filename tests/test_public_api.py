@@ -14,7 +14,7 @@ import pytest
 
 import aiocpu
 
-from .support import PROJECT
+from .support import PROJECT, run_script
 
 # Users get these from the runtime, so their constructors are private.
 NOT_CONSTRUCTED = {"Batcher", "Chunk", "KernelJob", "Pipeline", "Worker"}
@@ -80,11 +80,30 @@ def test_public_modules_export_nothing_else():
         assert set(importlib.import_module(f"aiocpu.{name}").__all__) <= set(aiocpu.__all__)
 
 
+def test_pickles_made_by_the_first_release_load_in_a_fresh_process():
+    source = """
+        import pickle, sys
+        with open(sys.argv[1], "rb") as file:
+            values = pickle.load(file)
+        import aiocpu
+        machine = aiocpu.Topology.synthetic(big=[0], little=[1])
+        stats = values.pop("Stats")
+        assert type(stats) is aiocpu.Stats and type(stats.workers[0]) is aiocpu.WorkerStats
+        assert (stats.workers[0].items, type(stats.queues["low"])) == (1, aiocpu.QueueStats)
+        assert values.pop("PipelineStats").stages[0].name == "source"
+        assert values.pop("Overloaded").args == ("full",)
+        assert values.pop("values") == [machine, aiocpu.plan(machine, "low"), aiocpu.Window(2, 3)]
+        print(all(getattr(aiocpu, name) is value for name, value in values.pop("names").items()))
+    """
+    assert run_script(source, Path(__file__).with_name("first_release.pickle")) == "True"
+
+
 TYPED_PROGRAM = """
 from typing import assert_type
 import aiocpu
 
 def parse(text: str) -> int: return int(text)
+def repeat(text: str, times: int) -> str: return text * times
 async def fetch(number: int) -> bytes: return bytes(number)
 def infer(batch: list[bytes]) -> list[float]: return [1.0]
 def area(window: aiocpu.Window) -> int: return window.size
@@ -96,6 +115,19 @@ async def main() -> None:
         assert_type(await runtime.parallel_map(parse, "1"), list[int])
         mixed = await runtime.parallel_map(parse, "1", return_exceptions=True)
         assert_type(mixed, list[int | Exception])
+        assert_type(await runtime.parallel_map(repeat, "a", [1], chunk_size=1), list[str])
+        assert_type(await runtime.broadcast(repeat, "a", 2, priority="low"), list[str])
+        await runtime.parallel_map(max, [1], [2], [3], [4], mode="high", isolate=True)
+        await runtime.run(parse, 1)  # type: ignore[arg-type]
+        await runtime.run(parse)  # type: ignore[arg-type]
+        await runtime.broadcast(repeat, 2, "a")  # type: ignore[arg-type]
+        await runtime.parallel_map(parse, [1])  # type: ignore[arg-type]
+        await runtime.parallel_map(repeat, "a")  # type: ignore[arg-type]
+        await runtime.parallel_map(repeat, "a", "b")  # type: ignore[arg-type]
+        await runtime.run(parse, "1", priority="hihg")  # type: ignore[arg-type]
+        await runtime.run(parse, "1", size=1)  # type: ignore[call-arg]
+        runtime.power(priority="urgent")  # type: ignore[arg-type]
+        runtime.batcher(infer, priority="urgent")  # type: ignore[arg-type]
         async with runtime.schedule(area, (4, 4)) as job:
             assert_type(await job.chunks[0], int)
             assert_type(await job, list[int])

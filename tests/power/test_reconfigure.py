@@ -8,7 +8,7 @@ import pytest
 import aiocpu
 from aiocpu import Topology
 
-from ..support import cores, cpu, linux_only, mask, own_threads, same, started, until
+from ..support import Gate, cores, cpu, linux_only, mask, own_threads, same, started, until
 
 
 def under_quota(topology, quota):
@@ -67,6 +67,19 @@ async def test_fewer_threads_apply_to_a_map_in_flight(runtime, gate):
     await runtime.reconfigure(threads=1)
     gate.open()
     assert (await task).count(1) == 1
+
+
+async def test_a_map_that_was_narrowed_widens_again(runtime):
+    gates = [Gate(), Gate()]
+    task = await started(runtime.parallel_map(lambda i: gates[i >= 2](i), range(9), chunk_size=1))
+    await gates[0].reached(2)
+    await runtime.reconfigure(threads=1)
+    gates[0].open()
+    await until(lambda: gates[1].arrived and runtime.stats().running == 1)
+    await runtime.reconfigure(threads=None)
+    await gates[1].reached(2)
+    gates[1].open()
+    assert await task == list(range(9))
 
 
 async def test_every_item_runs_once_under_constant_reconfiguring():

@@ -6,7 +6,7 @@ import pytest
 
 import aiocpu
 
-from ..support import PATIENCE, cpu, run_script, same
+from ..support import PATIENCE, cancelled, cpu, run_script, same, started, until
 
 
 async def test_it_works_with_run_in_executor_in_its_own_mode_or_the_callers(duo):
@@ -58,6 +58,56 @@ async def test_a_done_callback_may_submit(solo, gate):
     executor.submit(gate).add_done_callback(lambda _: executor.submit(followed.set))
     gate.open()
     assert followed.wait(PATIENCE)
+
+
+async def test_a_callbacks_worker_is_busy_so_what_it_submits_goes_to_another(runtime, gate):
+    executor, outcome = runtime.executor(), concurrent.futures.Future()
+
+    def callback(_):
+        outcome.set_result((runtime.stats().running, executor.submit(same, 2).result(PATIENCE)))
+
+    executor.submit(gate).add_done_callback(callback)
+    gate.open()
+    assert outcome.result(2 * PATIENCE) == (1, 2)
+
+
+async def test_shutdown_waits_for_the_callbacks(solo, gate):
+    executor, go = solo.executor(), threading.Event()
+    executor.submit(go.wait).add_done_callback(gate)
+    go.set()
+    await gate.reached()
+    shutdown = await started(asyncio.to_thread(lambda: (executor.shutdown(), len(gate.passed))))
+    await asyncio.wait([shutdown], timeout=0.05)  # Nothing announces that it is waiting.
+    gate.open()
+    assert await shutdown == (None, 1)
+
+
+async def test_a_caller_that_has_its_result_is_not_refused_for_its_callback(gate):
+    topology = aiocpu.Topology.synthetic(big=[0])
+    async with aiocpu.Runtime(topology=topology, pin="none", max_pending=0) as runtime:
+        executor, go = runtime.executor(), threading.Event()
+        executor.submit(go.wait).add_done_callback(gate)
+        go.set()
+        await gate.reached()
+        following = executor.submit(same, 1)
+        with pytest.raises(aiocpu.Overloaded):
+            executor.submit(same, 2)
+        gate.open()
+        assert following.result(PATIENCE) == 1
+
+
+@pytest.mark.parametrize("is_aborted", [False, True])
+async def test_a_callback_may_shut_its_executor_down(solo, gate, is_aborted):
+    executor, returned = solo.executor(), threading.Event()
+    solo.executor().submit(gate)
+    executor.submit(int).add_done_callback(lambda _: (executor.shutdown(), returned.set()))
+    if is_aborted:  # The callback then runs on the loop.
+        (closing := await started(solo.aclose())).cancel()
+        await until(returned.is_set)
+    gate.open()
+    await until(returned.is_set)
+    if is_aborted:
+        await cancelled(closing)
 
 
 async def test_an_aborted_close_fails_queued_futures(solo, gate):

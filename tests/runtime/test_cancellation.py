@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import gc
 import random
 import threading
 import time
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import aiocpu
+from aiocpu._sched import Job
 
 from ..support import PATIENCE, cancelled, same, started, turns, until
 
@@ -121,6 +123,57 @@ async def test_queued_work_is_cancelled_at_once_and_never_runs(solo, gate, work)
     await blocker
     await solo.run(same, 0)
     assert not ran
+
+
+@pytest.mark.parametrize("name", ["run", "map", "for", "batcher"])
+async def test_cancelled_work_never_starts_even_before_its_task_runs_again(solo, gate, name):
+    blocker = await started(solo.run(gate))
+    ran = []
+    task = await started(WORK[name](solo, ran.append))
+    await until(lambda: solo.stats().pending)
+    task.cancel()
+    gate.open()
+    solo.executor().submit(same, 0).result(PATIENCE)  # The loop is blocked meanwhile.
+    await cancelled(task)
+    await blocker
+    assert not ran
+
+
+@all_work
+@pytest.mark.parametrize("nested", [False, True])
+async def test_nothing_starts_in_a_scope_that_is_already_cancelled(solo, work, nested):
+    ran = []
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        with anyio.CancelScope() if nested else contextlib.nullcontext():
+            await work(solo, ran.append)
+    assert scope.cancelled_caught
+    assert (ran, solo.stats().queues["normal"].chunks) == ([], 0)
+
+
+async def test_a_shield_within_a_cancelled_scope_lets_work_run(solo):
+    with anyio.CancelScope() as scope:
+        scope.cancel()
+        with anyio.CancelScope(shield=True):
+            result = await solo.run(same, 1)
+    assert result == 1
+
+
+@pytest.mark.parametrize("call", [aiocpu.Runtime.run, aiocpu.Runtime.parallel_map])
+async def test_cancelled_jobs_leave_nothing_behind_in_the_queue(solo, gate, call):
+    def jobs():
+        gc.collect()
+        return sum(isinstance(thing, Job) for thing in gc.get_objects())
+
+    kept = [await started(solo.run(gate)), await started(call(solo, len, ["a"]))]
+    before = jobs()
+    for _ in range(100):
+        task = await started(call(solo, len, ["a"]))
+        task.cancel()
+        await asyncio.wait([task])
+    assert jobs() <= before + 1
+    gate.open()
+    await asyncio.gather(*kept)
 
 
 @every_job

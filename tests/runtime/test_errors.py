@@ -153,6 +153,7 @@ async def test_what_a_thread_cannot_call_is_refused(runtime, call, fn):
         (([1],), {"mode": "turbo"}, ValueError, "'turbo'.*'high'"),
         (([1],), {"mode": []}, ValueError, "not a power mode"),
         (([],), {"priority": "urgent"}, ValueError, "'urgent'.*'normal'"),
+        (([1],), {"size": 128}, TypeError, "'size'.*functools.partial"),
         (([1],), {"progress": coroutine_function}, TypeError, "progress"),
     ],
 )

@@ -1,6 +1,7 @@
 """Promises about whole programs, each run as one."""
 
 import ctypes.util
+import os
 import signal
 
 import pytest
@@ -152,11 +153,13 @@ def test_no_mask_leaves_the_set_that_the_process_was_given(options):
 
 @linux_only
 def test_concurrent_processes_wake_different_cores_first():
+    first_cpu = 10_000 + os.getpid() % 50_000  # Made up, so that no other program has claimed one.
     source = f"""
         import asyncio, aiocpu
 
         async def main():
-            async with aiocpu.Runtime(cpus={cores(2)}) as runtime:
+            topology = aiocpu.Topology.synthetic(big=[{first_cpu}, {first_cpu + 1}])
+            async with aiocpu.Runtime(topology=topology, pin="none") as runtime:
                 print(await runtime.run(lambda: aiocpu.current_worker().cpu.id), flush=True)
                 await asyncio.Event().wait()
 
@@ -246,3 +249,49 @@ def test_openmp_is_capped_in_every_worker():
     """)
         == "4 {1}"
     )
+
+
+@linux_only
+@both_loops
+@pytest.mark.parametrize("imports", ["", "import anyio"])
+def test_cancellation_waits_with_no_free_descriptor(loop, imports):
+    source = f"""
+        import asyncio, contextlib, os, resource, sys, threading, {loop}, aiocpu
+        {imports}
+
+        def work(*_):
+            aiocpu.current_worker().on_cancel(told.set)
+            running.set()
+            assert go_on.wait(30)
+            ended.append(1)
+
+        async def through_pipeline():
+            async with runtime.pipeline(iter([0])).map(work) as results:
+                await anext(results)
+
+        async def main():
+            global runtime, running, told, go_on, ended
+            runtime = await aiocpu.Runtime().start()
+            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+            with contextlib.suppress(OSError):
+                while os.dup(1):
+                    pass
+            modules = set(sys.modules)
+            for call in (runtime.run(work), runtime.parallel_map(work, [0]), through_pipeline()):
+                running, told, go_on, ended = *(threading.Event() for _ in range(3)), []
+                task = asyncio.create_task(call)
+                while not running.is_set():
+                    await asyncio.sleep(0)
+                task.cancel()
+                while not told.is_set():
+                    await asyncio.sleep(0)
+                asyncio.get_running_loop().call_later(0.01, go_on.set)
+                await asyncio.wait([task])
+                print(task.cancelled(), ended, end=" ")
+            await runtime.aclose()
+            print(set(sys.modules) - modules)
+            os.closerange(40, 64)
+
+        {loop}.run(main())
+    """
+    assert run_script(source) == "True [1] " * 3 + "set()"

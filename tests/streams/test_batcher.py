@@ -34,6 +34,14 @@ async def test_a_lone_item_leaves_at_the_deadline_in_the_batchers_mode(duo, max_
         assert {await infer(i) for i in range(3)} == set(duo.topology.little)
 
 
+async def test_a_batch_starts_before_a_timer_of_twice_its_max_wait(solo):
+    async with solo.batcher(same, max_wait=0.02) as infer:
+        task = await started(infer(1))
+        await asyncio.sleep(0.04)  # Timers fire in order, however late.
+        assert solo.stats().queues["normal"].chunks == 1
+        await task
+
+
 async def test_batches_run_side_by_side_and_grow_while_workers_are_busy(runtime, gate):
     async with runtime.batcher(gate, max_wait=0) as infer:
         tasks = await call_all(infer, range(9))

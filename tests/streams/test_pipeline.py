@@ -196,7 +196,7 @@ async def test_later_stages_go_first_when_workers_are_scarce(solo, gate):
     await gate.reached()
     for depth, event in enumerate((more, hold), 1):
         event.set()
-        await until(lambda: solo.stats().queues["normal"].depth == depth)  # noqa: B023
+        await until(lambda: solo.stats().queues["normal"].depth == depth)
     gate.open()
     await asyncio.gather(task, blocker)
     assert order[:3] == [("first", 0), ("last", 0), ("first", 1)]
@@ -302,6 +302,19 @@ async def test_an_error_comes_as_itself_after_the_items_before_it(runtime, is_as
     assert [s.errors for s in pipeline.stats().stages] == [0, 1, 0, 0]
 
 
+async def test_an_error_stops_the_earlier_stages_while_the_block_is_still_open(runtime, source):
+    cleaned = []
+
+    async def hold(item):
+        try:
+            await asyncio.sleep(PATIENCE * 9 if item else 0)
+        finally:
+            cleaned.append(item)
+
+    async with runtime.pipeline(source.items).map(hold).map(int):  # It fails on None.
+        await until(lambda: source.closed and cleaned == [0, 1])
+
+
 @both_kinds
 @pytest.mark.parametrize("kind", [StopIteration, StopAsyncIteration, asyncio.CancelledError])
 async def test_control_flow_exceptions_do_not_pass_for_the_end(runtime, is_async, kind):
@@ -398,6 +411,19 @@ async def test_the_deadline_runs_from_a_batchs_first_item(runtime):
     async with runtime.pipeline(trickle()).batch(10**6, max_wait=0.02) as results:
         first, second = await anext(results), await anext(results)
     assert first + second == list(range(len(first) + len(second)))
+
+
+async def test_a_batch_leaves_before_a_timer_of_twice_its_max_wait(runtime):
+    async def one_item():
+        yield 1
+        await asyncio.Event().wait()
+
+    pipeline = runtime.pipeline(one_item()).batch(9, max_wait=0.02)
+    async with pipeline:
+        await turns()
+        await asyncio.sleep(0.04)  # Timers fire in order, however late.
+        await turns()
+        assert pipeline.stats().stages[1].items == 1
 
 
 async def test_stats_name_the_bottleneck(runtime):

@@ -1,0 +1,259 @@
+"""The real scheduler, with no threads and a fake clock. It is checked from outside."""
+
+import dataclasses
+from collections import Counter, deque
+
+from aiocpu import PowerMode, Topology
+from aiocpu._placement.layout import Layout
+from aiocpu._placement.settings import Settings
+from aiocpu._sched import Admission, Call, Request, Scheduler, SplitJob
+
+
+def machine(big=1, little=0, quota=None):
+    topology = Topology.synthetic(big=range(big), little=range(big, big + little))
+    return dataclasses.replace(topology, quota=quota)
+
+
+class Runner:
+    chunk_seconds = 0.002
+    reports_each_item = True
+
+    def cut(self, slot):
+        pass
+
+    def release(self):
+        pass
+
+
+class Feed(SplitJob):
+    admission = Admission.UNBOUNDED
+    is_open = True
+
+
+class Caller:
+    """One job's owner, and its sink. ``cost(i)`` is the seconds that item i takes."""
+
+    outlives_loop = runs_callbacks = is_answered = False
+
+    def __init__(self, cost):
+        self.cost = cost if callable(cost) else lambda _: cost
+        self.job = None
+        self.ran = Counter()
+        self.heard = []
+        self.seconds = 0.0
+        self.has_left = self.is_done = self.loop_is_closed = False
+
+    def cancelled(self):
+        return self.has_left
+
+    def is_closed(self):
+        return self.loop_is_closed
+
+    def expect(self):
+        pass
+
+    def deliver(self, receipt):
+        self.is_done = self.job.finished
+        if isinstance(self.job, SplitJob):
+            self.heard += [item for _, results in self.job.take_news() for item in results]
+
+    @property
+    def total(self):
+        return getattr(self.job, "total", 1)
+
+
+class Holder:
+    """Stands for a worker thread. It runs only when woken, and `step` does its next small thing."""
+
+    def __init__(self, world, permit):
+        self.world = world
+        self.permit = permit
+        self.is_awake = False
+        self.busy_until = 0.0
+        self.seen = None  # the slot of the chunk that `World.check` last saw it with
+        self._steps = self._serve()
+        permit.wake = self._wake
+        permit.on_cancel = lambda job: None
+
+    def _wake(self):
+        self.is_awake = True
+
+    def step(self):
+        self.busy_until = self.world.now + next(self._steps)
+
+    def _serve(self):
+        while True:
+            slot = self.permit.slot
+            if slot is None:
+                self.is_awake = False
+                yield 0.0
+                continue
+            caller, done = slot.job.sink, 0
+            if isinstance(slot, Call):
+                items = [] if slot.is_cancelled() else [0]
+            elif not slot.begin(items := list(slot.span), self.world.now):
+                items = []
+            for item in items:
+                assert not caller.is_done, "an item started after its job had finished"
+                caller.ran[item] += 1
+                caller.seconds += caller.cost(item)
+                yield caller.cost(item)
+                assert not caller.is_done, "a job finished while an item ran"
+                done += 1
+                if not isinstance(slot, Call):
+                    slot.out.append(item)
+            self.seen = None
+            self.world.scheduler.finish_chunk(self.permit, done)
+            yield 0.0
+
+
+class World:
+    def __init__(self, topology, max_pending=None):
+        self.now = 0.0
+        self.chores = deque()
+        self.callers = []
+        self.holders = {}
+        self.wants_patrols = self.is_drained = False
+        self._next_patrol = 0.0
+        self.scheduler = Scheduler(
+            lambda: self.now,
+            max_pending,
+            post=self.chores.append,
+            start_patrols=lambda: setattr(self, "wants_patrols", True),
+            on_drained=lambda: setattr(self, "is_drained", True),
+        )
+        self.configure(topology)
+
+    def configure(self, topology, **settings):
+        router = self.scheduler.draft(Layout(topology, Settings(**settings), None), 0)
+        for permit in (*router.main.values(), *router.low.values()):
+            self.holders[permit] = self.holders.get(permit) or Holder(self, permit)
+        self.scheduler.install(router)
+
+    # Work
+
+    def route(self, priority="normal", mode=None, threads=None):
+        request = Request(mode and PowerMode(mode), threads, None, priority, 0)
+        return self.scheduler.router.route(request)
+
+    def new_call(self, cost=0.001, route=None):
+        caller = Caller(cost)
+        caller.job = Call(int, (), route or self.route(), caller, caller, Runner())
+        return caller
+
+    def new_map(self, total, cost=0.001, route=None, kind=SplitJob, **options):
+        caller, route = Caller(cost), route or self.route()
+        width = min(route.plan.threads, total) if kind is SplitJob else route.plan.threads
+        caller.job = kind(
+            *(int, route, caller, caller, Runner(), total, width), makes_news=True, **options
+        )
+        return caller
+
+    def submit(self, caller):
+        is_call = isinstance(caller.job, Call)
+        (self.scheduler.submit_call if is_call else self.scheduler.submit)(caller.job)
+        if caller not in self.callers:
+            self.callers.append(caller)
+        return caller
+
+    def call(self, *args, **options):
+        return self.submit(self.new_call(*args, **options))
+
+    def map(self, *args, **options):
+        return self.submit(self.new_map(*args, **options))
+
+    def cancel(self, caller):
+        caller.has_left = True
+        self.scheduler.cancel(caller.job)
+
+    # Time
+
+    def do_chores(self):
+        while self.chores:
+            self.chores.popleft()()
+
+    def step(self):
+        """Let the next thing happen. Return False if nothing can."""
+        self.do_chores()
+        awake = [holder for holder in self.holders.values() if holder.is_awake]
+        if not awake:
+            return False
+        holder = min(awake, key=lambda holder: holder.busy_until)
+        if self.wants_patrols and self._next_patrol < holder.busy_until:
+            self.now = max(self.now, self._next_patrol)
+            self._next_patrol = self.now + 0.02
+            self.wants_patrols = self.scheduler.patrol()
+        else:
+            self.now = max(self.now, holder.busy_until)
+            holder.step()
+        return True
+
+    def run(self, seconds=None, until=lambda: False):
+        end = None if seconds is None else self.now + seconds
+        while (end is None or self.now < end) and not until() and self.step():
+            pass
+
+    # What must always hold
+
+    def waiting(self):
+        """Each live job that could use one more worker, with the routes on which it could."""
+        running = [permit.slot for permit in self.holders if permit.slot is not None]
+        successor = self.scheduler.router.successor
+        for caller in self.callers:
+            job = caller.job
+            if job.finished or job.stopped:
+                continue
+            if isinstance(job, Call):
+                routes = [] if job in running else [successor(job.route)]
+            else:
+                threads = successor(job.route).plan.threads
+                routes = [
+                    successor(slot.route)
+                    for slot in job.slots
+                    if slot.todo and slot not in running
+                    if slot.route.seat is not None or slot.index < threads
+                ]
+            if routes:
+                yield caller, routes
+
+    def check(self):
+        self.do_chores()
+        at_once = self.scheduler.router.layout.at_once
+        busy = Counter(permit.lane for permit in self.holders if permit.slot is not None)
+        waiting = list(self.waiting())
+        for _, routes in waiting:
+            for permit in (permit for route in routes for permit in route.permits):
+                assert permit.slot is not None or busy[permit.lane] >= at_once, "an idle worker"
+        urgent = [
+            route for _, routes in waiting for route in routes if route.request.priority == "high"
+        ]
+        for permit, holder in self.holders.items():
+            slot = permit.slot
+            if slot is not None and holder.seen is None:
+                assert holder.is_awake, "a worker sleeps on its work"
+                assert not permit.retired, "a retired worker was given work"
+                assert slot.route.router is self.scheduler.router, "a stale route was accepted"
+                assert permit in slot.route.permits, "a chunk is outside its mode's cores"
+                assert busy[permit.lane] <= at_once, "the quota is exceeded"
+                if slot.route.request.priority == "normal" and self.now - slot.queued_at <= 0.02:
+                    assert not any(permit in route.permits for route in urgent), "high was passed"
+            holder.seen = slot
+        census = self.scheduler.census()
+        assert census.running == sum(busy.values())
+        assert census.pending == sum(
+            not (isinstance(c.job, Feed) or getattr(c.job, "has_started", False))
+            for c, _ in waiting
+        )
+        limit = self.scheduler.max_pending
+        assert limit is None or census.pending <= limit
+        for caller in self.callers:
+            assert caller.is_done == caller.job.finished, "a job finished and was not delivered"
+
+    def check_outcomes(self):
+        for caller in self.callers:
+            assert caller.is_done
+            assert set(caller.ran.values()) <= {1}, "an item ran twice"
+            if not (caller.job.stopped or caller.has_left):
+                assert len(caller.ran) == caller.total, "an item was lost"
+            if isinstance(caller.job, SplitJob):
+                assert sorted(caller.heard) == sorted(caller.ran), "a result was lost or repeated"

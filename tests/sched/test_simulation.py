@@ -1,0 +1,241 @@
+import collections
+import contextlib
+import itertools
+import random
+
+import pytest
+
+import aiocpu
+
+from ..support import interrupted_at
+from .simulation import Feed, World, machine
+
+
+class Chaos:
+    """Random operations on one world. Routes are kept, so that some go stale."""
+
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.shape = rng.randint(1, 4), rng.randint(0, 3)
+        self.world = World(self.topology(), rng.choice([None, None, 0, 3]))
+        self.routes = [self.world.route()]
+        self.feeds = []
+        # Some worlds have only calls, which keeps them on the express path.
+        self.operations = [self.call] * 6 + [self.new_route, self.cancel] + [self.step] * 14
+        if seed % 3:
+            self.operations += [self.map, self.feed, self.fail, self.configure] + [self.step] * 20
+
+    def topology(self):
+        return machine(*self.shape, quota=self.rng.choice([None, None, 1, 2.5]))
+
+    def route(self):
+        return self.rng.choice(self.routes[-2:])
+
+    def cost(self):
+        slow_from = self.rng.choice([10**9, 10**9, 20])
+        seconds = self.rng.choice([1e-6, 1e-4, 0.003])
+        return lambda item: 0.01 if item >= slow_from else seconds
+
+    def new_route(self):
+        choice = self.rng.choice
+        if self.rng.random() < 0.3:
+            priority, threads = choice(["high", "normal", "low"]), choice([None, None, 1, 2])
+            self.routes.append(
+                self.world.route(priority, choice([None, *aiocpu.PowerMode]), threads)
+            )
+
+    def submit(self, caller):
+        with contextlib.suppress(aiocpu.Overloaded):
+            self.world.submit(caller)
+
+    def call(self):
+        self.submit(self.world.new_call(self.cost(), self.route()))
+
+    def map(self):
+        options = {
+            "chunk_size": self.rng.choice([None, None, 3]),
+            "static": self.rng.random() < 0.2,
+        }
+        total = self.rng.choice([0, 1, 5, 40])
+        self.submit(self.world.new_map(total, self.cost(), self.route(), **options))
+
+    def feed(self):
+        if len(self.feeds) < 3:
+            self.feeds.append(self.world.new_map(0, self.cost(), self.route(), Feed))
+            self.feeds[-1].job.goes_before = [caller.job for caller in self.feeds[:-1]]
+        caller = self.rng.choice(self.feeds)
+        caller.job.total += self.rng.randint(1, 12)
+        self.submit(caller)
+
+    def cancel(self):
+        if self.world.callers:
+            self.world.cancel(self.rng.choice(self.world.callers[-6:]))
+
+    def fail(self):
+        if self.world.callers and self.rng.random() < 0.3:
+            job = self.rng.choice(self.world.callers[-6:]).job
+            is_first = not (job.finished or job.stopped)
+            assert self.world.scheduler.cancel(job, error := OSError()) == is_first
+            assert (job.error is error) == is_first
+
+    def configure(self):
+        cpus = self.rng.sample(range(sum(self.shape)), self.rng.randint(1, sum(self.shape)))
+        self.world.configure(self.topology(), cpus=tuple(cpus), threads=self.rng.randrange(3))
+
+    def step(self):
+        self.world.step()
+
+    def play(self, count):
+        for _ in range(count):
+            self.rng.choice(self.operations)()
+            self.world.check()
+
+    def close(self):
+        world = self.world
+        world.scheduler.close("closed")
+        with pytest.raises(aiocpu.RuntimeClosed):
+            world.call()
+        while world.step():
+            world.check()
+            assert world.is_drained == (not any(permit.slot for permit in world.holders))
+        assert world.is_drained
+        for caller in self.feeds:
+            assert caller.job.stopped or len(caller.ran) == caller.total
+            world.cancel(caller)
+        world.check_outcomes()
+
+
+@pytest.mark.parametrize("seeds", [range(first, first + 15) for first in range(0, 90, 15)], ids=str)
+def test_random_operations_keep_every_invariant(seeds):
+    for seed in seeds:
+        chaos = Chaos(seed)
+        chaos.play(250)
+        chaos.close()
+
+
+@pytest.mark.parametrize("operation", ["call", "map", "cancel", "resume"])
+def test_an_interrupt_anywhere_harms_no_other_job(operation):
+    for seed in range(6):
+        for point in itertools.count():
+            chaos = Chaos(seed)
+            chaos.play(25)
+            world, scheduler = chaos.world, chaos.world.scheduler
+            if operation in ("call", "map"):
+                victim = world.new_call(route=chaos.route())
+                if operation == "map":
+                    victim = world.new_map(9, route=chaos.route())
+            else:
+                victim = world.map(3, route=chaos.route(), kind=Feed)
+                chaos.feeds.append(victim)
+                world.check()
+                victim.job.total += 5
+            spared = [c for c in world.callers if c is not victim and not c.job.stopped]
+            with interrupted_at(point) as interrupt:
+                world.cancel(victim) if operation == "cancel" else chaos.submit(victim)
+            if not interrupt.happened:
+                break
+            world.callers += [victim] * (victim not in world.callers)
+            scheduler.cancel(victim.job)  # as its owner does
+            world.check()
+            assert not any(caller.job.stopped for caller in spared)
+            scheduler.abort("closed", lambda job: True)
+            chaos.close()
+        assert point > 2
+
+
+@pytest.mark.parametrize("workers", [1, 2, 4])
+@pytest.mark.parametrize("costs", [(0.002, 0.04), (1e-5, 0.04), (0.03, 0.04), (0.002, 0.02, 0.3)])
+def test_equal_maps_share_time(workers, costs):
+    world = World(machine(workers))
+    callers = [world.map(10**9, cost, chunk_size=max(1, int(0.001 / cost))) for cost in costs]
+    world.run(2 if min(costs) < 0.001 else 9)
+    for caller in callers:
+        assert caller.seconds / workers / world.now == pytest.approx(1 / len(costs), abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("callers", "cost", "share"),
+    [(1, 0.04, 1 / 2), (4, 0.05, 1 / 5), (8, 0.005, 1 / 9), (64, 0.005, 1 / 65), (64, 1e-5, 1 / 2)],
+)
+def test_a_map_shares_time_with_callers_and_tiny_calls_count_as_one(callers, cost, share):
+    world = World(machine())
+    bulk, calls = (
+        world.map(10**9, 0.002),
+        collections.deque(world.call(cost) for _ in range(callers)),
+    )
+    while world.now < min(10, 10_000 * cost):
+        world.run(until=lambda: calls[0].is_done)
+        world.callers.remove(calls.popleft())
+        calls.append(world.call(cost))
+    assert bulk.seconds / world.now == pytest.approx(share, rel=0.25)
+
+
+def test_a_late_map_gets_its_share_and_no_more():
+    world = World(machine())
+    early = world.map(10**9, 0.002)
+    world.run(3)
+    before, late = early.seconds, world.map(10**9, 0.002)
+    world.run(0.2)
+    assert late.seconds == pytest.approx(early.seconds - before, abs=0.01)
+
+
+def test_a_call_waits_only_briefly_for_a_map_that_is_behind():
+    world = World(machine())
+    world.call(10.0)
+    world.map(10**9, 0.002)
+    world.call(10.0)
+    world.run(20.01)
+    began, quick = world.now, world.call()
+    world.run(until=lambda: quick.is_done)
+    assert world.now - began <= 0.105
+
+
+@pytest.mark.parametrize("is_told", [True, False], ids=["cancelled", "caller left"])
+def test_dead_calls_use_no_turn_of_normal_work(is_told):
+    world = World(machine())
+    world.map(10**9, 0.001, world.route("high"), chunk_size=1)
+    for caller in [world.call() for _ in range(200)]:
+        caller.has_left = True
+        if is_told:
+            world.cancel(caller)
+    live = world.call()
+    world.run(until=lambda: live.is_done)
+    assert 0.02 < world.now < 0.025
+
+
+def test_normal_work_takes_one_turn_in_nine_from_high_work():
+    world = World(machine())
+    high = world.map(10**9, 0.01, world.route("high"), chunk_size=1)
+    normal = world.map(10**9, 0.01, chunk_size=1)
+    world.run(9)
+    assert high.seconds / normal.seconds == pytest.approx(8, abs=0.1)
+
+
+def test_a_narrowed_map_widens_again():
+    world = World(machine(3))
+    world.map(10**9)
+    for threads in (1, 0, 2, 3):
+        world.configure(machine(3), threads=threads)
+        world.run(0.1)
+        assert world.scheduler.census().running == (threads or 3)
+
+
+def test_a_stale_route_runs_where_its_request_now_leads():
+    world = World(machine(2))
+    stale = world.route()
+    world.configure(machine(2), cpus=(1,))
+    for caller in (world.call(route=stale), world.map(3, route=stale)):
+        assert [p.cpu for p in world.holders if p.slot and p.slot.job is caller.job] in ([1], [])
+    world.check()
+    world.run()
+    world.check_outcomes()
+
+
+def test_a_map_whose_loop_has_closed_is_dropped_with_an_error():
+    world = World(machine(2))
+    caller = world.map(10**9)
+    world.run(0.1)
+    caller.loop_is_closed = True
+    world.run(0.1)
+    assert caller.is_done
+    assert "loop was closed" in str(caller.job.error)
