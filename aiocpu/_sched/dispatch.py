@@ -245,12 +245,13 @@ class Dispatcher:
                 else:
                     level.add_call(slot, slot.route.bits)
         now = self.clock()
+        self.main.idle = self.low.idle = 0  # Jobs that can widen queue first, so priorities apply.
+        for job in self.splits:
+            self.offer_dormant(job, now, effects)
         for lane in (self.main, self.low):
             lane.limit = min(router.layout.at_once, len(self.permits))
             self._recount(lane)
             self.dispatch(lane, now, effects, None)
-        for job in self.splits:
-            self.offer_dormant(job, now, effects)
 
     def retire(self, permits: Iterable[Permit], effects: Effects) -> None:
         for permit in permits:

@@ -58,6 +58,12 @@ async def test_work_moves_off_a_retired_worker(pair, gate, priority):
         await until(lambda: not any(name.startswith(f"aiocpu-{old}") for name in own_threads()))
 
 
+async def test_an_open_block_follows_a_new_default_mode(pair):
+    async with aiocpu.Runtime(topology=pair, rotate_every=1) as runtime, runtime.power(threads=1):
+        await runtime.reconfigure("rand_high")
+        assert [await runtime.run(cpu) for _ in range(4)] == list(pair.allowed) * 2
+
+
 async def test_fewer_threads_apply_to_a_map_in_flight(runtime, gate):
     def work(i):
         return gate(aiocpu.current_worker().index)

@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 
+import numpy as np
 import pytest
 
 import aiocpu
@@ -308,6 +309,19 @@ async def test_no_object_is_freed_under_the_schedulers_lock(runtime):
             await anext(pages)
         go_on.set()
         await anext(pages)
+
+    class Rows(np.ndarray):  # A chunk's rows exist only in its list, which splitting it clears.
+        def __del__(self):
+            freed_under_lock.append(scheduler.is_held_here())
+
+    def stall(row):
+        seen.append(int(row[0]))
+        if len(seen) == 3000:
+            rest_ran.set()
+        assert row[0] != 1000 or rest_ran.wait(PATIENCE)
+
+    rest_ran, seen = threading.Event(), []
+    await runtime.parallel_map(stall, np.arange(3000).reshape(-1, 1).view(Rows), threads=2)
     for _ in range(20):
         runtime.executor().submit(tracked, tracked())
         task = await started(runtime.run(tracked, tracked(), abandon_on_cancel=True))

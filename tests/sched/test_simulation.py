@@ -2,12 +2,13 @@ import collections
 import contextlib
 import itertools
 import random
+import sys
 
 import pytest
 
 import aiocpu
 
-from ..support import interrupted_at
+from ..support import Intrusion, interrupted_at
 from .simulation import Feed, World, machine
 
 
@@ -21,9 +22,11 @@ class Chaos:
         self.routes = [self.world.route()]
         self.feeds = []
         # Some worlds have only calls, which keeps them on the express path.
-        self.operations = [self.call] * 6 + [self.new_route, self.cancel] + [self.step] * 14
+        self.operations = (
+            [self.call] * 6 + [self.new_route, self.cancel, self.configure] + [self.step] * 20
+        )
         if seed % 3:
-            self.operations += [self.map, self.feed, self.fail, self.configure] + [self.step] * 20
+            self.operations += [self.map, self.feed, self.fail] + [self.step] * 20
 
     def topology(self):
         return machine(*self.shape, quota=self.rng.choice([None, None, 1, 2.5]))
@@ -113,8 +116,31 @@ def test_random_operations_keep_every_invariant(seeds):
         chaos.close()
 
 
-@pytest.mark.parametrize("operation", ["call", "map", "cancel", "resume"])
-def test_an_interrupt_anywhere_harms_no_other_job(operation):
+@contextlib.contextmanager
+def interrupted_at_line(point):
+    """Stricter than any signal: before each line of the code that keeps the scheduler's books."""
+    intrusion, lines = Intrusion(), itertools.count()
+
+    def trace(frame, event, arg):
+        if event == "line" and next(lines) == point:
+            intrusion.happened = True
+            raise KeyboardInterrupt
+        return trace if frame.f_code.co_filename.endswith(("dispatch.py", "queues.py")) else None
+
+    sys.settrace(trace)
+    with contextlib.suppress(KeyboardInterrupt):
+        yield intrusion
+    sys.settrace(None)
+
+
+@pytest.mark.parametrize(
+    ("interrupted_at", "operation"),
+    [
+        *itertools.product([interrupted_at], ["call", "map", "cancel", "resume"]),
+        *itertools.product([interrupted_at_line], ["map", "cancel"]),
+    ],
+)
+def test_an_interrupt_anywhere_harms_no_other_job(interrupted_at, operation):
     for seed in range(6):
         for point in itertools.count():
             chaos = Chaos(seed)
