@@ -76,7 +76,7 @@ def test_the_scheduler_is_reached_only_through_its_wall():
     outside = [name for name in FILES if place(name) != "_sched"]
     assert not [(n, t) for n, t in OWN if n in outside and t.startswith("aiocpu._sched.")]
     scheduler = _sched.Scheduler(int, None, post=int, start_patrols=int, on_drained=int)
-    private = {"_guard", "_dispatcher", "_door"} & set(vars(scheduler))
+    private = {"_guard", "_dispatcher", "_admission"} & set(vars(scheduler))
     used = {
         node.attr for n in outside for node in ast.walk(TREES[n]) if isinstance(node, ast.Attribute)
     }

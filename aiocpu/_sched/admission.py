@@ -6,7 +6,7 @@ from .job import Admission, Call, Job, Reservation
 from .split import SplitJob
 
 
-class Door:
+class AdmissionControl:
     def __init__(self, dispatcher: Dispatcher, max_pending: int | None) -> None:
         self._dispatcher = dispatcher
         self.max_pending = max_pending

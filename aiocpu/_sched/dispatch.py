@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from . import shares
 from .guard import Effects
@@ -57,7 +58,6 @@ class Dispatcher:
                 job.dormant.append(slot)
             elif self.can_start(slot):
                 slot.claim(now)
-                job.running += 1
                 self._grant(slot, now, effects)
             else:
                 self._enqueue(slot, now)
@@ -89,88 +89,117 @@ class Dispatcher:
         waited: float = 0.0,
     ) -> None:
         """Give a slot its route's first idle permit, or the ``awake`` one to save a wake-up."""
-        route = slot.route
-        lane = route.lane
-        if awake is not None and awake.bit & route.bits & lane.idle:
+        lane = slot.route.lane
+        if awake is not None and awake.bit & slot.route.bits & lane.idle:
             permit = awake
         else:
-            permit = route.first_idle()
+            permit = slot.route.first_idle()
             effects.append(permit.wake)
         lane.idle ^= permit.bit
         lane.busy += 1
-        if waited:
-            permit.tallies[route.rank].add(0, waited, waited)
+        permit.count_wait(slot.route.rank, waited)
         permit.busy_since = now
         permit.slot = slot  # Last, since a holder that is awake may see it at once.
 
     def dispatch(self, lane: Lane, now: float, effects: Effects, awake: Permit | None) -> None:
         """Restore the invariant."""
         while lane.idle and lane.busy < lane.limit:
-            slot = lane.second.next_for(lane.idle) if lane.second.queues else None
-            is_overdue = False
-            if lane.first.queues and (urgent := lane.first.next_for(lane.idle)) is not None:
-                if slot is not None:
-                    lane.overtakes += 1
-                    waited = now - slot.queued_at
-                    is_overdue = lane.overtakes > _PATIENCE_TURNS and waited > _PATIENCE_SECONDS
-                if not is_overdue:
-                    slot = urgent
+            slot = self._take_next(lane, lane.idle, now)
             if slot is None:
                 return
-            level, job = slot.route.level, slot.job
-            level.remove(slot, slot.route.bits)
-            if isinstance(slot, SplitSlot):
-                if not slot.has_work():
-                    slot.job.dormant.append(slot)
-                    continue
+            self._grant(slot, now, effects, awake, now - slot.queued_at)
+
+    def _take_next(self, lane: Lane, bits: int, now: float) -> Any:
+        """Dequeue and start the slot whose turn it is on one of these permits, if there is one."""
+        first, second = lane.first, lane.second
+        while True:
+            slot = first.next_for(bits) if first.queues else None
+            is_overdue = False
+            if second.queues and (normal := second.next_for(bits)) is not None:
+                if slot is not None:
+                    lane.overtakes += 1
+                    is_overdue = (
+                        lane.overtakes > _PATIENCE_TURNS
+                        and now - normal.queued_at > _PATIENCE_SECONDS
+                    )
+                if slot is None or is_overdue:
+                    slot = normal
+            if slot is None:
+                return None
+            slot.route.level.remove(slot, slot.route.bits)
+            if type(slot) is not SplitSlot:
+                slot.running = 1
+            elif slot.has_work():
                 slot.claim(now)
+            else:
+                slot.job.dormant.append(slot)
+                continue
             if is_overdue:
                 lane.overtakes = 0
-            job.running += 1
-            self.pending.discard(job)
-            waited = max(0.0, now - slot.queued_at)
-            self._grant(slot, now, effects, awake, waited)
+            if self.pending:
+                self.pending.discard(slot.job)
+            return slot
 
     # The chunk boundary
 
     def finish_chunk(self, permit: Permit, items: int, effects: Effects) -> bool:
         """Book a permit's chunk, and hand out what can now run. Return whether to deliver."""
         slot, lane, now = permit.slot, permit.lane, self.clock()
-        level = slot.route.level
-        if type(slot) is SplitSlot:
-            delivers = self._finish_split_chunk(slot, permit, now, effects)
-        else:
+        is_current = slot.route.router is self.router  # If so, the permit may go on.
+        if type(slot) is not SplitSlot:
             delivers = slot.finished = True
+        else:
+            delivers = slot.book()
+            gave_back = slot.end_chunk(now)
+            is_alone = not (lane.first.queues or lane.second.queues)
+            if is_alone and is_current and not gave_back and slot.has_work():
+                slot.account = shares.NO_ACCOUNT
+                slot.claim(now)
+                return delivers
+            delivers |= self._requeue(slot, permit, gave_back, now, effects)
 
-        permit.slot = None
-        permit.busy_seconds += now - permit.busy_since
-        lane.busy -= 1
-        if not permit.retired:
-            lane.idle |= permit.bit
-        if lane.second.queues or lane.first.queues:
-            if not items and level is lane.second and lane.first.queues:
+        if lane.first.queues:
+            if not items and slot.route.level is lane.second:
                 lane.overtakes = _PATIENCE_TURNS  # Its caller had left, so that was no turn.
+        elif not lane.second.queues:
+            self._make_idle(permit, now)
+            return delivers
+        # With no other permit to fill, this one need not pass through the idle set.
+        if is_current and not lane.idle and (slot := self._take_next(lane, permit.bit, now)):
+            permit.count_wait(slot.route.rank, now - slot.queued_at)
+            permit.slot = slot
+        else:
+            self._make_idle(permit, now)
             self.dispatch(lane, now, effects, permit)
         return delivers
 
-    def _finish_split_chunk(
-        self, slot: SplitSlot, permit: Permit, now: float, effects: Effects
+    @staticmethod
+    def _make_idle(permit: Permit, now: float) -> None:
+        permit.slot = None
+        permit.busy_seconds += now - permit.busy_since
+        permit.lane.busy -= 1
+        if not permit.retired:
+            permit.lane.idle |= permit.bit
+
+    def _requeue(
+        self, slot: SplitSlot, permit: Permit, gave_back: bool, now: float, effects: Effects
     ) -> bool:
+        """Charge a slot for its chunk, and queue it if it has more. Return if its job finished."""
         job = slot.job
-        job.running -= 1
-        has_news = slot.book()
-        gave_back = slot.end_chunk(now)
         route = slot.route = self.router.successor(slot.route)
-        rivals, backlog = route.level.rivals_for(permit.bit, now, now - slot.claimed_at)
-        workers = min(len(route.permits), route.lane.limit)
-        slot.account = shares.charged(slot.account, slot.claimed_at, now, rivals / workers, backlog)
+        if route.level.queues:
+            rivals, backlog = route.level.rivals_for(permit.bit, now, now - slot.claimed_at)
+            rivals /= min(len(route.permits), route.lane.limit)
+            slot.account = shares.charged(slot.account, slot.claimed_at, now, rivals, backlog)
+        else:
+            slot.account = shares.NO_ACCOUNT
         if gave_back:
             self.offer_dormant(job, now, effects)
         if slot.has_work():
             self._enqueue(slot, now)
-        else:
-            job.dormant.append(slot)
-        return self.finish_if_idle(job) or has_news
+            return False
+        job.dormant.append(slot)
+        return self.finish_if_idle(job)
 
     def finish_if_idle(self, job: SplitJob) -> bool:
         """Finish or pause a job that has nothing left to run. Return whether it has finished."""
@@ -232,7 +261,7 @@ class Dispatcher:
         for permit in self.permits:
             if permit.retired and permit.slot is None:
                 for total, tally in zip(permit.lane.former_tallies, permit.tallies, strict=True):
-                    total.add(tally.chunks, tally.waited, tally.longest_wait)
+                    total.add(tally)
         self.permits = (*wanted, *(p for p in self.permits if p.retired and p.slot is not None))
         self.router = router
         for level in self.levels.values():

@@ -17,9 +17,10 @@ from typing import Any
 
 from .dispatch import Dispatcher
 from .guard import Effects, Guard
-from .job import Call, Job
+from .job import Admission, Call, Job
 from .permits import Permit
 from .routes import Route
+from .split import SplitSlot
 
 # A call that is done this soon found the GIL free, so its caller is asleep, and takes as long to
 # wake as the rest of `finish_chunk`. Any later, it may be busy, and would take the GIL meanwhile.
@@ -57,7 +58,7 @@ class Express(abc.ABC):
                 return None
 
         lock = self._guard.lock
-        if lock._is_owned():  # type: ignore[attr-defined]
+        if route.router is not route.lane.open_to or lock._is_owned():  # type: ignore[attr-defined]
             return self.submit(job)
         lane = route.lane
         permit: Any = None
@@ -99,7 +100,8 @@ class Express(abc.ABC):
         route, limit = call.route, self.max_pending
         if self._lined not in (None, route):
             return False
-        if limit is not None and len(route.line) + len(self._dispatcher.pending) >= limit:
+        waiting = len(route.line) + len(self._dispatcher.pending)
+        if limit is not None and (waiting >= limit or call.admission is not Admission.BOUNDED):
             return False
         self._lined = route
         route.line.append(call)
@@ -111,7 +113,7 @@ class Express(abc.ABC):
         done = permit.slot
         route = done.route
         call = None
-        if type(done) is not Call:
+        if type(done) is SplitSlot:
             pass
         elif route.line:
             try:  # noqa: SIM105
@@ -131,7 +133,11 @@ class Express(abc.ABC):
             tally.waited += waited
             if waited > tally.longest_wait:
                 tally.longest_wait = waited
-        elif type(done) is not Call or not self._become_idle(permit, route):
+        elif (
+            type(done) is SplitSlot
+            or route.lane.open_to is None
+            or not self._become_idle(permit, route)
+        ):
             del done
             return self._finish_chunk_in_general(permit, items)
         done.finished = True
@@ -175,10 +181,11 @@ class Express(abc.ABC):
 
     def _open_lanes(self) -> None:
         """With the lock held."""
-        dispatcher = self._dispatcher
-        for lane in (dispatcher.main, dispatcher.low):
-            if not (lane.first.queues or lane.second.queues or self.refusal):
-                lane.open_to = dispatcher.router
+        if self.refusal is None:
+            main, low = self._dispatcher.main, self._dispatcher.low
+            router = self._dispatcher.router
+            main.open_to = None if main.first.queues or main.second.queues else router
+            low.open_to = None if low.second.queues else router
 
     @abc.abstractmethod
     def submit(self, job: Job) -> None: ...

@@ -17,10 +17,10 @@ class Tally:
         self.chunks = 0  # that have ended
         self.waited = self.longest_wait = 0.0  # in a queue or the line
 
-    def add(self, chunks: int, waited: float, longest_wait: float) -> None:
-        self.chunks += chunks
-        self.waited += waited
-        self.longest_wait = max(self.longest_wait, longest_wait)
+    def add(self, other: Tally) -> None:
+        self.chunks += other.chunks
+        self.waited += other.waited
+        self.longest_wait = max(self.longest_wait, other.longest_wait)
 
 
 class Lane:
@@ -72,3 +72,9 @@ class Permit:
         self.busy_seconds = 0.0
         self.tallies = (Tally(), Tally())  # for its lane's first and second level
         self.surplus_items = 0  # over one per chunk
+
+    def count_wait(self, rank: int, waited: float) -> None:
+        tally = self.tallies[rank]
+        tally.waited += waited
+        if waited > tally.longest_wait:
+            tally.longest_wait = waited

@@ -43,10 +43,10 @@ class RunQueue:
         slot.entry[2] = None
         slot.entry = None
         self.splits -= 1
-        if len(self.heap) > 2 * self.splits:
-            self.drop_blanks()
         while self.heap and self.heap[0][2] is None:
             heapq.heappop(self.heap)
+        if len(self.heap) > 2 * self.splits:
+            self.drop_blanks()
 
     def drop_blanks(self) -> None:
         self.heap = sorted(entry for entry in self.heap if entry[2] is not None)

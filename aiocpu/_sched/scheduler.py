@@ -9,7 +9,7 @@ from typing import Any
 
 from .._errors import RuntimeClosed
 from .._placement.layout import Layout
-from .admission import Door
+from .admission import AdmissionControl
 from .census import Census
 from .dispatch import Dispatcher
 from .express import Express
@@ -42,7 +42,7 @@ class Scheduler(Express):
         closing has nothing left to wait for. Both may come more than once.
         """
         super().__init__(Dispatcher(clock), max_pending, post)
-        self._door = Door(self._dispatcher, max_pending)
+        self._admission = AdmissionControl(self._dispatcher, max_pending)
         self._start_patrols = functools.partial(post, start_patrols)
         self._on_drained = functools.partial(post, on_drained)
         self._is_patrolled = False
@@ -98,7 +98,7 @@ class Scheduler(Express):
             return None
         if job.route.router is not self.router:
             job.route = self.router.successor(job.route)
-        if (refusal := self._door.admit(job, self.refusal)) is not None:
+        if (refusal := self._admission.admit(job, self.refusal)) is not None:
             return refusal
         if not isinstance(job, SplitJob):
             dispatcher.offer_call(job, effects)
@@ -117,13 +117,13 @@ class Scheduler(Express):
 
     def reserve(self, reservation: Reservation) -> None:
         """Make closing wait while ``reservation`` is outstanding."""
-        self._run_or_defer(lambda r, _: self._door.reservations.setdefault(r), reservation)
+        self._run_or_defer(lambda r, _: self._admission.reservations.setdefault(r), reservation)
 
     def unreserve(self, reservation: Reservation) -> None:
         self._run_or_defer(self._unreserve, reservation)
 
     def _unreserve(self, reservation: Reservation, effects: Effects) -> None:
-        self._door.reservations.pop(reservation, None)
+        self._admission.reservations.pop(reservation, None)
         self._check_drained(effects)
 
     # The chunk boundary
@@ -135,9 +135,11 @@ class Scheduler(Express):
         with guard.lock:
             if guard.casualties:
                 guard.repair(effects)
-            self._shut_lanes()
+            if self._lined is not None:
+                self._shut_lanes()
             delivers = self._dispatcher.finish_chunk(permit, items, effects)
-            self._check_drained(effects)
+            if self.refusal is not None:
+                self._check_drained(effects)
             self._open_lanes()
         for effect in effects:
             effect()
@@ -211,7 +213,7 @@ class Scheduler(Express):
 
     def _close(self, refusal: str, effects: Effects) -> None:
         self.refusal = self.refusal or refusal
-        effects += [reservation.hurry for reservation in self._door.reservations]
+        effects += [reservation.hurry for reservation in self._admission.reservations]
         self._ask_for_patrols(effects)
         self._check_drained(effects)
 
@@ -219,7 +221,7 @@ class Scheduler(Express):
         """Close, wait for no reservation, and fail the accepted jobs that are not spared."""
 
         def seal(_: None, effects: Effects) -> list[Job]:
-            self._door.is_sealed, self._spare = True, spare
+            self._admission.is_sealed, self._spare = True, spare
             self._close(refusal, effects)
             return self._dispatcher.live_jobs()
 
@@ -235,15 +237,15 @@ class Scheduler(Express):
             self.cancel(job, RuntimeClosed("the runtime was closed before this call could finish."))
 
     def _check_drained(self, effects: Effects) -> None:
-        if self.refusal is not None and self._door.is_drained():
-            self._door.is_sealed = True
+        if self.refusal is not None and self._admission.is_drained():
+            self._admission.is_sealed = True
             effects.append(self._on_drained)
 
     def refuse_after_fork(self, refusal: str) -> None:
         """In the child, where the lock's holder may not exist, and nothing will ever run."""
         self._guard.renew_lock()
         self.refusal = refusal
-        self._door.is_sealed = True
+        self._admission.is_sealed = True
         self._shut_lanes()
 
     # Configuring, by one thread at a time
@@ -284,7 +286,7 @@ class Scheduler(Express):
 
     def census(self) -> Census:
         def count(*_: object) -> Census:
-            return Census(self._dispatcher, self._lined, self._door.rejected)
+            return Census(self._dispatcher, self._lined, self._admission.rejected)
 
         census: Census = self._guard.run(count, None)
         return count() if census is REENTERED else census

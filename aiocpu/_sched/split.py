@@ -20,6 +20,7 @@ from .shares import NO_ACCOUNT
 _MAX_GROWTH = 8  # per chunk, in case the first items were not typical
 _SHORTEST_SHARE = 0.05  # of a chunk's usual time; below that, balancing costs more than it gains
 _OVERDUE_FACTOR = 6
+_NOTHING = range(0)
 
 
 class ChunkRunner(Runner, Protocol):
@@ -51,7 +52,7 @@ class SplitSlot:
         self.account = NO_ACCOUNT
         self.queued_at = self.claimed_at = self.began = 0.0
         self.size = self.smallest = 1  # bounds on the next chunk, from the last one's pace
-        self.span = range(0)
+        self.span = _NOTHING
         self.items: list[Any] | None = None
         self.out: list[Any] = []
         self.booked = 0
@@ -78,12 +79,13 @@ class SplitSlot:
     # With the lock
 
     def has_work(self) -> bool:
-        job, todo, route = self.job, self.todo, self.route
-        while todo and todo[0].start > job.last_wanted:
+        job, todo = self.job, self.todo
+        while todo and not job.stopped:
+            if todo[0].start <= job.last_wanted:
+                # A slot beyond the plan's threads is one that reconfiguring has made surplus.
+                return self.index < self.route.plan.threads or self.route.seat is not None
             job.unclaimed -= len(todo.popleft())
-        # A slot beyond the plan's threads is one that reconfiguring has made surplus.
-        is_surplus = route.seat is None and self.index >= route.plan.threads
-        return bool(todo) and not (job.stopped or is_surplus)
+        return False
 
     def claim(self, now: float) -> None:
         job = self.job
@@ -97,26 +99,27 @@ class SplitSlot:
         if len(head) > size:
             self.todo.appendleft(head[size:])
         job.unclaimed -= len(self.span)
+        job.running += 1
         job.has_started = True
         self.claimed_at = now
 
     def end_chunk(self, now: float) -> bool:
         """Size the next chunk from this one, which is booked. Return whether it gave items back."""
         job, done = self.job, len(self.out)
+        job.running -= 1
         if self.items is not None:
             job.busy_seconds += now - self.began
         if done and job.chunk_size is None:
             fitting = int(done * self.runner.chunk_seconds / max(now - self.began, 1e-9))
             self.size = max(1, min(fitting, max(done * _MAX_GROWTH, self.size)))
             self.smallest = int(fitting * _SHORTEST_SHARE) if done >= _MAX_GROWTH else 1
-        gave_back = self._give_back(done)
-        self.span, self.items, self.out, self.booked = range(0), None, [], 0
+        gave_back = done < len(self.span) and self._give_back(done)
+        self.span, self.items, self.out, self.booked = _NOTHING, None, [], 0
         return gave_back
 
     def book(self) -> bool:
         """Record the results so far. Return whether that makes news."""
-        first, done = self.booked, len(self.out)
-        if done == first or self.job.news is None:
+        if self.job.news is None or (done := len(self.out)) == (first := self.booked):
             return False
         self.booked = done
         self.job.news.append((self.span[first:done], self.out[first:done]))

@@ -45,6 +45,7 @@ class Options(NamedTuple):
 
 
 _DEFAULTS = Options()
+_BY_MODE: dict[str, Options] = {mode: Options(_ONLY_A_MODE[mode]) for mode in PowerMode}
 
 
 def check_power(
@@ -74,6 +75,8 @@ def check_options(
 ) -> Options:
     if not given:
         return _DEFAULTS
+    if len(given) == 1 and isinstance(mode := given.get("mode"), str) and mode in _BY_MODE:
+        return _BY_MODE[mode]
     for name in given:
         if name not in known:
             raise TypeError(

@@ -98,7 +98,7 @@ class Batcher(Generic[T, R]):
                 await wait_shielded(lambda: not self._batches, self._changed.wait)
 
     async def __call__(self, item: T) -> R:
-        if in_cancelled_scope():
+        if self._is_open and in_cancelled_scope(self._outbox.loop):
             await raise_if_cancelled()
         ticket = self._ticket_for(item)
         try:
@@ -161,11 +161,11 @@ class Batcher(Generic[T, R]):
         room, loop = self._room, self._outbox.loop
         self._route = self._scheduler.router.successor(self._route)
         deadline = None
-        while len(self._batches) < self._route.plan.threads and (oldest := room.oldest(1)):
+        while len(self._batches) < self._route.plan.threads and (oldest := room.first()):
             max_wait = room.limits.max_wait
-            due_at = math.inf if max_wait is None else oldest[0].arrived + max_wait
+            due_at = math.inf if max_wait is None else oldest.arrived + max_wait
             try:
-                is_late = oldest[0] is self._overdue or loop.time() >= due_at
+                is_late = oldest is self._overdue or loop.time() >= due_at
                 if not (self._is_hurrying or is_late or room.is_full()):
                     deadline = due_at
                     break
@@ -186,7 +186,7 @@ class Batcher(Generic[T, R]):
 
     def _on_timer(self) -> None:
         # Loops round their timers, so the clock may say that a little time is left.
-        self._timer, self._overdue = None, next(iter(self._room.oldest(1)), None)
+        self._timer, self._overdue = None, self._room.first()
         self._advance()
         self._overdue = None
 
@@ -198,7 +198,7 @@ class Batcher(Generic[T, R]):
             self._batches.add(batch)
             for ticket in tickets:
                 ticket.batch = batch
-            self._scheduler.submit(batch)
+            self._scheduler.submit_call(batch)
         except RuntimeClosed as refusal:
             self._scheduler.cancel(batch, refusal)
         except BaseException:

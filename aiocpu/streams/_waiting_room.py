@@ -50,6 +50,12 @@ class WaitingRoom:
         self.sort_key = sort_key
         self.tickets: OrderedDict[Ticket, None] = OrderedDict()
 
+    def first(self) -> Ticket | None:
+        for ticket in self.tickets:
+            if not ticket.waiter.done():
+                return ticket
+        return None
+
     def oldest(self, count: int) -> list[Ticket]:
         present = (ticket for ticket in self.tickets if not ticket.waiter.done())
         return list(itertools.islice(present, min(count, len(self.tickets))))
