@@ -9,7 +9,9 @@ from ._checks import name_of
 logger = logging.getLogger("aiocpu")
 
 
-def log(message: str, *args: object, error: BaseException, level: int = logging.WARNING) -> None:
+def log(
+    message: str, *args: object, error: BaseException | None = None, level: int = logging.WARNING
+) -> None:
     with contextlib.suppress(BaseException):  # Handlers and filters are users' code.
         logger.log(level, message, *args, exc_info=error)
 

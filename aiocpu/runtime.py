@@ -20,7 +20,7 @@ from ._cpulist import cpu_ids
 from ._errors import RuntimeClosed
 from ._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from ._loop.waiting import cancel_and_wait
-from ._placement.settings import Settings
+from ._placement.settings import NativeThreads, Settings, check_native_threads
 from ._sched import Call
 from ._session.modes import NOT_STARTED, Modes, PowerBlock
 from ._session.options import (
@@ -28,8 +28,10 @@ from ._session.options import (
     JobOptions,
     MapOptions,
     Priority,
+    SplitOptions,
     check_options,
     check_power,
+    check_split_options,
 )
 from ._session.session import Session
 from ._system.masks import confined
@@ -79,8 +81,9 @@ class Runtime:
 
     Constructing starts nothing; use ``async with``, or `start` and `aclose`.
 
-    The methods that run work share these options. ``mode``, ``threads`` and ``priority`` are as in
-    `power`, for this call. ``isolate`` runs it in a companion process. With ``abandon_on_cancel``,
+    The methods that run work share these options. ``mode``, ``threads``, ``priority`` and
+    ``native_threads`` are as in `power`, for this call; kernels and `broadcast` lack the last, as
+    each piece has one core. ``isolate`` runs it in a companion process. With ``abandon_on_cancel``,
     a cancelled await ends at once, while calls that have begun go on and may still write.
     """
 
@@ -94,20 +97,21 @@ class Runtime:
         pin: str | None = None,
         reserve: int = 0,
         topology: Topology | None = None,
-        native_threads: int | None = 1,
+        native_threads: NativeThreads | None = 1,
         initializer: Callable[[], object] | None = None,
         rotate_every: int = 10,
         max_pending: int | None = None,
     ) -> None:
         settings = Settings().updated(mode=mode, threads=threads, cpus=cpus, smt=smt, pin=pin)
-        settings = replace(settings, reserve=whole_number("reserve", reserve, 0))
+        settings = replace(
+            settings,
+            reserve=whole_number("reserve", reserve, 0),
+            native_threads=check_native_threads(native_threads),
+        )
         if initializer is not None:
             require_sync(initializer, "initializer")
         make_pool = functools.partial(
-            Pool,
-            initializer,
-            optional_number("native_threads", native_threads),
-            optional_number("max_pending", max_pending, 0),
+            Pool, initializer, optional_number("max_pending", max_pending, 0)
         )
         self._modes = Modes(whole_number("rotate_every", rotate_every))
         self._entered_route = self._modes.entered.get
@@ -200,14 +204,17 @@ class Runtime:
         *,
         cpus: Iterable[int] | str | None = None,
         priority: Priority | None = None,
+        native_threads: NativeThreads | None = None,
     ) -> PowerBlock:
         """Run this task's calls, and those of the tasks it starts, in ``mode``. Yields the plan.
 
         Omitted arguments are inherited; ``threads=0`` means all of the mode's cores. HIGH and LOW
-        (and their RAND forms) imply the priority of that name.
+        (and their RAND forms) imply the priority of that name. ``native_threads`` gives each call
+        that many cores, which it waits for, or with "auto" those that are idle as it starts.
         """
         block = _blank(PowerBlock)
-        PowerBlock.__init__(block, self._modes, check_power(mode, threads, cpus, priority))
+        power = check_power(mode, threads, cpus, priority, native_threads)
+        PowerBlock.__init__(block, self._modes, power)
         return block
 
     @contextlib.contextmanager
@@ -385,13 +392,13 @@ class Runtime:
         return await job.run(how.abandon)
 
     async def broadcast(
-        self, fn: Callable[[*Ts], R], /, *args: *Ts, **options: Unpack[JobOptions]
+        self, fn: Callable[[*Ts], R], /, *args: *Ts, **options: Unpack[SplitOptions]
     ) -> list[R]:
         """Call ``fn(*args)`` once on each worker of the plan, and return the results in its order.
 
         The calls need not overlap in time. Errors and cancellation are as for `parallel_map`.
         """
-        how = check_options("broadcast", options)
+        how = check_split_options("broadcast", options)
         return await broadcast_job(self._session, fn, args, how).run(how.abandon)
 
     # Kernels
@@ -405,7 +412,7 @@ class Runtime:
         strategy: str = "dynamic",
         chunk_size: int | None = None,
         tile: int | Sequence[int] | None = None,
-        **options: Unpack[JobOptions],
+        **options: Unpack[SplitOptions],
     ) -> list[R]:
         """Call ``kernel`` on each piece of ``window``, and return the results in window order.
 
@@ -413,7 +420,7 @@ class Runtime:
         per thread. ``strategy="static"`` makes that one part, and gives piece i to the plan's core
         i. Errors and cancellation are as for `parallel_map`.
         """
-        power, isolate, abandon = check_options("parallel_for", options)
+        power, isolate, abandon = check_split_options("parallel_for", options)
         refuse_isolate(isolate, "parallel_for")
         checked = Kernel(kernel, window, axis, strategy, chunk_size, tile)
         job, _ = checked.job(*self._session.locate(power))
@@ -428,13 +435,13 @@ class Runtime:
         strategy: str = "dynamic",
         chunk_size: int | None = None,
         tile: int | Sequence[int] | None = None,
-        **options: Unpack[JobOptions],
+        **options: Unpack[SplitOptions],
     ) -> KernelJob[R]:
         """`parallel_for` as an ``async with`` block, in which each chunk can be awaited.
 
         Leaving the block cancels the chunks that have not started, and waits for the running ones.
         """
-        power, isolate, abandon = check_options("schedule", options)
+        power, isolate, abandon = check_split_options("schedule", options)
         refuse_isolate(isolate, "schedule")
         checked = Kernel(kernel, window, axis, strategy, chunk_size, tile)
         return KernelJob(checked, lambda: self._session.locate(power), abandon)
@@ -447,14 +454,14 @@ class Runtime:
         axis: int = 0,
         out: NDArray[Any] | None = None,
         chunk_size: int | None = None,
-        **options: Unpack[JobOptions],
+        **options: Unpack[SplitOptions],
     ) -> NDArray[Any]:
         """Return the concatenation along ``axis`` of ``fn`` over cache-sized slices of ``arrays``.
 
         ``fn`` must keep each slice's length. ``out`` may be exactly one of the inputs. After an
         error or a cancellation, some slices of ``out`` are written and nothing more will be.
         """
-        power, isolate, abandon = check_options("map_array", options)
+        power, isolate, abandon = check_split_options("map_array", options)
         refuse_isolate(isolate, "map_array")
         require_sync(fn)
         tiling = _tiling()(fn, arrays, axis, out, chunk_size)

@@ -1,4 +1,6 @@
-"""Sentence embeddings from Xenova/all-MiniLM-L6-v2, on the calling thread alone."""
+"""Sentence embeddings from Xenova/all-MiniLM-L6-v2."""
+
+from collections.abc import Iterable
 
 import numpy as np
 import onnxruntime
@@ -12,35 +14,39 @@ MAX_TOKENS = 256
 BATCH_SIZE = 8  # On a CPU, larger batches only add padding.
 
 
+def _session(path: str, threads: int) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    # Its threads would otherwise spin after each call, on cores that other requests then need.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
 class Model:
-    def __init__(self) -> None:
-        # The caller spreads calls over the cores, so neither library should start a pool.
-        tokenizers.set_max_threads(1)
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = options.inter_op_num_threads = 1
-        self._session = onnxruntime.InferenceSession(
-            hf_hub_download(REPOSITORY, "onnx/model.onnx"),
-            options,
-            providers=["CPUExecutionProvider"],
-        )
+    def __init__(self, widths: Iterable[int] = (1,)) -> None:
+        """ONNX Runtime fixes a session's threads when it is made, so there is one for each width."""
+        tokenizers.set_max_threads(1)  # Its share of the time is too small to split.
+        path = hf_hub_download(REPOSITORY, "onnx/model.onnx")
+        self._sessions = {width: _session(path, width) for width in {1, *widths}}
         tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
         tokenizer.truncation = tokenizers.Truncation(max_length=MAX_TOKENS)
         tokenizer.padding = tokenizers.Padding()
         self._tokenizer = tokenizer.compile()
 
-    def embed(self, texts: list[str]) -> NDArray[np.float32]:
-        """One unit vector per text: the mean over its tokens."""
+    def embed(self, texts: list[str], threads: int = 1) -> NDArray[np.float32]:
+        """One unit vector per text: the mean over its tokens. It uses at most ``threads``."""
+        session = self._sessions[max(width for width in self._sessions if width <= threads)]
         encodings = self._tokenizer.encode_batch(texts)
         ids = np.array([encoding.ids for encoding in encodings], np.int64)
         mask = np.array([encoding.attention_mask for encoding in encodings], np.int64)
         feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
-        tokens = self._session.run(None, feeds)[0]
+        tokens = session.run(None, feeds)[0]
         sums = (mask[:, None, :].astype(np.float32) @ tokens)[:, 0]
         return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
-    def embed_as_json(self, texts: list[str]) -> list[bytes]:
+    def embed_as_json(self, texts: list[str], threads: int = 1) -> list[bytes]:
         """Encoding here, a batch at a time, spares the loop one long stall per large response."""
-        return [to_json(vector) for vector in self.embed(texts).tolist()]
+        return [to_json(vector) for vector in self.embed(texts, threads).tolist()]
 
 
 def sorted_batches(texts: list[str]) -> list[list[str]]:

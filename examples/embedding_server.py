@@ -1,6 +1,6 @@
 """An embedding service whose interactive requests stay fast under bulk load. Run `make serve`.
 
-POST /embed   {"text": "..."}     one vector            HIGH, batched across requests
+POST /embed   {"text": "..."}     one vector            HIGH, batched across requests, on all idle cores
 POST /bulk    {"texts": [...]}    a list of vectors     LOW, parallel_map
 POST /stream  {"texts": [...]}    a vector per line     LOW, pipeline
 """
@@ -32,22 +32,30 @@ class ClosingStream(StreamingResponse):
             await super().stream_response(send)
 
 
+def load_model(runtime: aiocpu.Runtime, cores: int) -> Model:
+    # A session's threads keep the mask of the thread that makes it. Each session holds its own copy
+    # of the weights, so there are few: for all the cores, half of them, a quarter, and so on.
+    with runtime.confine():
+        return Model(cores >> halvings for halvings in range(cores.bit_length()))
+
+
 def create_app(max_pending: int) -> FastAPI:
     runtime = aiocpu.Runtime(max_pending=max_pending)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        # Not on a worker: threads that a library starts there would inherit its one-core mask.
-        model = await asyncio.to_thread(Model)
-        embed_many = model.embed_as_json
-        async with (
-            runtime,
-            runtime.batcher(
-                embed_many, BATCH_SIZE, max_wait=0, sort_key=len, mode="high"
-            ) as embed_one,
-        ):
-            app.state.embed_many, app.state.embed_one = embed_many, embed_one
-            yield
+        async with runtime:
+            with runtime.power("high") as plan:
+                model = await asyncio.to_thread(load_model, runtime, plan.threads)
+
+            def embed_many(texts: list[str]) -> list[bytes]:
+                return model.embed_as_json(texts, aiocpu.current_worker().native_threads)
+
+            async with runtime.batcher(
+                embed_many, BATCH_SIZE, max_wait=0, sort_key=len, mode="high", native_threads="auto"
+            ) as embed_one:
+                app.state.embed_many, app.state.embed_one = embed_many, embed_one
+                yield
 
     app = FastAPI(lifespan=lifespan)
     app.add_middleware(

@@ -25,6 +25,7 @@ OPTIONS = {
     "priority": None,
     "isolate": False,
     "abandon_on_cancel": False,
+    "native_threads": None,
 }
 
 

@@ -20,6 +20,7 @@ from typing import IO, Any, cast
 
 from .._checks import name_of
 from .._errors import WorkerCrashed
+from .._placement.settings import NativeThreads
 from .._sched import Slot
 from .._system import set_mask
 from .._workers.thread import WorkerThread
@@ -76,11 +77,13 @@ def _culprit_in(fn: Callable[..., Any]) -> str:
 
 
 class Companion:
-    def __init__(self, native_threads: int | None) -> None:
+    def __init__(self, native_threads: NativeThreads | None) -> None:
         environment = dict(os.environ)
-        if native_threads is not None:
-            size = min(native_threads, os.cpu_count() or 1)
+        size = 1 if isinstance(native_threads, str) else native_threads
+        if size is not None:
+            size = min(size, os.cpu_count() or 1)
             environment.update(dict.fromkeys(_NATIVE_VARIABLES, str(size)))
+        self._is_narrow = size == 1  # While it is, the environment has sized its libraries.
         self._channel, theirs = socket.socketpair()
         try:
             with theirs, _anonymous_file() as shared:
@@ -107,6 +110,10 @@ class Companion:
         self._surroundings: tuple[Any, ...] = ()
         self._mask: frozenset[int] | None = None
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     @staticmethod
     def of(worker: WorkerThread) -> Companion:
         """The worker's companion, started on first use and replaced if it has died."""
@@ -115,7 +122,8 @@ class Companion:
             companion.close()
             companion = worker.companion = None
         if companion is None:
-            companion = worker.companion = Companion(worker.shared.native_threads)
+            settings = worker.shared.scheduler.router.layout.settings
+            companion = worker.companion = Companion(settings.native_threads)
         return companion
 
     def run(
@@ -133,8 +141,10 @@ class Companion:
         if worker.pin.mask != self._mask:
             self._mask = worker.pin.mask
             set_mask(self._mask, self._process.pid)
-        cpu = slot.route.places[worker.permit].cpu
-        surroundings = (cpu, worker.pin.holds, worker.pin.unpinned, sys.path[:])
+        cpu, cpus = slot.route.places[worker.permit].cpu, worker.grant.cpus(slot.route)
+        self._is_narrow &= len(cpus) == 1
+        needs_sizing = slot.route.sizes_libraries and not self._is_narrow
+        surroundings = (cpu, cpus, needs_sizing, worker.pin.holds, worker.pin.unpinned, sys.path[:])
         changed = surroundings if surroundings != self._surroundings else None
         self._surroundings = surroundings
         expired = [token for token, shipped in self._shipped.items() if shipped() is None]

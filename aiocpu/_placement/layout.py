@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +19,10 @@ class Place(NamedTuple):
     mask: frozenset[int]
     pinned: bool
 
+    def joined(self, others: Iterable["Place"]) -> "Place":
+        """The place of a call that has the others' cores as well."""
+        return self._replace(mask=self.mask.union(*(other.mask for other in others)))
+
 
 class Layout:
     def __init__(
@@ -33,7 +38,7 @@ class Layout:
         self.settings = settings
         self.notes = list(settings.notes.values())
         # A made-up topology may name CPUs that we were not given; no mask may include those.
-        self._real = frozenset(topology.allowed if process_mask is None else process_mask)
+        self.given = frozenset(topology.allowed if process_mask is None else process_mask)
         self.tier_of = {cpu: rank for rank, tier in enumerate(topology.tiers) for cpu in tier}
 
         cpus = settings.cpus
@@ -42,11 +47,13 @@ class Layout:
             cpus = None
         everything = plan(replace(topology, quota=None), PowerMode.FULL, cpus=cpus, smt=True)
         self.notes += everything.notes
-        self.unpinned = self._real.intersection(everything.cpus) or self._real
+        self.unpinned = self.given.intersection(everything.cpus) or self.given
         self.usable = frozenset(everything.cpus) - self._reserved(everything.cpus, lenient)
 
         full = plan(topology, PowerMode.FULL, cpus=self.usable, smt=settings.smt)
-        self.pin = settings.pin or full.pin
+        # Threads that hold no core of their own need room to move.
+        floats = settings.native_threads in (None, "auto")
+        self.pin = settings.pin or ("cluster" if floats else full.pin)
         self.at_once = sys.maxsize if topology.quota is None else max(1, math.floor(topology.quota))
         # Floating workers are interchangeable within a tier, so a quota's worth of each is enough.
         by_tier: dict[int, list[int]] = {}
@@ -115,13 +122,13 @@ class Layout:
                     del spare[own]
             worker_for.update(zip([i for i in members if i not in worker_for], spare, strict=False))
             kin = (i for cpu in members for i in self.topology.cpus[cpu].siblings)
-            masks[rank] = self._real & (
+            masks[rank] = self.given & (
                 within if chosen.pin == "none" else within.intersection(kin)
             )
 
         places: dict[int, Place] = {}
         for cpu in filter(worker_for.__contains__, chosen.cpus):
-            mask = self._real & {cpu} if chosen.pin == "core" else masks[self.tier_of[cpu]]
+            mask = self.given & {cpu} if chosen.pin == "core" else masks[self.tier_of[cpu]]
             places[worker_for[cpu]] = Place(self.topology.cpus[cpu], mask, chosen.pin != "none")
         return places
 

@@ -3,11 +3,23 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
-from .._checks import brief, one_of, whole_number
+from .._checks import brief, one_of, optional_number, whole_number
 from .._cpulist import cpu_ids
 from ..power import PowerMode
+
+NativeThreads = int | Literal["auto"]
+
+
+def check_native_threads(value: Any) -> NativeThreads | None:
+    if not isinstance(value, str):
+        return optional_number("native_threads", value)
+    if value.strip().lower() != "auto":
+        raise ValueError(
+            f"native_threads={brief(value)} is not known. Pass 'auto', or an int, 1 or more."
+        )
+    return "auto"
 
 
 def _some_cpus(value: Any) -> tuple[int, ...]:
@@ -42,6 +54,7 @@ class Settings:
     smt: bool = False
     pin: str | None = None
     reserve: int = 0
+    native_threads: NativeThreads | None = 1
     notes: Mapping[str, str] = field(default_factory=dict)  # by setting: the variable that set it
 
     def updated(self, **given: Any) -> "Settings":

@@ -13,6 +13,7 @@ class PermitCounts(NamedTuple):
     busy_seconds: float
     chunks: int
     items: int
+    native_threads: int
 
 
 class LevelCounts(NamedTuple):
@@ -28,7 +29,8 @@ class Census:
         now, router = dispatcher.clock(), dispatcher.router
         serving = (*router.main.values(), *router.low.values())
         self.pin = router.layout.pin
-        self.permits = {permit: _of_permit(permit, now) for permit in serving}
+        self.held_by = {held: permit for permit in dispatcher.permits for held in permit.helpers}
+        self.permits = {p: _of_permit(p, p in self.held_by, now) for p in serving}
         self.running = sum(permit.slot is not None for permit in dispatcher.permits)
         self.rejected = rejected
         self.pending = sum(
@@ -61,8 +63,10 @@ class Census:
         )
 
 
-def _of_permit(permit: Permit, now: float) -> PermitCounts:
-    busy = permit.slot is not None
+def _of_permit(permit: Permit, is_held: bool, now: float) -> PermitCounts:
+    extras = permit.helpers or permit.lane.loans.get(permit, ())
+    granted = 0 if permit.slot is None else 1 + len(extras)
+    busy = is_held or granted > 0
     seconds = permit.busy_seconds + (now - permit.busy_since if busy else 0.0)
     chunks = sum(tally.chunks for tally in permit.tallies)
-    return PermitCounts(busy, seconds, chunks, chunks + permit.surplus_items)
+    return PermitCounts(busy, seconds, chunks, chunks + permit.surplus_items, granted)

@@ -1,8 +1,11 @@
 """Match slots with idle permits. Everything here runs under the scheduler's lock.
 
 Invariant, whenever the lock is free: no queue holds a slot that an idle permit may run, unless the
-lane is at its quota. So a new slot either gets a permit at once or joins a queue, and only the end
-of a chunk needs to look at the queues. It follows that when no permit is busy, they are empty.
+lane is at its quota, or the permit is kept for a wide slot that waits for more. So a new slot gets
+its permits at once, or joins a queue. It follows that when no permit is busy, they are empty.
+
+A wide slot takes all its permits in one step, so two cannot deadlock. What it keeps meanwhile is
+worked out anew by each `dispatch`, from whose turn it is, so there is nothing to hand back.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from . import shares
+from . import shares, turns
 from .guard import Effects
 from .job import Call, Job, Slot
 from .permits import Lane, Permit
@@ -19,10 +22,7 @@ from .queues import Level
 from .routes import Router
 from .split import SplitJob, SplitSlot
 
-# Normal work takes a turn from high work once it has been passed over this often and has waited
-# this long. Low work needs no such rule: it has its own lane, and the OS shares time out.
-_PATIENCE_TURNS = 8
-_PATIENCE_SECONDS = 0.02
+_NOBODY = (None, False)
 
 
 class Dispatcher:
@@ -32,6 +32,7 @@ class Dispatcher:
         self.levels = {"high": Level(), "normal": Level(), "low": Level()}
         self.main = Lane("main", self.levels["high"], self.levels["normal"])
         self.low = Lane("low", Level(), self.levels["low"])
+        self.lanes = (self.main, self.low)
         self.permits: tuple[Permit, ...] = ()  # retired ones too, while they have a slot
         self.splits: dict[SplitJob, None] = {}  # those with items queued or running
         self.pending: set[Job] = set()  # what counts against max_pending, if there is one
@@ -40,10 +41,9 @@ class Dispatcher:
 
     def offer_call(self, call: Call, effects: Effects) -> None:
         route = call.route
-        lane = route.lane
-        if lane.idle & route.bits and lane.busy < lane.limit:
+        if self.can_start(call):
             call.running = 1
-            self._grant(call, self.clock(), effects)
+            self._grant_at_once(call, self.clock(), effects)
         else:
             call.queued_at = self.clock()
             route.level.add_call(call, route.bits)
@@ -58,13 +58,13 @@ class Dispatcher:
                 job.dormant.append(slot)
             elif self.can_start(slot):
                 slot.claim(now)
-                self._grant(slot, now, effects)
+                self._grant_at_once(slot, now, effects)
             else:
                 self._enqueue(slot, now)
 
     def can_start(self, slot: Slot) -> bool:
         route = self.router.successor(slot.route)
-        return bool(route.lane.idle & route.bits) and route.lane.busy < route.lane.limit
+        return bool(route.lane.idle) and route.fits(*route.lane.open_for(route.rank))
 
     def _enqueue(self, slot: SplitSlot, now: float) -> None:
         level, bits = slot.route.level, slot.route.bits
@@ -80,65 +80,68 @@ class Dispatcher:
                     turn, slot.account, other.account = earlier, other.account, slot.account
         level.add_split(slot, bits, turn)
 
+    def _grant_at_once(self, slot: Slot, now: float, effects: Effects) -> None:
+        lane, rank = slot.route.lane, slot.route.rank
+        if lane.kept and not rank:
+            lane.overtakes += 1
+        self._grant(slot, lane.open_for(rank)[0], now, effects)
+
     def _grant(
         self,
         slot: Slot,
+        bits: int,
         now: float,
         effects: Effects,
         awake: Permit | None = None,
         waited: float = 0.0,
     ) -> None:
-        """Give a slot its route's first idle permit, or the ``awake`` one to save a wake-up."""
-        lane = slot.route.lane
-        if awake is not None and awake.bit & slot.route.bits & lane.idle:
-            permit = awake
+        """Give a slot its first permits among ``bits``, or the ``awake`` one to save a wake-up."""
+        route = slot.route
+        lane = route.lane
+        held: tuple[Permit, ...]
+        if route.width > 1:  # Always the same leader, if it can be: each has a team of its own.
+            held = route.some_of(bits, route.width)
+        elif awake is not None and awake.bit & route.bits & bits:
+            held = (awake,)
         else:
-            permit = slot.route.first_idle()
+            held = (route.first_of(bits),)
+        for each in held:
+            lane.idle ^= each.bit
+            each.busy_since = now
+        lane.busy += len(held)
+        permit = held[0]
+        if permit is not awake:
             effects.append(permit.wake)
-        lane.idle ^= permit.bit
-        lane.busy += 1
-        permit.count_wait(slot.route.rank, waited)
-        permit.busy_since = now
+        permit.count_wait(route.rank, waited)
+        permit.helpers = held[1:]
         permit.slot = slot  # Last, since a holder that is awake may see it at once.
 
     def dispatch(self, lane: Lane, now: float, effects: Effects, awake: Permit | None) -> None:
         """Restore the invariant."""
-        while lane.idle and lane.busy < lane.limit:
-            slot = self._take_next(lane, lane.idle, now)
+        lane.kept = None
+        while True:
+            bits, room = lane.open_for(1)
+            slot, is_contested = turns.whose_turn(lane, bits, now) if bits and room > 0 else _NOBODY
             if slot is None:
                 return
-            self._grant(slot, now, effects, awake, now - slot.queued_at)
-
-    def _take_next(self, lane: Lane, bits: int, now: float) -> Any:
-        """Dequeue and start the slot whose turn it is on one of these permits, if there is one."""
-        first, second = lane.first, lane.second
-        while True:
-            slot = first.next_for(bits) if first.queues else None
-            is_overdue = False
-            if second.queues and (normal := second.next_for(bits)) is not None:
-                if slot is not None:
-                    lane.overtakes += 1
-                    is_overdue = (
-                        lane.overtakes > _PATIENCE_TURNS
-                        and now - normal.queued_at > _PATIENCE_SECONDS
-                    )
-                if slot is None or is_overdue:
-                    slot = normal
-            if slot is None:
-                return None
-            slot.route.level.remove(slot, slot.route.bits)
-            if type(slot) is not SplitSlot:
-                slot.running = 1
-            elif slot.has_work():
-                slot.claim(now)
+            if slot.route.fits(bits, room):
+                self._start(slot, is_contested, now)
+                self._grant(slot, bits, now, effects, awake, now - slot.queued_at)
             else:
-                slot.job.dormant.append(slot)
-                continue
-            if is_overdue:
-                lane.overtakes = 0
-            if self.pending:
-                self.pending.discard(slot.job)
-            return slot
+                turns.keep_for(slot, bits, now)
+
+    def _start(self, slot: Any, is_contested: bool, now: float) -> None:
+        """Take the slot whose turn it is out of its queue."""
+        route = slot.route
+        route.level.remove(slot, route.bits)
+        if type(slot) is SplitSlot:
+            slot.claim(now)
+        else:
+            slot.running = 1
+        if is_contested or route.width > 1:
+            turns.count(route, is_contested)
+        if self.pending:
+            self.pending.discard(slot.job)
 
     # The chunk boundary
 
@@ -160,26 +163,31 @@ class Dispatcher:
 
         if lane.first.queues:
             if not items and slot.route.level is lane.second:
-                lane.overtakes = _PATIENCE_TURNS  # Its caller had left, so that was no turn.
+                lane.overtakes = turns.PATIENCE_TURNS  # Its caller had left, so that was no turn.
         elif not lane.second.queues:
             self._make_idle(permit, now)
             return delivers
         # With no other permit to fill, this one need not pass through the idle set.
-        if is_current and not lane.idle and (slot := self._take_next(lane, permit.bit, now)):
-            permit.count_wait(slot.route.rank, now - slot.queued_at)
-            permit.slot = slot
-        else:
-            self._make_idle(permit, now)
-            self.dispatch(lane, now, effects, permit)
+        if is_current and not (lane.idle or permit.helpers):
+            slot, is_contested = turns.whose_turn(lane, permit.bit, now)
+            if slot is not None and slot.route.width == 1:
+                self._start(slot, is_contested, now)
+                permit.count_wait(slot.route.rank, now - slot.queued_at)
+                permit.slot = slot
+                return delivers
+        self._make_idle(permit, now)
+        self.dispatch(lane, now, effects, permit)
         return delivers
 
     @staticmethod
     def _make_idle(permit: Permit, now: float) -> None:
-        permit.slot = None
-        permit.busy_seconds += now - permit.busy_since
-        permit.lane.busy -= 1
-        if not permit.retired:
-            permit.lane.idle |= permit.bit
+        lane, held = permit.lane, (permit, *permit.helpers)
+        permit.slot, permit.helpers = None, ()
+        lane.busy -= len(held)
+        for each in held:
+            each.busy_seconds += now - each.busy_since
+            if not each.retired:
+                lane.idle |= each.bit
 
     def _requeue(
         self, slot: SplitSlot, permit: Permit, gave_back: bool, now: float, effects: Effects
@@ -277,7 +285,7 @@ class Dispatcher:
         self.main.idle = self.low.idle = 0  # Jobs that can widen queue first, so priorities apply.
         for job in self.splits:
             self.offer_dormant(job, now, effects)
-        for lane in (self.main, self.low):
+        for lane in self.lanes:
             lane.limit = min(router.layout.at_once, len(self.permits))
             self._recount(lane)
             self.dispatch(lane, now, effects, None)
@@ -290,8 +298,14 @@ class Dispatcher:
 
     def _recount(self, lane: Lane) -> None:
         permits = [permit for permit in self.permits if permit.lane is lane]
-        lane.busy = sum(permit.slot is not None for permit in permits)
-        lane.idle = sum(p.bit for p in permits if p.slot is None and not p.retired)
+        busy: set[Permit] = set()
+        for permit in permits:
+            if permit.slot is None:
+                permit.helpers = ()
+            else:
+                busy.update((permit, *permit.helpers))
+        lane.busy = len(busy)
+        lane.idle = sum(p.bit for p in permits if p not in busy and not p.retired)
 
     def repair(self, casualties: list[Job], effects: Effects) -> None:
         """Work out again what follows from `permit.slot` and the queues' contents.

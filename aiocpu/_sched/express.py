@@ -3,6 +3,7 @@
 A lane is *open* while its queues are empty and nobody is closing. A call then takes an idle permit,
 or else joins its route's *line*, which is filled and emptied without the lock. Every operation that
 decides anything first shuts the lanes and moves the line into the queues, so none of them sees it.
+A wide route's `express_key` opens no lane, so its calls always take the general path.
 
 It is all written out, since each function call here would cost a plain `run` about 3%.
 """
@@ -58,7 +59,7 @@ class Express(abc.ABC):
                 return None
 
         lock = self._guard.lock
-        if route.router is not route.lane.open_to or lock._is_owned():  # type: ignore[attr-defined]
+        if route.express_key is not route.lane.open_to or lock._is_owned():  # type: ignore[attr-defined]
             return self.submit(job)
         lane = route.lane
         permit: Any = None
@@ -70,7 +71,7 @@ class Express(abc.ABC):
                 elif lane.idle & route.bits and lane.busy < lane.limit:
                     permit = route.permits[0]
                     if not lane.idle & permit.bit:
-                        permit = route.first_idle()
+                        permit = route.first_of(lane.idle)
                     lane.idle ^= permit.bit
                     lane.busy += 1
                     job.running = 1
@@ -150,7 +151,7 @@ class Express(abc.ABC):
         """Signals never land on a worker, so this needs none of `Guard.run`'s handlers."""
         lane = route.lane
         with self._guard.lock:
-            if route.router is not lane.open_to:
+            if route.express_key is not lane.open_to:
                 return False
             if self._lined is not None:
                 self._lined.line_is_open = False
@@ -179,13 +180,18 @@ class Express(abc.ABC):
         calls.clear()
         self._lined = None
 
-    def _open_lanes(self) -> None:
-        """With the lock held."""
-        if self.refusal is None:
-            main, low = self._dispatcher.main, self._dispatcher.low
-            router = self._dispatcher.router
-            main.open_to = None if main.first.queues or main.second.queues else router
-            low.open_to = None if low.second.queues else router
+    def _open_lanes(self, effects: Effects) -> None:
+        """With the lock held, as the last step of an operation."""
+        dispatcher = self._dispatcher
+        for lane in dispatcher.lanes:
+            if not (lane.first.queues or lane.second.queues):
+                lane.kept = None
+            elif lane.idle or lane.kept:  # A wide slot may have come or gone.
+                dispatcher.dispatch(lane, self._clock(), effects, None)
+            if self.refusal is None and not (lane.first.queues or lane.second.queues):
+                lane.open_to = dispatcher.router
+            else:
+                lane.open_to = None
 
     @abc.abstractmethod
     def submit(self, job: Job) -> None: ...

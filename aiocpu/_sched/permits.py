@@ -27,15 +27,8 @@ class Lane:
     """The permits of one OS priority, one per core, and the two levels that they serve."""
 
     __slots__ = (
-        "busy",
-        "first",
-        "former_tallies",
-        "idle",
-        "limit",
-        "name",
-        "open_to",
-        "overtakes",
-        "second",
+        *("busy", "first", "former_tallies", "idle", "kept", "limit", "loans", "name"),
+        *("open_to", "overtakes", "second"),
     )
 
     def __init__(self, name: str, first: Level, second: Level) -> None:
@@ -48,13 +41,24 @@ class Lane:
         self.limit = 0  # on `busy`, from the quota
         self.overtakes = 0  # how often `first` has passed `second` over
         self.open_to: object = None  # the router whose calls may take the express path
+        # What waiting wide slots keep from new work of each level: idle bits, and room in `limit`.
+        self.kept: list[tuple[int, int]] | None = None
+        self.loans: dict[Permit, tuple[Permit, ...]] = {}  # idle ones, by the "auto" borrower's
+
+    def lent(self) -> int:
+        return sum({permit.bit for loan in self.loans.copy().values() for permit in loan})
+
+    def open_for(self, rank: int) -> tuple[int, int]:
+        """The bits that new work of this level may take, and how many of them."""
+        bits, room = self.kept[rank] if self.kept else (0, 0)
+        return self.idle & ~bits, self.limit - self.busy - room
 
 
 class Permit:
     """Its holder runs `slot` while there is one, and leaves when it is retired and has none."""
 
     __slots__ = (
-        *("bit", "busy_seconds", "busy_since", "cpu", "lane", "on_cancel"),
+        *("bit", "busy_seconds", "busy_since", "cpu", "helpers", "lane", "on_cancel"),
         *("retired", "slot", "surplus_items", "tallies", "wake"),
     )
 
@@ -67,6 +71,7 @@ class Permit:
         self.bit = bit
         self.cpu = cpu
         self.slot: Any = None
+        self.helpers: tuple[Permit, ...] = ()  # held for its wide slot: busy, with no slot
         self.retired = False
         self.busy_since = 0.0  # of the present run of chunks, which `busy_seconds` lacks
         self.busy_seconds = 0.0

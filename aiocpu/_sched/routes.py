@@ -1,4 +1,4 @@
-"""Turn a request (mode, threads, CPUs, priority) into the permits that may serve it.
+"""Turn a request (a mode, a priority, and so on) into the permits that may serve it.
 
 Routes are cached, so entering a mode is a dict lookup. Reconfiguring replaces the Router as a
 whole, which makes its routes stale; the new one gives each its successor.
@@ -11,10 +11,15 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from .._placement.layout import Layout, Place
+from .._placement.settings import NativeThreads
 from ..power import _ROTATING, Plan, PowerMode
 from .permits import Permit
 
+# As a request's `native_threads`: for work that is split over the cores already.
+ONE_CORE_EACH = 0
+
 _MAX_CACHED = 256
+_NOT_EXPRESS = object()
 _IMPLIED_PRIORITY: dict[PowerMode | None, str] = {
     PowerMode.HIGH: "high",
     PowerMode.RAND_HIGH: "high",
@@ -31,6 +36,7 @@ class Request(NamedTuple):
     cpus: tuple[int, ...] | None = None
     priority: str = "normal"
     shift: int | None = None
+    native_threads: NativeThreads | None = None
 
     def within(
         self,
@@ -38,6 +44,7 @@ class Request(NamedTuple):
         threads: int | None,
         cpus: tuple[int, ...] | None,
         priority: str | None,
+        native_threads: NativeThreads | None,
     ) -> Request:
         """A nested request, which inherits what it omits."""
         return Request(
@@ -46,24 +53,15 @@ class Request(NamedTuple):
             cpus or self.cpus,
             priority or _IMPLIED_PRIORITY.get(mode, self.priority),
             None if mode else self.shift,
+            self.native_threads if native_threads is None else native_threads,
         )
 
 
 class Route:
     __slots__ = (
-        *(
-            "_seats",
-            "bits",
-            "children",
-            "lane",
-            "level",
-            "line",
-            "line_is_open",
-            "permits",
-            "places",
-            "plan",
-        ),
-        *("rank", "request", "rotates", "router", "seat"),
+        *("_seats", "at_once", "bits", "children", "express_key", "is_auto", "lane", "level"),
+        *("line", "line_is_open", "permits", "places", "plan", "rank", "request", "rotates"),
+        *("router", "seat", "sizes_libraries", "width"),
     )
 
     def __init__(self, router: Router, request: Request) -> None:
@@ -82,7 +80,14 @@ class Route:
         self.lane = self.permits[0].lane
         self.rank = 0 if request.priority == "high" else 1  # of its level, in its lane
         self.level = (self.lane.first, self.lane.second)[self.rank]
-        self.line: deque[Any] = deque()  # See `express`.
+        asked = _native_threads(request.native_threads, layout.settings.native_threads)
+        self.sizes_libraries = asked is not None
+        self.is_auto = asked == "auto"
+        # How many permits a chunk holds, and how many chunks of one job run at once.
+        self.width = min(asked, self.plan.threads, len(self.permits)) if type(asked) is int else 1
+        self.at_once = self.plan.threads // self.width
+        self.express_key = router if self.width == 1 else _NOT_EXPRESS  # See `express`.
+        self.line: deque[Any] = deque()
         self.line_is_open = False
         self.seat: int | None = None
         self._seats: dict[int, Route] = {}
@@ -101,13 +106,22 @@ class Route:
         offset = self.router.offset
         return tuple(run[(i + offset) % len(run)] for run in runs.values() for i in range(len(run)))
 
-    def first_idle(self) -> Permit:
-        """With the lock held, and one of its permits idle."""
-        idle = self.lane.idle
+    def fits(self, bits: int, room: int) -> bool:
+        """Whether a chunk can start on permits among ``bits``, taking at most ``room`` of them."""
+        return self.width <= room and self.width <= (bits & self.bits).bit_count()
+
+    def first_of(self, bits: int) -> Permit:
+        """Its first permit among ``bits``, which must have one. Those on loan come last."""
+        if self.lane.loans:
+            bits = bits & self.bits & ~self.lane.lent() or bits
         for permit in self.permits:
-            if idle & permit.bit:
+            if bits & permit.bit:
                 break
         return permit
+
+    def some_of(self, bits: int, count: int) -> tuple[Permit, ...]:
+        """Its first ``count`` permits among ``bits``, or all of those if they are fewer."""
+        return tuple([permit for permit in self.permits if bits & permit.bit][:count])
 
     def at_seat(self, seat: int) -> Route:
         """This route narrowed to the plan's core number ``seat``, modulo its threads."""
@@ -116,9 +130,17 @@ class Route:
             narrowed = copy.copy(self)
             permit = list(self.places)[seat % min(self.plan.threads, len(self.places))]
             narrowed.seat, narrowed.permits, narrowed.bits = seat, (permit,), permit.bit
-            narrowed.line, narrowed.line_is_open = deque(), False
+            narrowed.line, narrowed.line_is_open, narrowed.width = deque(), False, 1
             self._seats[seat] = narrowed
         return narrowed
+
+
+def _native_threads(
+    asked: NativeThreads | None, default: NativeThreads | None
+) -> NativeThreads | None:
+    if asked == ONE_CORE_EACH:
+        return None if default is None else 1
+    return default if asked is None else asked
 
 
 class Router:

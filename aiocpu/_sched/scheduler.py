@@ -9,6 +9,7 @@ from typing import Any
 
 from .._errors import RuntimeClosed
 from .._placement.layout import Layout
+from . import loans
 from .admission import AdmissionControl
 from .census import Census
 from .dispatch import Dispatcher
@@ -52,7 +53,7 @@ class Scheduler(Express):
         def with_lanes_shut(subject: object, effects: Effects) -> Any:
             self._shut_lanes()
             result = operation(subject, effects)
-            self._open_lanes()
+            self._open_lanes(effects)
             return result
 
         return self._guard.run(with_lanes_shut, subject)
@@ -126,6 +127,18 @@ class Scheduler(Express):
         self._admission.reservations.pop(reservation, None)
         self._check_drained(effects)
 
+    # Loans, on the holder of a permit whose slot's route is "auto"
+
+    def borrow(self, permit: Permit) -> tuple[Permit, ...]:
+        """Idle permits whose cores the chunk may use too. They stay free for other work."""
+        if not permit.lane.idle & permit.slot.route.bits:
+            return ()
+        with self._guard.lock:
+            return loans.lend(permit, self._dispatcher.main)
+
+    def end_loan(self, permit: Permit) -> None:
+        permit.lane.loans.pop(permit, None)
+
     # The chunk boundary
 
     def _finish_chunk_in_general(self, permit: Permit, items: int) -> None:
@@ -140,7 +153,7 @@ class Scheduler(Express):
             delivers = self._dispatcher.finish_chunk(permit, items, effects)
             if self.refusal is not None:
                 self._check_drained(effects)
-            self._open_lanes()
+            self._open_lanes(effects)
         for effect in effects:
             effect()
         sink, receipt = job.sink, job.receipt

@@ -82,8 +82,8 @@ class SplitSlot:
         job, todo = self.job, self.todo
         while todo and not job.stopped:
             if todo[0].start <= job.last_wanted:
-                # A slot beyond the plan's threads is one that reconfiguring has made surplus.
-                return self.index < self.route.plan.threads or self.route.seat is not None
+                # A slot beyond `at_once` is one that reconfiguring has made surplus.
+                return self.index < self.route.at_once or self.route.seat is not None
             job.unclaimed -= len(todo.popleft())
         return False
 

@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from .._checks import one_of, optional_number
 from .._cpulist import cpu_ids
+from .._placement.settings import NativeThreads, check_native_threads
+from .._sched import ONE_CORE_EACH
 from ..power import PowerMode
 
 Priority = Literal["high", "normal", "low", "High", "Normal", "Low", "HIGH", "NORMAL", "LOW"]
@@ -16,8 +18,19 @@ class PowerOptions(TypedDict, total=False):
     priority: Priority | None
 
 
-class BatcherOptions(PowerOptions, total=False):
+class StageOptions(PowerOptions, total=False):
+    native_threads: NativeThreads | None
+
+
+class BatcherOptions(StageOptions, total=False):
     abandon_on_cancel: bool
+
+
+class SplitOptions(PowerOptions, total=False):
+    """For work that is split over the cores already, so that each piece has one."""
+
+    abandon_on_cancel: bool
+    isolate: bool
 
 
 class JobOptions(BatcherOptions, total=False):
@@ -29,12 +42,15 @@ class MapOptions(JobOptions, total=False):
     progress: Callable[[int], object] | None
 
 
-# What a block or a job asks for, checked: mode, threads, CPUs and priority. None inherits.
-Power = tuple[PowerMode | None, int | None, tuple[int, ...] | None, str | None]
+# What a block or a job asks for, checked: mode, threads, CPUs, priority and native threads.
+# None inherits.
+Power = tuple[
+    PowerMode | None, int | None, tuple[int, ...] | None, str | None, NativeThreads | None
+]
 
-INHERITED: Power = (None, None, None, None)
+INHERITED: Power = (None, None, None, None, None)
 _ONLY_A_MODE: dict[object, Power] = {None: INHERITED} | {
-    m: (m, None, None, None) for m in PowerMode
+    m: (m, None, None, None, None) for m in PowerMode
 }
 
 
@@ -45,6 +61,7 @@ class Options(NamedTuple):
 
 
 _DEFAULTS = Options()
+_SPLIT_DEFAULTS = Options((None, None, None, None, ONE_CORE_EACH))
 _BY_MODE: dict[str, Options] = {mode: Options(_ONLY_A_MODE[mode]) for mode in PowerMode}
 
 
@@ -53,8 +70,9 @@ def check_power(
     threads: int | None,
     cpus: Iterable[int] | str | None,
     priority: str | None,
+    native_threads: object = None,
 ) -> Power:
-    if threads is None and cpus is None and priority is None:
+    if threads is None and cpus is None and priority is None and native_threads is None:
         try:
             return _ONLY_A_MODE[mode]
         except (KeyError, TypeError):
@@ -65,7 +83,9 @@ def check_power(
         threads = optional_number("threads", threads, 0)
     if priority is not None:
         priority = one_of("priority", priority, ("high", "normal", "low"))
-    return mode, threads, None if cpus is None else cpu_ids("cpus", cpus), priority
+    ids = None if cpus is None else cpu_ids("cpus", cpus)
+    native = None if native_threads is None else check_native_threads(native_threads)
+    return mode, threads, ids, priority, native
 
 
 def check_options(
@@ -84,5 +104,12 @@ def check_options(
                 f"{', '.join(sorted(known))}; bind your function's with functools.partial."
             )
     get = given.get
-    power = check_power(get("mode"), get("threads"), None, get("priority"))
+    power = check_power(get("mode"), get("threads"), None, get("priority"), get("native_threads"))
     return Options(power, bool(get("isolate")), bool(get("abandon_on_cancel")))
+
+
+def check_split_options(method: str, given: Mapping[str, Any]) -> Options:
+    if not given:
+        return _SPLIT_DEFAULTS
+    power, isolate, abandon = check_options(method, given, SplitOptions.__optional_keys__)
+    return Options((*power[:4], ONE_CORE_EACH), isolate, abandon)

@@ -4,7 +4,7 @@ import concurrent.futures
 import os
 
 from .._loop.waiting import running_loop, waiter_for
-from .._system.masks import process_mask, widen_this_thread
+from .._system.masks import widen_this_thread
 from .._workers.control import fulfil, start_thread
 from ..topology import Topology
 
@@ -31,7 +31,7 @@ async def probe(root: str | os.PathLike[str] = "/") -> Topology:
 def read_blocking(root: str | os.PathLike[str] = "/") -> Topology:
     from ..topology._linux.reader import read_topology
 
-    return read_topology(root, process_mask())
+    return read_topology(root)
 
 
 def read_again(topology: Topology) -> Topology:

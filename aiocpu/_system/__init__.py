@@ -3,8 +3,14 @@
 import sys
 
 if sys.platform == "linux":
-    from ._linux import claim_name, die_with, get_mask, lower_priority, open_bell, set_mask
+    from . import _linux as _system
 else:
-    from ._portable import claim_name, die_with, get_mask, lower_priority, open_bell, set_mask
+    from . import _portable as _system
 
-__all__ = ["claim_name", "die_with", "get_mask", "lower_priority", "open_bell", "set_mask"]
+claim_name = _system.claim_name
+die_with = _system.die_with
+get_mask = _system.get_mask
+library_bytes = _system.library_bytes
+lower_priority = _system.lower_priority
+open_bell = _system.open_bell
+set_mask = _system.set_mask

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Collection
 from functools import partial
 
-from . import _portable
+from . import _portable, lineage
 from .bell import Bell
 
 # Any lower and bulk work shows in requests' p95; any higher and a starved thread that holds the
@@ -35,10 +35,20 @@ def set_mask(cpus: Collection[int], thread_id: int = 0) -> str | None:
     return None
 
 
-def lower_priority() -> None:
-    """Make this thread give way to the others. It needs no privilege, and cannot be undone."""
+def lower_priority() -> tuple[int, int] | None:
+    """Make this thread give way to the others, and return its nice values before and after.
+
+    It needs no privilege, but undoing it does.
+    """
     with contextlib.suppress(OSError):
-        os.nice(NICE_INCREMENT)
+        return os.nice(0), os.nice(NICE_INCREMENT)
+    return None
+
+
+def library_bytes() -> int | None:
+    """How much library code is mapped, which changes when a library is loaded."""
+    size = lineage.read_status("self").get(b"VmLib")
+    return None if size is None else int(size.split()[0]) << 10
 
 
 def claim_name(name: str) -> socket.socket | None:

@@ -18,8 +18,12 @@ def set_mask(cpus: Collection[int], thread_id: int = 0) -> str | None:
     return "this system has no thread affinity"
 
 
-def lower_priority() -> None:
-    """Here, nice would slow the whole process."""
+def lower_priority() -> tuple[int, int] | None:
+    return None  # Here, nice would slow the whole process.
+
+
+def library_bytes() -> int | None:
+    return None
 
 
 def claim_name(name: str) -> socket.socket | None:

@@ -3,10 +3,11 @@
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from . import get_mask, set_mask
 from .locking import call_locked
+from .openmp_places import before_openmp_bound
 
 _lock = threading.RLock()
 # By thread id: the mask from before `confined`, and the masks of its open blocks.
@@ -20,7 +21,13 @@ def process_mask() -> set[int] | None:
         confinement = _confinements.get(os.getpid())
         return set(confinement[0]) if confinement else get_mask(os.getpid())
 
-    return call_locked(_lock, read)
+    mask = call_locked(_lock, read)
+    return mask and before_openmp_bound(mask)
+
+
+def assume_process_mask(cpus: Collection[int]) -> None:
+    """In a companion, whose main thread is pinned for it."""
+    _confinements[os.getpid()] = (set(cpus), [frozenset(cpus)])
 
 
 def widen_this_thread() -> None:

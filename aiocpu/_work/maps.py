@@ -46,7 +46,7 @@ class MapJob(ItemJob):
         self._items_of = items_of
         self._capture = capture
         self._describe = describe
-        width = min(route.plan.threads, -(-total // (chunk_size or 1)))
+        width = min(route.at_once, -(-total // (chunk_size or 1)))
         self._on_arrival = on_arrival
         self._waiter = StoppingWaiter(loop=outbox.loop)
         receipt = self._waiter if on_arrival is None else self._arrive

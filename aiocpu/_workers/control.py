@@ -40,7 +40,7 @@ class Control:
     def __init__(self) -> None:
         self._chores: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self.post = self._chores.put  # It is re-entrant, so signal handlers and finalizers may.
-        self._alarm: tuple[float, Callable[[], object]] | None = None
+        self._alarms: dict[Callable[[], object], float] = {}
         self.has_ended = False
         self.thread = threading.Thread(target=self._serve, name="aiocpu-control", daemon=True)
 
@@ -63,8 +63,8 @@ class Control:
         return future
 
     def set_alarm(self, delay: float, chore: Callable[[], object]) -> None:
-        """On the control thread. There is one alarm, and if it is set already, that stands."""
-        self._alarm = self._alarm or (perf_counter() + delay, chore)
+        """On the control thread. If the chore has an alarm already, that stands."""
+        self._alarms.setdefault(chore, perf_counter() + delay)
 
     def end(self) -> None:
         """On the control thread: leave after the chores that are posted."""
@@ -77,14 +77,14 @@ class Control:
                 self._next_chore()()
             except BaseException as error:
                 log("the control thread failed at a chore", error=error)
-        self._alarm = None
+        self._alarms.clear()
 
     def _next_chore(self) -> Callable[[], object]:
-        if self._alarm is None:
+        if not self._alarms:
             return self._chores.get()
-        due, chore = self._alarm
-        if (remaining := due - perf_counter()) > 0:
+        chore = min(self._alarms, key=self._alarms.__getitem__)
+        if (remaining := self._alarms[chore] - perf_counter()) > 0:
             with contextlib.suppress(queue.Empty):
                 return self._chores.get(timeout=remaining)
-        self._alarm = None
+        del self._alarms[chore]
         return chore

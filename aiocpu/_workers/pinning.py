@@ -46,11 +46,11 @@ class Pin:
         self._refused = False
         self.lock = threading.RLock()  # The control thread moves idle workers.
 
-    def move(self, place: Place) -> None:
+    def move(self, place: Place, *, again: bool = False) -> None:
         with self.lock:
             if self.thread_id is None:
                 return
-            if self.place is None or self.place.mask != place.mask:
+            if again or self.place is None or self.place.mask != place.mask:
                 reason = set_mask(place.mask, self.thread_id)
                 self._refused = reason is not None
                 self.mask = self.unpinned if self._refused else place.mask

@@ -8,12 +8,14 @@ import os
 from collections.abc import Callable
 from time import perf_counter
 
-from .._native.limits import LIMITS
+from .._native.catalog import CATALOG
+from .._native.pools import POOLS
 from .._placement.layout import Layout
 from .._sched import Job, Permit, Scheduler
 from .._system.offset import WakeOffset
 from .control import CLOSED, Control
 from .pinning import Pin, PinTrouble
+from .strays import SWEEP_SECONDS, SWEEPER
 from .thread import Shared, WorkerThread
 from .worker import this_thread
 
@@ -24,6 +26,8 @@ _FORKED = (
 _MAX_WORKERS = 8192  # the most CPUs that Linux can be built for
 _PATROL_SECONDS = 0.02
 _MAX_PATROL_SHARE = 0.05  # of the time, however many jobs there are to look at
+_MAX_SWEEP_SHARE = 0.01
+_LAST_SWEEPS = 3  # to free the strays, to free any that they started meanwhile, and to forget both
 
 _open_pools: set[Pool] = set()
 
@@ -32,7 +36,6 @@ class Pool:
     def __init__(
         self,
         initializer: Callable[[], object] | None,
-        native_threads: int | None,
         max_pending: int | None,
     ) -> None:
         self.trouble = PinTrouble()
@@ -40,7 +43,7 @@ class Pool:
         self.forked = False
         self.workers: dict[Permit, WorkerThread] = {}  # replaced whole, by the control thread
         self._offset: WakeOffset | None = None
-        self._holds_limit = False
+        self._is_sweeping = False
         self.control = Control()
         self.scheduler = Scheduler(
             perf_counter,
@@ -49,7 +52,7 @@ class Pool:
             start_patrols=lambda: self.control.set_alarm(_PATROL_SECONDS, self._patrol),
             on_drained=self._shut_down,
         )
-        self.shared = Shared(self.scheduler, self.control, initializer, native_threads)
+        self.shared = Shared(self.scheduler, self.control, initializer, self._ask_for_sweeps)
 
     def start(self) -> None:
         """Start the control thread, unless it has been. Nothing else works before this."""
@@ -84,13 +87,11 @@ class Pool:
                 f"the topology calls for {len(layout.worker_cpus):,} workers, and the limit is "
                 f"{_MAX_WORKERS:,}. Choose some of its CPUs with cpus=."
             )
-        if self.shared.native_threads is not None:
-            if self._holds_limit:
-                LIMITS.look_again()
-            else:
-                LIMITS.hold(self.shared.native_threads)
-                self._holds_limit = True
-            _announce_new_limits()
+        native_threads = layout.settings.native_threads
+        if native_threads is not None or layout.pin != "none":
+            CATALOG.open(self, min(len(layout.given), layout.at_once))
+            CATALOG.update()
+            POOLS.cap(self, native_threads if isinstance(native_threads, int) else None)
         self._offset = self._offset or WakeOffset(next(iter(layout.staff.values())))
         router, homes = self.scheduler.draft(layout, self._offset.value), layout.homes()
         serving = {
@@ -111,15 +112,28 @@ class Pool:
             delay = max(_PATROL_SECONDS, (perf_counter() - began) / _MAX_PATROL_SHARE)
             self.control.set_alarm(min(delay, 1.0), self._patrol)
 
+    def _sweep(self) -> None:
+        began = perf_counter()
+        try:
+            SWEEPER.sweep()
+        finally:
+            self._is_sweeping = False  # Clear, then look; a worker adds a footprint, then looks.
+            if SWEEPER.footprints:
+                self._is_sweeping = True
+                delay = max(SWEEP_SECONDS, (perf_counter() - began) / _MAX_SWEEP_SHARE)
+                self.control.set_alarm(min(delay, 1.0), self._sweep)
+
     def _shut_down(self) -> None:
         if self.control.has_ended:
             return
         try:
             self.scheduler.retire_all()
             _join(list(self.workers.values()))
-            if self._holds_limit and self.shared.native_threads is not None:
-                LIMITS.release(self.shared.native_threads)
-                _announce_new_limits()
+            POOLS.cap(self, None)
+            CATALOG.close(self)
+            for _ in range(_LAST_SWEEPS):
+                if SWEEPER.footprints:
+                    SWEEPER.sweep()
             if self._offset is not None:
                 self._offset.close()
             self.shared.initializer = None
@@ -130,6 +144,11 @@ class Pool:
 
     # From any thread
 
+    def _ask_for_sweeps(self) -> None:
+        if not self._is_sweeping:
+            self._is_sweeping = True
+            self.control.post(lambda: self.control.set_alarm(SWEEP_SECONDS, self._sweep))
+
     def close(self) -> None:
         """Refuse new work. `closed` resolves once the accepted work and the threads have ended."""
         self.scheduler.close(CLOSED)
@@ -137,12 +156,6 @@ class Pool:
     def abort(self, spare: Callable[[Job], bool] = lambda job: False) -> None:
         """Close, and fail the accepted jobs after their running chunks."""
         self.scheduler.abort(CLOSED, spare)
-
-
-def _announce_new_limits() -> None:
-    for pool in _open_pools.copy():
-        for worker in pool.workers.values():
-            worker.prepared_for = None
 
 
 def _start(workers: list[WorkerThread]) -> None:
@@ -191,7 +204,6 @@ def _disown_after_fork() -> None:
             if worker.companion is not None:
                 worker.companion.disown()
     _open_pools.clear()
-    this_thread.host = None
 
 
 if hasattr(os, "register_at_fork"):

@@ -20,6 +20,10 @@ class WorkerStats:
     busy_seconds: float  # wall time in chunks, the running one included
     chunks: int
     items: int
+    native_threads: int = 0  # the cores granted to the chunk that it is running, if any
+    held_by: str | None = (
+        None  # the worker whose wide call holds this one's core, and makes it busy
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +48,7 @@ class Stats:
 def snapshot(pool: Pool) -> Stats:
     census = pool.scheduler.census()
     threads = pool.workers
+    holders = {held: threads[p].name for held, p in census.held_by.items() if p in threads}
     workers = tuple(
         WorkerStats(
             name=worker.name,
@@ -52,6 +57,7 @@ def snapshot(pool: Pool) -> Stats:
             pin=census.pin if worker.pin.holds else "none",
             pinned=worker.pin.holds,
             mask=tuple(sorted(worker.pin.mask)),
+            held_by=holders.get(permit),
             **counts._asdict(),
         )
         for permit, counts in census.permits.items()

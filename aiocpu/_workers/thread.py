@@ -12,20 +12,20 @@ import logging
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from sys import modules
 from time import perf_counter
 from typing import Protocol
 
-from .._native.limits import LIMITS
 from .._placement.layout import Place
-from .._reporting import awaitable_error, log_unheard
+from .._reporting import awaitable_error, log, log_unheard
 from .._sched import Job, Permit, Route, Scheduler, Slot
-from .._system import lower_priority
 from .control import Control, start_thread
+from .grants import Grant
 from .hooks import CancelHooks
 from .pinning import Pin
+from .strays import SWEEPER
 from .trace import Recorder
 from .worker import Host, Worker, this_thread
 
@@ -37,11 +37,14 @@ class Shared:
     scheduler: Scheduler
     control: Control
     initializer: Callable[[], object] | None
-    native_threads: int | None
+    ask_for_sweeps: Callable[[], None]
     recorders: list[Recorder] = field(default_factory=list)
 
 
 class Companion(Protocol):
+    @property
+    def pid(self) -> int: ...
+
     def close(self) -> None: ...
 
     def disown(self) -> None: ...
@@ -58,16 +61,18 @@ class WorkerThread(Host):
         self.thread: threading.Thread | None = None
         self.started = threading.Event()  # A main thread then `is_ready`, or has a `start_error`.
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._native_stamp = self._module_count = -1
+        self._module_count = -1
         self.prepared_for: Route | None = None  # Anyone may clear it, to have the next chunk check.
         # Written by the worker's own thread.
         self.is_ready = False
         self.start_error: BaseException | None = None
         self.current: Slot | None = None
         self._told_to_stop: Callable[[], Job | None] = lambda: None  # the last job that was
-        self.has_afterwork = False  # whether this chunk has hooks, or a sink that runs callbacks
+        self.has_afterwork = False  # hooks, a grant to end, or callbacks; `alert` sets it too
         self.hooks: CancelHooks | None = None
         self.companion: Companion | None = None
+        delegate = (lambda chore: shared.control.call(chore).result()) if self.is_low else None
+        self.grant = Grant(self, shared.scheduler, shared.ask_for_sweeps, delegate)
         permit.wake = functools.partial(shared.control.post, self._spawn_or_ring)
         permit.on_cancel = self._fire_hooks
 
@@ -103,22 +108,24 @@ class WorkerThread(Host):
             return
         finally:
             self.started.set()
+        SWEEPER.owners.add(self)
         try:
             self._serve()
         finally:
+            self.grant.leave()
             with self.pin.lock:
                 self.pin.thread_id = None
             self.workspace.clear()
             if self.companion is not None:
                 self.companion.close()
+            SWEEPER.owners.discard(self)
 
     def _initialize(self) -> None:
         if self.shared.initializer is not None:
             self.shared.initializer()
         self.pin.thread_id = threading.get_native_id()
         self.pin.move(self.pin.home)
-        if self.is_low:
-            lower_priority()
+        self.grant.take_up()
         self.is_ready = True
 
     # Serving
@@ -129,8 +136,8 @@ class WorkerThread(Host):
         while True:
             slot = permit.slot
             if slot is None:
-                if self.prepared_for is None and self.pin.place is None:
-                    self.pin.move(self.pin.home)
+                if self.prepared_for is None:
+                    self._rest()
                 if not permit.retired:
                     sleep()
                 elif permit.slot is None:  # Look again: once it is retired, no slot can follow.
@@ -138,9 +145,9 @@ class WorkerThread(Host):
                 continue
             began = perf_counter() if recorders else 0.0
             try:
+                self.current = slot  # Set, then look; `alert` does the reverse.
                 if slot.route is not self.prepared_for or len(modules) != self._module_count:
-                    self._prepare(slot.route)
-                self.current = slot
+                    self._prepare(slot)
                 items = slot.runner.run(slot, self)
             except BaseException as error:
                 self.fail(slot.job, error)
@@ -151,20 +158,42 @@ class WorkerThread(Host):
             del slot
             scheduler.finish_chunk(permit, items)
 
-    def _prepare(self, route: Route) -> None:
+    def _prepare(self, slot: Slot) -> None:
         if not self.is_ready:  # A low thread. If this fails its job, the next one tries again.
+            self.current = None
             self._initialize()
-        self.prepared_for = route  # First, so that whoever invalidates it from now on is heard.
-        self.pin.move(route.places[self.permit])
+            self.current = slot
+        route = self.prepared_for = slot.route  # First, so that whoever clears it is heard.
         self._module_count = len(modules)
-        if self.shared.native_threads is not None and LIMITS.stamp() != self._native_stamp:
-            self._native_stamp = LIMITS.apply_here()
+        try:
+            is_for_one_chunk = self.grant.begin(route)
+        except BaseException:
+            self.prepared_for = None
+            raise
+        if is_for_one_chunk:
+            self.alert()
+        elif self.grant.is_watched():
+            self.has_afterwork = True
+
+    def _rest(self) -> None:
+        self.grant.settle_if_due()
+        if self.pin.place is None:
+            self.pin.move(self.pin.home)
 
     def _do_afterwork(self, began: float, items: int) -> None:
-        self.has_afterwork = False
-        self.drop_hooks()
-        for recorder in self.shared.recorders.copy():
-            recorder.add(self.name, self.permit, began, perf_counter(), items)
+        grant = self.grant
+        self.has_afterwork = grant.is_watched()
+        if self.hooks is not None:
+            self.drop_hooks()
+        if self.shared.recorders:
+            cpus = grant.cpus(self.permit.slot.route)
+            for recorder in self.shared.recorders.copy():
+                recorder.add(self.name, self.permit, cpus, began, perf_counter(), items)
+        try:
+            if not grant.end():
+                self.prepared_for = None
+        except BaseException as error:
+            log("could not restore the native libraries after a call", error=error)
         job = self.permit.slot.job
         if job.sink.runs_callbacks:
             job.sink.deliver(job.receipt)
@@ -178,6 +207,23 @@ class WorkerThread(Host):
             # a failed item usually fail for the same reason.
             is_expected = job.error is not None or self._told_to_stop() is job
             log_unheard(job.fn, error, logging.DEBUG if is_expected else logging.WARNING)
+
+    # From any thread
+
+    def alert(self) -> bool:
+        """Prepare before the next chunk, and do afterwork after this one. Is one running?"""
+        self.prepared_for = None
+        self.has_afterwork = True
+        return self.current is not None
+
+    def ask_to_settle(self) -> None:
+        self.prepared_for = None
+        self._bell.put(None)
+
+    def own_ids(self) -> list[int]:
+        companion = self.companion
+        ids = (self.pin.thread_id, companion and companion.pid, *self.grant.team.members.copy())
+        return [each for each in ids if isinstance(each, int)]
 
     def rehome(self, home: Place, unpinned: frozenset[int]) -> None:
         """On the control thread. A busy worker moves itself, when its chunk ends."""
@@ -195,21 +241,27 @@ class WorkerThread(Host):
         slot = self.current
         if slot is None:
             return None
-        cpu = slot.route.places[self.permit].cpu
-        return Worker._at(self, slot.job, slot.index, slot.count, cpu, self.pin.holds)
+        cpu, cpus = slot.route.places[self.permit].cpu, self.grant.cpus(slot.route)
+        return Worker._at(self, slot.job, slot.index, slot.count, cpu, cpus, self.pin.holds)
 
-    @contextlib.contextmanager
-    def lift_pin(self) -> Iterator[None]:
-        slot = self.current
-        if slot is None:  # The initializer is not pinned yet.
-            yield
-            return
-        before = self.pin.place or slot.route.places[self.permit]
-        self.pin.move(Place(before.cpu, self.pin.unpinned, False))
-        try:
-            yield
-        finally:
-            self.pin.move(before)
+    def lift_pin(self, *, fully: bool = False) -> contextlib.AbstractContextManager[None]:
+        if self.current is None:  # The initializer is not pinned yet.
+            return contextlib.nullcontext()
+        return self.grant.lifted(fully=fully)
+
+    def lifts_imports(self) -> bool:
+        grant = self.grant
+        return self.current is not None and grant.is_managing and not grant.is_fully_lifted
+
+    def after_import(self) -> None:
+        if self.grant.team.refit() or self.grant.is_watched():
+            self.alert()
+
+    def before_fork(self) -> None:
+        self.grant.before_fork()
+
+    def after_fork_in_child(self) -> None:
+        self.grant.after_fork_in_child()
 
     def is_cancelled(self, job: Job | None) -> bool:
         cancelled = job is not None and job.is_cancelled()

@@ -23,6 +23,7 @@ MAX_BARS = 200_000
 class Bar(NamedTuple):
     worker: str
     cpu: int
+    cpus: tuple[int, ...]
     began: float
     ended: float
     function: str
@@ -43,7 +44,15 @@ class Recorder:
         self._job_numbers: weakref.WeakKeyDictionary[Job, int] = weakref.WeakKeyDictionary()
         self._next_number = itertools.count(1)
 
-    def add(self, worker: str, permit: Permit, began: float, ended: float, items: int) -> None:
+    def add(
+        self,
+        worker: str,
+        permit: Permit,
+        cpus: tuple[int, ...],
+        began: float,
+        ended: float,
+        items: int,
+    ) -> None:
         job, route = permit.slot.job, permit.slot.route
         function = name_of(job.fn)
         with self._lock:
@@ -55,6 +64,7 @@ class Recorder:
                 Bar(
                     worker=worker,
                     cpu=route.places[permit].cpu.id,
+                    cpus=cpus,
                     began=max(began, self.origin),
                     ended=ended,
                     function=function,
@@ -85,6 +95,9 @@ class Recorder:
         for name, row in rows.items():
             yield {"ph": "M", "name": "thread_name", "pid": pid, "tid": row, "args": {"name": name}}
         for bar in bars:
+            args = {key: getattr(bar, key) for key in ("job", "mode", "priority", "cpu", "items")}
+            if len(bar.cpus) > 1:
+                args |= {"native_threads": len(bar.cpus), "cpus": bar.cpus}
             yield {
                 "ph": "X",
                 "name": bar.function,
@@ -93,7 +106,7 @@ class Recorder:
                 "tid": rows[bar.worker],
                 "ts": round((bar.began - self.origin) * 1e6, 3),
                 "dur": round((bar.ended - bar.began) * 1e6, 3),
-                "args": {k: getattr(bar, k) for k in ("job", "mode", "priority", "cpu", "items")},
+                "args": args,
             }
 
 

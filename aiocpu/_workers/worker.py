@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,21 @@ class Host(abc.ABC):
         """None between calls."""
 
     @abc.abstractmethod
-    def lift_pin(self) -> contextlib.AbstractContextManager[None]: ...
+    def lift_pin(self, *, fully: bool = False) -> contextlib.AbstractContextManager[None]:
+        """To the runtime's CPUs or, ``fully``, to the process's."""
+
+    @abc.abstractmethod
+    def lifts_imports(self) -> bool:
+        """Whether an import that began now would need the pin lifted."""
+
+    @abc.abstractmethod
+    def after_import(self) -> None: ...
+
+    @abc.abstractmethod
+    def before_fork(self) -> None: ...
+
+    @abc.abstractmethod
+    def after_fork_in_child(self) -> None: ...
 
     def is_cancelled(self, job: Job | None) -> bool:
         return False
@@ -45,26 +60,55 @@ class _ThisThread(threading.local):
 this_thread = _ThisThread()
 
 
+def _before_fork() -> None:
+    if this_thread.host is not None:
+        this_thread.host.before_fork()
+
+
+def _after_fork_in_child() -> None:
+    host, this_thread.host = this_thread.host, None
+    if host is not None:
+        host.after_fork_in_child()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
+
+
 class Worker:
     """The worker that runs the present call. Get it from `current_worker`, anew in each call."""
 
-    __slots__ = ("_host", "_job", "count", "cpu", "index", "pinned")
+    __slots__ = ("_host", "_job", "count", "cpu", "cpus", "index", "pinned")
 
     index: int  # below `count`; no other running chunk of this job has it
     count: int
     cpu: Cpu
+    cpus: tuple[int, ...]  # one for each core that this call was granted
     pinned: bool
     _host: Host
     _job: Job | None
 
     @classmethod
     def _at(
-        cls, host: Host, job: Job | None, index: int, count: int, cpu: Cpu, pinned: bool
+        cls,
+        host: Host,
+        job: Job | None,
+        index: int,
+        count: int,
+        cpu: Cpu,
+        cpus: tuple[int, ...],
+        pinned: bool,
     ) -> Worker:
         worker = cls()
         worker._host, worker._job = host, job
         worker.index, worker.count, worker.cpu, worker.pinned = index, count, cpu, pinned
+        worker.cpus = cpus
         return worker
+
+    @property
+    def native_threads(self) -> int:
+        """How many cores this call was granted, for a library that takes a number of threads."""
+        return len(self.cpus)
 
     @property
     def cancelled(self) -> bool:

@@ -161,7 +161,7 @@ class Batcher(Generic[T, R]):
         room, loop = self._room, self._outbox.loop
         self._route = self._scheduler.router.successor(self._route)
         deadline = None
-        while len(self._batches) < self._route.plan.threads and (oldest := room.first()):
+        while len(self._batches) < self._route.at_once and (oldest := room.first()):
             max_wait = room.limits.max_wait
             due_at = math.inf if max_wait is None else oldest.arrived + max_wait
             try:

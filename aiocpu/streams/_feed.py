@@ -39,7 +39,7 @@ class FeedJob(ItemJob):
         earlier: list[FeedJob],
         on_arrival: Callable[[], None],
     ) -> None:
-        width = min(concurrency, route.plan.threads)
+        width = min(concurrency, route.at_once)
         super().__init__(fn, route, outbox, on_arrival, runner, 0, width, makes_news=True)
         self.goes_before = earlier  # Draining a pipeline is what makes room for its earlier stages.
         self.inputs: dict[int, Any] = {}  # by number, until the stage has dealt with the result

@@ -17,7 +17,7 @@ from .._checks import (
     whole_number,
 )
 from .._loop.scopes import raise_if_cancelled
-from .._session.options import INHERITED, PowerOptions, check_options
+from .._session.options import INHERITED, StageOptions, check_options
 from .._session.session import Session
 from ._batch_stages import BatchStage, UnbatchStage
 from ._limits import BatchLimits
@@ -83,7 +83,7 @@ class Pipeline(Generic[T_co]):
         on_error: str = "raise",
         isolate: bool = False,
         name: str | None = None,
-        **options: Unpack[PowerOptions],
+        **options: Unpack[StageOptions],
     ) -> Pipeline[R]: ...
 
     @overload
@@ -96,7 +96,7 @@ class Pipeline(Generic[T_co]):
         on_error: str = "raise",
         isolate: bool = False,
         name: str | None = None,
-        **options: Unpack[PowerOptions],
+        **options: Unpack[StageOptions],
     ) -> Pipeline[R]: ...
 
     def map(
@@ -108,7 +108,7 @@ class Pipeline(Generic[T_co]):
         on_error: str = "raise",
         isolate: bool = False,
         name: str | None = None,
-        **options: Unpack[PowerOptions],
+        **options: Unpack[StageOptions],
     ) -> Pipeline[Any]:
         """Apply ``fn`` to each item, up to ``concurrency`` at once.
 
@@ -116,7 +116,7 @@ class Pipeline(Generic[T_co]):
         an item that raises is logged, counted and left out.
         """
         require_callable("fn", fn)
-        power = check_options("map", options, PowerOptions.__optional_keys__).power
+        power = check_options("map", options, StageOptions.__optional_keys__).power
         skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
         spec = MapSpec(fn, whole_number("concurrency", concurrency), ordered, skip, isolate, power)
         modes, name = self._origin.session.modes, name or name_of(fn)

@@ -206,12 +206,11 @@ def test_blas_is_capped_even_if_imported_late_and_restored_by_the_last_runtime()
 
 
 @linux_only
-def test_the_smallest_open_limit_wins_and_none_leaves_blas_alone():
+def test_another_runtime_caps_blas_at_rest_but_not_in_a_wide_call():
     cores(2)
-    assert (
-        run_script(
-            BLAS
-            + """
+    assert run_script(
+        BLAS
+        + """
     import numpy
 
     async def main():
@@ -224,9 +223,7 @@ def test_the_smallest_open_limit_wins_and_none_leaves_blas_alone():
 
     asyncio.run(main())
     """
-        ).split()
-        == ["2", "1", "2"] * 2
-    )
+    ).split() == ["2", "1", "2", "2", "2", "2"]
 
 
 @linux_only

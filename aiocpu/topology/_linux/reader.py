@@ -8,6 +8,7 @@ from typing import Any
 
 from ..._cpulist import parse_cpu_list
 from ..._errors import TopologyError
+from ..._system.masks import process_mask
 from .._model import Cpu, Topology
 from . import sysfs
 from .cgroups import Cgroups
@@ -28,11 +29,8 @@ from .uarch import (
 )
 
 
-def read_topology(
-    root: str | os.PathLike[str], affinity: Collection[int] | None = None
-) -> Topology:
-    """``affinity`` stands in for the live process's own, which `confine` may have narrowed."""
-    return read_tree(Tree(root), affinity)
+def read_topology(root: str | os.PathLike[str]) -> Topology:
+    return read_tree(Tree(root))
 
 
 def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> Topology:
@@ -40,7 +38,7 @@ def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> Topology:
     if not tree.live:
         affinity = _recorded_affinity(tree)
     elif affinity is None:
-        affinity = _live_affinity()
+        affinity = process_mask()  # not the probing thread's, which may be pinned
     present = sysfs.present_cpus(tree, info) or _cpus_without_files(tree, info, affinity)
     online = sysfs.online_cpus(tree, present)
     siblings = sysfs.read_siblings(tree, info, present)
@@ -101,14 +99,6 @@ def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> Topology:
     if tree.live:
         object.__setattr__(topology, "_replay", ())
     return topology
-
-
-def _live_affinity() -> set[int] | None:
-    # The main thread's mask: the probing thread may be a pinned one, or a child of one.
-    try:
-        return os.sched_getaffinity(os.getpid())
-    except (AttributeError, OSError):
-        return None
 
 
 def _live_memory() -> int | None:

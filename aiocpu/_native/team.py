@@ -1,0 +1,163 @@
+"""The native threads that work for one of ours: how many there are, and where they may run.
+
+Only its own thread calls a team, except for `alert` and `on_launch`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Collection
+from sys import modules
+from typing import Protocol
+
+from .._reporting import log
+from .._system import set_mask
+from .._system.masks import process_mask
+from .adapter import Library, SharedPool
+from .catalog import CATALOG
+from .pools import POOLS
+
+
+class Leader(Protocol):
+    def lift_pin(self, *, fully: bool = False) -> contextlib.AbstractContextManager[None]: ...
+
+    def alert(self) -> bool:
+        """Have it `fit` before its next chunk and `end_chunk` after this one. Is one running?"""
+
+
+class Team:
+    def __init__(
+        self, leader: Leader, delegate: Callable[[Callable[[], None]], None] | None = None
+    ) -> None:
+        """``delegate`` calls a function on a thread of normal priority, if the leader's is not."""
+        self.alert = leader.alert
+        self.members: set[int] = set()  # the ids of threads that `muster` has ever named
+        self.is_watched = False  # whether `end_chunk` must follow every chunk
+        self._leader = leader
+        self._delegate = delegate
+        self._thread: int | None = None
+        self._libraries: tuple[Library, ...] = ()
+        self._own_sizes: dict[Library, int | None] = {}  # of those that have been greeted
+        self._size_readers: list[Callable[[], int]] = []
+        self._stamp = -1
+        self._count: int | None = None
+        self._mask: frozenset[int] | None = None
+        self._inherited: object = None  # the mask with which its threads may have been started
+        self._bound: list[int] = []
+        CATALOG.listen(self)
+
+    def fit(self, count: int | None, mask: frozenset[int] | None) -> bool:
+        """Get ready for a chunk that has ``count`` cores. None leaves the libraries their sizes.
+
+        ``mask`` is the leader's, or None if that is the process's. Return whether this holds for
+        that chunk alone. If so, `end_chunk` must follow it.
+        """
+        if len(modules) != self._stamp or CATALOG.libraries is not self._libraries:
+            self._greet_new_libraries()
+        if count is not None or self._count is not None:
+            self._resize(count)
+        self._count, self._mask = count, mask
+        if self._delegate is not None:
+            self._start_shared_threads()
+        if count != 1:
+            if mask != self._inherited:
+                self.disband()
+                self._inherited = mask
+            if count is not None and (mask is not None or self._delegate is not None):
+                self._bind(count, mask or process_mask() or ())
+        if count is None:
+            POOLS.withdraw(self)
+            return False
+        return POOLS.claim(self, count, mask)
+
+    def refit(self) -> bool:
+        """`fit` again, after an import in the middle of a chunk."""
+        CATALOG.update(functools.partial(self._leader.lift_pin, fully=True))
+        return self.fit(self._count, self._mask)
+
+    def end_chunk(self) -> bool:
+        """Return whether the sizes are still as they were set."""
+        if self._bound:
+            self._unbind()
+        if self._delegate is not None:
+            self._start_shared_threads()  # The chunk may have forked, which stops OpenBLAS's.
+        POOLS.release(self)
+        for read in self._size_readers:
+            if read() != self._count:
+                return self._count is None
+        return True
+
+    def note_lifted(self) -> None:
+        """Threads may have been started with another mask than the leader's."""
+        if self._count != 1:
+            self._inherited = NotImplemented
+
+    def disband(self) -> None:
+        for library in self._libraries:
+            library.disband()
+
+    def on_launch(self) -> None:
+        if threading.get_ident() != self._thread:
+            self.alert()
+        elif self._count is not None:
+            self._resize(self._count)
+
+    def leave(self) -> None:
+        """The thread is ending, or is all that is left after a fork."""
+        if self._count is not None:
+            self._resize(None)
+        self._count = None
+        POOLS.withdraw(self)
+
+    def _resize(self, count: int | None) -> None:
+        for library, own in self._own_sizes.items():
+            if own is not None:
+                library.resize(count or own)
+
+    def _greet_new_libraries(self) -> None:
+        self._thread, self._stamp = threading.get_ident(), len(modules)
+        lift_pin = functools.partial(self._leader.lift_pin, fully=True)
+        if CATALOG.stamp != self._stamp:
+            CATALOG.update(lift_pin)
+        while (found := CATALOG.libraries) is not self._libraries:
+            self._libraries = found
+            new = [e for e in found if e not in self._own_sizes and not isinstance(e, SharedPool)]
+            if new:
+                with lift_pin():
+                    for library in new:
+                        self._greet(library)
+                CATALOG.update(lift_pin)  # A greeting may load more.
+
+    def _greet(self, library: Library) -> None:
+        try:
+            self._own_sizes[library] = library.greet()
+        except Exception as error:
+            self._own_sizes[library] = None
+            log("cannot size the threads of %s", library.name, error=error)
+            return
+        if reader := library.size_reader():
+            self._size_readers.append(reader)
+            self.is_watched = True
+
+    def _start_shared_threads(self) -> None:
+        """A thread inherits its creator's nice value, which it may not be allowed to shed."""
+        assert self._delegate is not None
+        for library in self._libraries:
+            count = self._count or (library.size() if isinstance(library, SharedPool) else 1)
+            if library.lacks_threads(count):
+                self._delegate(functools.partial(POOLS.start_threads, library, count))
+
+    def _bind(self, count: int, mask: Collection[int]) -> None:
+        for library in self._libraries:
+            for member in library.muster(count):
+                self.members.add(member)
+                self._bound.append(member)
+                set_mask(mask, member)
+
+    def _unbind(self) -> None:
+        free = process_mask() or ()
+        for member in set(self._bound):
+            set_mask(free, member)
+        self._bound.clear()

@@ -1,0 +1,26 @@
+"""Which idle cores an "auto" chunk may use beside its own. It runs under the lock.
+
+A loan takes nothing from anyone: the permits stay idle, and new work may be given them at once. It
+is recorded so that two borrowers do not count on the same core, or on the same part of a quota.
+"""
+
+from .permits import Lane, Permit
+from .split import SplitSlot
+
+
+def lend(permit: Permit, main: Lane) -> tuple[Permit, ...]:
+    slot, lane = permit.slot, permit.lane
+    route = slot.route
+    bits, room = lane.open_for(1)
+    lent = lane.lent() & lane.idle
+    bits &= ~lent
+    if lane is not main:  # A team is as slow as its slowest member, and low threads give way.
+        quiet = main.idle & ~main.lent()
+        twins = route.router.main
+        bits &= sum(other.bit for other in route.permits if twins[other.cpu].bit & quiet)
+    siblings = slot.job.running if type(slot) is SplitSlot else 1
+    count = min(route.plan.threads // siblings - 1, room - lent.bit_count())
+    loan: tuple[Permit, ...] = route.some_of(bits, max(count, 0))
+    if loan:
+        lane.loans[permit] = loan
+    return loan

@@ -1,0 +1,67 @@
+"""Whose turn it is between a lane's two levels, and what a waiting wide slot keeps meanwhile.
+
+Everything here runs under the scheduler's lock.
+"""
+
+from typing import Any
+
+from .permits import Lane
+from .routes import Route
+from .split import SplitSlot
+
+# Normal work takes a turn from high work once it has been passed over this often and has waited
+# this long. Low work needs no such rule: it has its own lane, and the OS shares time out.
+PATIENCE_TURNS = 8
+_PATIENCE_SECONDS = 0.02
+
+
+def whose_turn(lane: Lane, bits: int, now: float) -> tuple[Any, bool]:
+    """The next slot for one of these permits or None, and whether both levels wait for them."""
+    first, second = lane.first, lane.second
+    while True:
+        high = first.next_for(bits) if first.queues else None
+        normal = second.next_for(bits) if second.queues else None
+        is_contested = high is not None and normal is not None
+        slot = normal if high is None or (is_contested and _is_overdue(normal, now)) else high
+        if type(slot) is not SplitSlot or slot.has_work():
+            return slot, is_contested
+        slot.route.level.remove(slot, slot.route.bits)
+        slot.job.dormant.append(slot)
+
+
+def count(route: Route, is_contested: bool) -> None:
+    """A contested or wide slot starts."""
+    lane = route.lane
+    if not route.rank:
+        lane.overtakes += is_contested
+    elif not lane.kept:  # Else the turn is still owed to the slot that keeps something.
+        lane.overtakes = 0
+
+
+def keep_for(slot: Any, bits: int, now: float) -> None:
+    """A wide slot lacks permits. Keep the idle ones from work whose turn comes after its own."""
+    route = slot.route
+    bits &= route.bits
+    room = min(route.width, bits.bit_count())  # Its busy permits bring their own, as they end.
+    kept = route.lane.kept or [(0, 0), (0, 0)]
+    for rank in (0, 1) if not route.rank or _is_overdue(slot, now) else (1,):
+        kept[rank] = (kept[rank][0] | bits, kept[rank][1] + room)
+    route.lane.kept = kept
+
+
+def _is_overdue(normal: Any, now: float) -> bool:
+    route = normal.route
+    if route.lane.overtakes < PATIENCE_TURNS or now - normal.queued_at <= _PATIENCE_SECONDS:
+        return False
+    return route.width == 1 or _waits_only_for_high_work(route)
+
+
+def _waits_only_for_high_work(route: Route) -> bool:
+    """If not, holding high work back would make it wait for other normal work too."""
+    lane = route.lane
+    bits, room = lane.idle, lane.limit - lane.busy
+    for permit in route.router.main.values():
+        if (slot := permit.slot) is not None and not slot.route.rank:
+            bits |= sum(held.bit for held in (permit, *permit.helpers) if not held.retired)
+            room += 1 + len(permit.helpers)
+    return route.fits(bits, room)

@@ -1,0 +1,73 @@
+"""Tell which threads and processes descend from a worker. Without Linux's /proc, none do.
+
+The kernel does not say who started a thread. But a thread inherits its creator's blocked signals,
+as it does its mask and nice value. So workers block one that Linux never sends, as a mark.
+"""
+
+import contextlib
+import os
+import signal
+from typing import NamedTuple
+
+_MARK: int | None = getattr(signal, "SIGSTKFLT", None)
+CAN_TRACE = _MARK is not None
+
+
+class Descendant(NamedTuple):
+    mask: frozenset[int]
+    nice: int
+
+
+def mark_this_thread(is_marked: bool = True) -> None:
+    if _MARK is not None:
+        signal.pthread_sigmask(signal.SIG_BLOCK if is_marked else signal.SIG_UNBLOCK, [_MARK])
+
+
+def descendant(thread_id: int) -> Descendant | None:
+    """None unless the thread is alive and has the mark."""
+    status = read_status(thread_id)
+    # A thread that is ending has let go of its memory.
+    if _MARK is None or b"VmSize" not in status or not int(status[b"SigBlk"], 16) >> _MARK - 1 & 1:
+        return None
+    try:
+        return Descendant(frozenset(os.sched_getaffinity(thread_id)), get_nice(thread_id))
+    except OSError:
+        return None
+
+
+def threads_of(process: int) -> list[int]:
+    try:
+        return list(map(int, os.listdir(f"/proc/{process}/task")))
+    except OSError:
+        return []
+
+
+def children_of(process: int, thread_id: int) -> list[int]:
+    return list(map(int, _read(f"/proc/{process}/task/{thread_id}/children").split()))
+
+
+def get_nice(thread_id: int) -> int:
+    return os.getpriority(os.PRIO_PROCESS, thread_id)
+
+
+def set_nice(thread_id: int, nice: int) -> bool:
+    """Return False if that is not allowed, as lowering it usually is not."""
+    try:
+        with contextlib.suppress(ProcessLookupError):
+            os.setpriority(os.PRIO_PROCESS, thread_id, nice)
+    except PermissionError:
+        return False
+    return True
+
+
+def read_status(thread_id: int | str) -> dict[bytes, bytes]:
+    lines = _read(f"/proc/{thread_id}/status").splitlines()
+    return {key: value for key, _, value in (line.partition(b":") for line in lines)}
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except OSError:
+        return b""

@@ -1,0 +1,149 @@
+"""Put a worker, and its libraries' threads, on the cores that a chunk was granted; and undo that.
+
+Only the worker's own thread calls this, unless a method says otherwise.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+from .._checks import name_of
+from .._native.team import Leader, Team
+from .._placement.layout import Place
+from .._sched import Permit, Route, Scheduler
+from .._system import lineage, lower_priority, set_mask
+from .._system.masks import process_mask
+from . import imports
+from .pinning import Pin
+from .strays import SWEEPER, Footprint
+
+
+class Holder(Leader, Protocol):
+    permit: Permit
+    pin: Pin
+
+    def ask_to_settle(self) -> None: ...
+
+
+class Grant:
+    def __init__(
+        self,
+        holder: Holder,
+        scheduler: Scheduler,
+        ask_for_sweeps: Callable[[], None],
+        delegate: Callable[[Callable[[], None]], None] | None,
+    ) -> None:
+        """``delegate`` is given for a low worker, as for `Team`."""
+        self.team = Team(holder, delegate)
+        self.extras: tuple[Permit, ...] = ()  # the chunk's permits, other than the worker's own
+        self.is_managing = False  # False: the chunk is neither pinned nor sized
+        self.is_fully_lifted = False
+        self._holder = holder
+        self._permit, self._pin = holder.permit, holder.pin
+        self._place = holder.pin.home
+        self._scheduler = scheduler
+        self._ask_for_sweeps = ask_for_sweeps
+        self._is_low = delegate is not None
+        self._nices: tuple[int, int] | None = None
+        self._footprint: Footprint | None = None
+        self._mask_for_child: set[int] | None = None
+
+    def take_up(self) -> None:
+        """Once, after the initializer."""
+        if self._is_low:
+            self._nices = lower_priority()
+        lineage.mark_this_thread()
+
+    def begin(self, route: Route) -> bool:
+        """Return whether this holds for one chunk only. Else it does for the route's next ones."""
+        self.settle_if_due()
+        permit, place = self._permit, route.places[self._permit]
+        extras = self.extras = self._scheduler.borrow(permit) if route.is_auto else permit.helpers
+        if extras:
+            place = place.joined([route.places[extra] for extra in extras])
+        self._place = place
+        self._pin.move(place)
+        mask = None if self._pin.mask == route.router.layout.given else self._pin.mask
+        if mask is not None or self._is_low:
+            self._note(mask)
+        count = 1 + len(extras) if route.sizes_libraries else None
+        was_managing, self.is_managing = self.is_managing, bool(count or place.pinned or mask)
+        if not (self.is_managing or was_managing):
+            return False
+        imports.install()
+        return self.team.fit(count, mask) or route.is_auto or bool(extras)
+
+    def is_watched(self) -> bool:
+        """Whether `end` must follow every chunk."""
+        return self._is_low or self.team.is_watched
+
+    def end(self) -> bool:
+        """After a chunk. Return whether the libraries are still as `begin` left them."""
+        if self.extras:
+            self.extras = ()
+            self._scheduler.end_loan(self._permit)
+        if self._is_low and self._footprint is not None:
+            self._footprint.note_function(name_of(self._permit.slot.job.fn))
+        return self.team.end_chunk()
+
+    def cpus(self, route: Route) -> tuple[int, ...]:
+        return tuple(sorted(route.places[each].cpu.id for each in (self._permit, *self.extras)))
+
+    @contextlib.contextmanager
+    def lifted(self, *, fully: bool) -> Iterator[None]:
+        """Go to the runtime's CPUs or, ``fully``, to the process's, and back."""
+        pin, place, was_fully_lifted = self._pin, self._place, self.is_fully_lifted
+        self.is_fully_lifted |= fully
+        mask = frozenset((self.is_fully_lifted and process_mask()) or pin.unpinned)
+        self._place = Place(place.cpu, mask, False)
+        pin.move(self._place)
+        try:
+            yield
+        finally:
+            self._place, self.is_fully_lifted = place, was_fully_lifted
+            self.team.note_lifted()
+            pin.move(place, again=True)  # A library may have moved it meanwhile.
+
+    # What calls leave behind
+
+    def _note(self, mask: frozenset[int] | None) -> None:
+        if self._footprint is None:
+            if not lineage.CAN_TRACE:
+                return
+            self._footprint = Footprint(self._nices, self._holder.ask_to_settle)
+            SWEEPER.footprints.add(self._footprint)
+            self._ask_for_sweeps()
+        if mask is not None:
+            self._footprint.masks.add(mask)
+
+    def settle_if_due(self) -> None:
+        if self._footprint is not None and self._footprint.is_due:
+            self._settle()
+
+    def _settle(self) -> None:
+        self.team.disband()
+        if self._footprint is not None:
+            self._footprint.is_closed = True
+            self._footprint = None
+
+    def leave(self) -> None:
+        """The thread is ending."""
+        if self._is_low and self.team.members:  # They outlive it, and others may be given them.
+            self._note(None)
+        self._settle()
+        self.team.leave()
+
+    # A fork on this thread
+
+    def before_fork(self) -> None:
+        self._mask_for_child = process_mask()
+        self.team.disband()  # The child would wait for ever for a team that it does not have.
+
+    def after_fork_in_child(self) -> None:
+        set_mask(self._mask_for_child or ())
+        if self._nices is not None:
+            lineage.set_nice(0, self._nices[0])
+        lineage.mark_this_thread(False)
+        self.team.leave()
