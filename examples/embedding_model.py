@@ -24,7 +24,7 @@ def _session(path: str, threads: int) -> onnxruntime.InferenceSession:
 
 class Model:
     def __init__(self, widths: Iterable[int] = (1,)) -> None:
-        """ONNX Runtime fixes a session's threads when it is made, so there is one for each width."""
+        """ONNX Runtime fixes a session's threads for good, so there is one for each width."""
         tokenizers.set_max_threads(1)  # Its share of the time is too small to split.
         path = hf_hub_download(REPOSITORY, "onnx/model.onnx")
         self._sessions = {width: _session(path, width) for width in {1, *widths}}

@@ -1,6 +1,6 @@
 """An embedding service whose interactive requests stay fast under bulk load. Run `make serve`.
 
-POST /embed   {"text": "..."}     one vector            HIGH, batched across requests, on all idle cores
+POST /embed   {"text": "..."}     one vector            HIGH, batched, on all its idle cores
 POST /bulk    {"texts": [...]}    a list of vectors     LOW, parallel_map
 POST /stream  {"texts": [...]}    a vector per line     LOW, pipeline
 """

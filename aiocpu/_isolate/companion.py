@@ -141,7 +141,7 @@ class Companion:
         if worker.pin.mask != self._mask:
             self._mask = worker.pin.mask
             set_mask(self._mask, self._process.pid)
-        cpu, cpus = slot.route.places[worker.permit].cpu, worker.grant.cpus(slot.route)
+        cpu, cpus = slot.route.places[worker.permit].cpu, worker.grant.cpus
         self._is_narrow &= len(cpus) == 1
         needs_sizing = slot.route.sizes_libraries and not self._is_narrow
         surroundings = (cpu, cpus, needs_sizing, worker.pin.holds, worker.pin.unpinned, sys.path[:])

@@ -43,8 +43,8 @@ class Pools:
         self._lock = threading.RLock()
         self._pools: list[_Sized] = []
         self._caps: dict[object, int] = {}  # by runtime
-        self._narrow: set[Claimant] = set()
-        self._wide: dict[Claimant, tuple[int, frozenset[int] | None]] = {}
+        self.claims: set[Claimant] = set()  # A claimant may look for itself without the lock.
+        self._wide: dict[Claimant, tuple[int, frozenset[int] | None]] = {}  # some of those
         self._unclaimed: set[Claimant] = set()
         self._is_resting = True
 
@@ -69,21 +69,19 @@ class Pools:
                 self._drop(claimant)
                 return False
             self._unclaimed.discard(claimant)
+            was_narrow = self._is_narrow()
+            self.claims.add(claimant)
             if count == 1:
                 self._wide.pop(claimant, None)
-                self._narrow.add(claimant)
-                if len(self._narrow) > 1:
-                    return True
             else:
-                self._narrow.discard(claimant)
                 self._wide[claimant] = (count, mask)
-            self._resize()
+            if count > 1 or not was_narrow:
+                self._resize()
             return True
 
     def release(self, claimant: Claimant) -> None:
-        if claimant in self._narrow or claimant in self._wide:
-            with self._lock:
-                self._drop(claimant)
+        with self._lock:
+            self._drop(claimant)
 
     def withdraw(self, claimant: Claimant) -> None:
         """Its next chunks leave the libraries alone, if there are any more."""
@@ -96,11 +94,14 @@ class Pools:
             library.start_threads(count)
 
     def _drop(self, claimant: Claimant) -> None:
-        if claimant in self._narrow or claimant in self._wide:
-            self._narrow.discard(claimant)
+        if claimant in self.claims:
+            self.claims.remove(claimant)
             self._wide.pop(claimant, None)
-            if not self._narrow:
+            if not self._is_narrow():
                 self._resize()
+
+    def _is_narrow(self) -> bool:
+        return len(self.claims) > len(self._wide)
 
     def _needs_claims(self) -> bool:
         return bool(self._pools and (self._wide or 1 not in self._caps.values()))
@@ -109,9 +110,9 @@ class Pools:
         if self._unclaimed and self._needs_claims():
             for claimant in self._unclaimed:
                 # Claim, then look; a chunk ends, and then looks for its claim.
-                self._narrow.add(claimant)
+                self.claims.add(claimant)
                 if not claimant.alert():
-                    self._narrow.discard(claimant)
+                    self.claims.discard(claimant)
             self._unclaimed.clear()
         claimed, mask = self._claimed()
         was_resting, self._is_resting = self._is_resting, not claimed
@@ -126,8 +127,11 @@ class Pools:
                 sized.follow(found, claimed, mask)
 
     def _claimed(self) -> tuple[int, frozenset[int] | None]:
-        if self._narrow or not self._wide:
-            return int(bool(self._narrow)), None
+        """The size that the running calls leave the pools, or 0, and the mask for their threads."""
+        if not self.claims:
+            return 0, None
+        if self._is_narrow():
+            return 1, None
         counts, masks = zip(*self._wide.values(), strict=True)
         return min(counts), None if None in masks else frozenset().union(*masks)
 
@@ -141,7 +145,7 @@ class Pools:
 
     def _after_fork_in_child(self) -> None:
         self._lock = threading.RLock()
-        for claims in (self._caps, self._narrow, self._wide, self._unclaimed):
+        for claims in (self._caps, self.claims, self._wide, self._unclaimed):
             claims.clear()
         for sized in self._pools:
             if self._is_resting:

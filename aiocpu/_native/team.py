@@ -34,13 +34,12 @@ class Team:
         """``delegate`` calls a function on a thread of normal priority, if the leader's is not."""
         self.alert = leader.alert
         self.members: set[int] = set()  # the ids of threads that `muster` has ever named
-        self.is_watched = False  # whether `end_chunk` must follow every chunk
+        self.size_readers: list[Callable[[], int]] = []  # If any, `end_chunk` must follow each chunk.
         self._leader = leader
         self._delegate = delegate
         self._thread: int | None = None
         self._libraries: tuple[Library, ...] = ()
         self._own_sizes: dict[Library, int | None] = {}  # of those that have been greeted
-        self._size_readers: list[Callable[[], int]] = []
         self._stamp = -1
         self._count: int | None = None
         self._mask: frozenset[int] | None = None
@@ -72,19 +71,20 @@ class Team:
             return False
         return POOLS.claim(self, count, mask)
 
-    def refit(self) -> bool:
+    def refit(self) -> None:
         """`fit` again, after an import in the middle of a chunk."""
         CATALOG.update(functools.partial(self._leader.lift_pin, fully=True))
-        return self.fit(self._count, self._mask)
+        self.fit(self._count, self._mask)
 
     def end_chunk(self) -> bool:
         """Return whether the sizes are still as they were set."""
         if self._bound:
             self._unbind()
-        if self._delegate is not None:
-            self._start_shared_threads()  # The chunk may have forked, which stops OpenBLAS's.
-        POOLS.release(self)
-        for read in self._size_readers:
+        if self in POOLS.claims:
+            if self._delegate is not None:
+                self._start_shared_threads()  # The chunk may have forked, which stops OpenBLAS's.
+            POOLS.release(self)
+        for read in self.size_readers:
             if read() != self._count:
                 return self._count is None
         return True
@@ -138,8 +138,7 @@ class Team:
             log("cannot size the threads of %s", library.name, error=error)
             return
         if reader := library.size_reader():
-            self._size_readers.append(reader)
-            self.is_watched = True
+            self.size_readers.append(reader)
 
     def _start_shared_threads(self) -> None:
         """A thread inherits its creator's nice value, which it may not be allowed to shed."""

@@ -34,6 +34,7 @@ class Dispatcher:
         self.low = Lane("low", Level(), self.levels["low"])
         self.lanes = (self.main, self.low)
         self.permits: tuple[Permit, ...] = ()  # retired ones too, while they have a slot
+        self.has_wide_slots = False  # whether any may be queued
         self.splits: dict[SplitJob, None] = {}  # those with items queued or running
         self.pending: set[Job] = set()  # what counts against max_pending, if there is one
 
@@ -46,6 +47,7 @@ class Dispatcher:
             self._grant_at_once(call, self.clock(), effects)
         else:
             call.queued_at = self.clock()
+            self.has_wide_slots |= route.width > 1
             route.level.add_call(call, route.bits)
 
     def offer_dormant(self, job: SplitJob, now: float, effects: Effects) -> None:
@@ -70,6 +72,8 @@ class Dispatcher:
         level, bits = slot.route.level, slot.route.bits
         turn = shares.next_turn(slot.account, now)
         slot.queued_at = now
+        if slot.route.width > 1:
+            self.has_wide_slots = True
         for job in slot.job.goes_before:
             for other in job.slots:
                 # Swapping, unlike jumping the queue, takes nothing from anyone else.
@@ -130,6 +134,12 @@ class Dispatcher:
             else:
                 turns.keep_for(slot, bits, now)
 
+    def settle(self, effects: Effects) -> None:
+        """After an operation. A wide slot that has come or gone changes what is kept."""
+        for lane in self.lanes:
+            self.dispatch(lane, self.clock(), effects, None)
+        self.has_wide_slots = any(level.queues for level in self.levels.values())
+
     def _start(self, slot: Any, is_contested: bool, now: float) -> None:
         """Take the slot whose turn it is out of its queue."""
         route = slot.route
@@ -179,15 +189,16 @@ class Dispatcher:
         self.dispatch(lane, now, effects, permit)
         return delivers
 
-    @staticmethod
-    def _make_idle(permit: Permit, now: float) -> None:
-        lane, held = permit.lane, (permit, *permit.helpers)
-        permit.slot, permit.helpers = None, ()
-        lane.busy -= len(held)
-        for each in held:
-            each.busy_seconds += now - each.busy_since
-            if not each.retired:
-                lane.idle |= each.bit
+    def _make_idle(self, permit: Permit, now: float) -> None:
+        permit.slot = None
+        permit.busy_seconds += now - permit.busy_since
+        permit.lane.busy -= 1
+        if not permit.retired:
+            permit.lane.idle |= permit.bit
+        if permit.helpers:
+            helpers, permit.helpers = permit.helpers, ()
+            for helper in helpers:
+                self._make_idle(helper, now)
 
     def _requeue(
         self, slot: SplitSlot, permit: Permit, gave_back: bool, now: float, effects: Effects
@@ -277,6 +288,7 @@ class Dispatcher:
             level.queues.clear()
             for slot in queued:
                 slot.route = router.successor(slot.route)
+                self.has_wide_slots |= slot.route.width > 1
                 if isinstance(slot, SplitSlot) and slot.entry is not None:
                     level.add_split(slot, slot.route.bits, slot.entry[0])
                 else:

@@ -183,15 +183,12 @@ class Express(abc.ABC):
     def _open_lanes(self, effects: Effects) -> None:
         """With the lock held, as the last step of an operation."""
         dispatcher = self._dispatcher
-        for lane in dispatcher.lanes:
-            if not (lane.first.queues or lane.second.queues):
-                lane.kept = None
-            elif lane.idle or lane.kept:  # A wide slot may have come or gone.
-                dispatcher.dispatch(lane, self._clock(), effects, None)
-            if self.refusal is None and not (lane.first.queues or lane.second.queues):
-                lane.open_to = dispatcher.router
-            else:
-                lane.open_to = None
+        if dispatcher.has_wide_slots:
+            dispatcher.settle(effects)
+        if self.refusal is None:
+            main, low, router = dispatcher.main, dispatcher.low, dispatcher.router
+            main.open_to = None if main.first.queues or main.second.queues else router
+            low.open_to = None if low.second.queues else router
 
     @abc.abstractmethod
     def submit(self, job: Job) -> None: ...

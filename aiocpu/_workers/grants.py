@@ -9,7 +9,6 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from .._checks import name_of
 from .._native.team import Leader, Team
 from .._placement.layout import Place
 from .._sched import Permit, Route, Scheduler
@@ -37,7 +36,8 @@ class Grant:
     ) -> None:
         """``delegate`` is given for a low worker, as for `Team`."""
         self.team = Team(holder, delegate)
-        self.extras: tuple[Permit, ...] = ()  # the chunk's permits, other than the worker's own
+        self.cpus: tuple[int, ...] = ()  # one for each of the chunk's cores
+        self.is_watched = delegate is not None  # whether `end` must follow every chunk
         self.is_managing = False  # False: the chunk is neither pinned nor sized
         self.is_fully_lifted = False
         self._holder = holder
@@ -60,9 +60,12 @@ class Grant:
         """Return whether this holds for one chunk only. Else it does for the route's next ones."""
         self.settle_if_due()
         permit, place = self._permit, route.places[self._permit]
-        extras = self.extras = self._scheduler.borrow(permit) if route.is_auto else permit.helpers
+        extras = self._scheduler.borrow(permit) if route.is_auto else permit.helpers
+        self.cpus = (place.cpu.id,)
         if extras:
-            place = place.joined([route.places[extra] for extra in extras])
+            others = [route.places[extra] for extra in extras]
+            self.cpus = tuple(sorted([place.cpu.id, *[other.cpu.id for other in others]]))
+            place = place.joined(others)
         self._place = place
         self._pin.move(place)
         mask = None if self._pin.mask == route.router.layout.given else self._pin.mask
@@ -73,23 +76,17 @@ class Grant:
         if not (self.is_managing or was_managing):
             return False
         imports.install()
-        return self.team.fit(count, mask) or route.is_auto or bool(extras)
-
-    def is_watched(self) -> bool:
-        """Whether `end` must follow every chunk."""
-        return self._is_low or self.team.is_watched
+        has_claim = self.team.fit(count, mask)
+        self.is_watched = self._is_low or bool(self.team.size_readers)
+        return has_claim or route.is_auto or bool(extras)
 
     def end(self) -> bool:
         """After a chunk. Return whether the libraries are still as `begin` left them."""
-        if self.extras:
-            self.extras = ()
+        if len(self.cpus) > 1:
             self._scheduler.end_loan(self._permit)
         if self._is_low and self._footprint is not None:
-            self._footprint.note_function(name_of(self._permit.slot.job.fn))
+            self._footprint.note_function(self._permit.slot.job.fn)
         return self.team.end_chunk()
-
-    def cpus(self, route: Route) -> tuple[int, ...]:
-        return tuple(sorted(route.places[each].cpu.id for each in (self._permit, *self.extras)))
 
     @contextlib.contextmanager
     def lifted(self, *, fully: bool) -> Iterator[None]:

@@ -11,8 +11,10 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterable
+from types import FunctionType
 from typing import Protocol
 
+from .._checks import name_of
 from .._reporting import log
 from .._system import lineage, set_mask
 from .._system.masks import process_mask
@@ -35,9 +37,9 @@ class Footprint:
         self.is_due = self.is_closed = False
         self.ask_to_settle = ask_to_settle
 
-    def note_function(self, name: str) -> None:
+    def note_function(self, fn: object) -> None:
         if len(self.functions) < _MAX_FUNCTIONS:
-            self.functions.add(name)
+            self.functions.add(fn.__name__ if type(fn) is FunctionType else name_of(fn))
 
     def explains_nice(self, found: lineage.Descendant) -> bool:
         return self.nices is not None and self.nices[0] < found.nice == self.nices[1]

@@ -172,7 +172,7 @@ class WorkerThread(Host):
             raise
         if is_for_one_chunk:
             self.alert()
-        elif self.grant.is_watched():
+        elif self.grant.is_watched:
             self.has_afterwork = True
 
     def _rest(self) -> None:
@@ -182,13 +182,12 @@ class WorkerThread(Host):
 
     def _do_afterwork(self, began: float, items: int) -> None:
         grant = self.grant
-        self.has_afterwork = grant.is_watched()
+        self.has_afterwork = grant.is_watched
         if self.hooks is not None:
             self.drop_hooks()
         if self.shared.recorders:
-            cpus = grant.cpus(self.permit.slot.route)
             for recorder in self.shared.recorders.copy():
-                recorder.add(self.name, self.permit, cpus, began, perf_counter(), items)
+                recorder.add(self.name, self.permit, grant.cpus, began, perf_counter(), items)
         try:
             if not grant.end():
                 self.prepared_for = None
@@ -241,7 +240,7 @@ class WorkerThread(Host):
         slot = self.current
         if slot is None:
             return None
-        cpu, cpus = slot.route.places[self.permit].cpu, self.grant.cpus(slot.route)
+        cpu, cpus = slot.route.places[self.permit].cpu, self.grant.cpus
         return Worker._at(self, slot.job, slot.index, slot.count, cpu, cpus, self.pin.holds)
 
     def lift_pin(self, *, fully: bool = False) -> contextlib.AbstractContextManager[None]:
@@ -254,8 +253,8 @@ class WorkerThread(Host):
         return self.current is not None and grant.is_managing and not grant.is_fully_lifted
 
     def after_import(self) -> None:
-        if self.grant.team.refit() or self.grant.is_watched():
-            self.alert()
+        self.grant.team.refit()
+        self.alert()
 
     def before_fork(self) -> None:
         self.grant.before_fork()

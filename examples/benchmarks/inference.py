@@ -1,4 +1,4 @@
-"""One model call at a time, eight at once, and at rising rates: "auto" against two standard set-ups.
+"""Model calls alone, eight at once, and at rising rates: "auto" against two standard set-ups.
 
 Each contender has a process of its own, since they set the same libraries differently. They still
 take turns, and only one runs at a time.
