@@ -3,7 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 # Set to "no" to leave out the examples' large dependencies. Their tests are then skipped.
 EXAMPLES ?= yes
-BENCHMARKS ?= core priorities nice arrays compiled pipelines serving pure_python probing
+# Set to "yes" to test with PyTorch, scikit-learn, OpenCV and MKL too. They take gigabytes.
+LIBRARIES ?= no
+BENCHMARKS ?= core inference priorities nice arrays compiled pipelines serving pure_python probing
 
 RUN := $(VENV)/bin/python
 
@@ -15,6 +17,9 @@ demo: $(VENV)/.installed
 test: $(VENV)/.extra-test
 ifeq ($(EXAMPLES),yes)
 	@$(MAKE) -s $(VENV)/.extra-examples || echo "The examples' dependencies did not install."
+endif
+ifeq ($(LIBRARIES),yes)
+	@$(MAKE) -s $(VENV)/.extra-libraries
 endif
 	$(RUN) -m pytest $(PYTEST_ARGS)
 

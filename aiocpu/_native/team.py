@@ -34,7 +34,9 @@ class Team:
         """``delegate`` calls a function on a thread of normal priority, if the leader's is not."""
         self.alert = leader.alert
         self.members: set[int] = set()  # the ids of threads that `muster` has ever named
-        self.size_readers: list[Callable[[], int]] = []  # If any, `end_chunk` must follow each chunk.
+        self.size_readers: list[
+            Callable[[], int]
+        ] = []  # If any, `end_chunk` must follow each chunk.
         self._leader = leader
         self._delegate = delegate
         self._thread: int | None = None

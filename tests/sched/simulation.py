@@ -40,6 +40,7 @@ class Caller:
         self.job = None
         self.ran = Counter()
         self.heard = []
+        self.grants = []  # each chunk's CPUs
         self.seconds = 0.0
         self.has_left = self.is_done = self.loop_is_closed = False
 
@@ -70,6 +71,7 @@ class Holder:
         self.permit = permit
         self.is_awake = False
         self.busy_until = 0.0
+        self.loan = ()
         self.seen = None  # the slot of the chunk that `World.check` last saw it with
         self._steps = self._serve()
         permit.wake = self._wake
@@ -81,6 +83,20 @@ class Holder:
     def step(self):
         self.busy_until = self.world.now + next(self._steps)
 
+    def _borrow(self):
+        world, route = self.world, self.permit.slot.route
+        lent = {permit for holder in world.holders.values() for permit in holder.loan}
+        busy = world.busy()
+        self.loan = world.scheduler.borrow(self.permit)
+        assert set(self.loan) <= set(route.permits) - busy - lent, "a core was lent twice"
+        assert len(self.loan) < route.plan.threads
+        if self.loan:
+            used = [p for p in {*busy, *lent, *self.loan} if p.lane is route.lane and not p.retired]
+            assert len(used) <= world.scheduler.router.layout.at_once, "a loan exceeds the quota"
+            wanted = {p for _, routes in world.waiting() for other in routes for p in other.permits}
+            assert wanted.isdisjoint(self.loan), "a core was lent while work waits for it"
+        return self.loan
+
     def _serve(self):
         while True:
             slot = self.permit.slot
@@ -89,6 +105,8 @@ class Holder:
                 yield 0.0
                 continue
             caller, done = slot.job.sink, 0
+            extras = self._borrow() if slot.route.is_auto else self.permit.helpers
+            caller.grants.append(sorted(permit.cpu for permit in (self.permit, *extras)))
             if isinstance(slot, Call):
                 items = [] if slot.is_cancelled() else [0]
             elif not slot.begin(items := list(slot.span), self.world.now):
@@ -102,7 +120,8 @@ class Holder:
                 done += 1
                 if not isinstance(slot, Call):
                     slot.out.append(item)
-            self.seen = None
+            self.seen, self.loan = None, ()
+            self.world.scheduler.end_loan(self.permit)
             self.world.scheduler.finish_chunk(self.permit, done)
             yield 0.0
 
@@ -132,8 +151,8 @@ class World:
 
     # Work
 
-    def route(self, priority="normal", mode=None, threads=None):
-        request = Request(mode and PowerMode(mode), threads, None, priority, 0)
+    def route(self, priority="normal", mode=None, threads=None, native_threads=None):
+        request = Request(mode and PowerMode(mode), threads, None, priority, 0, native_threads)
         return self.scheduler.router.route(request)
 
     def new_call(self, cost=0.001, route=None):
@@ -143,7 +162,7 @@ class World:
 
     def new_map(self, total, cost=0.001, route=None, kind=SplitJob, **options):
         caller, route = Caller(cost), route or self.route()
-        width = min(route.plan.threads, total) if kind is SplitJob else route.plan.threads
+        width = min(route.at_once, total) if kind is SplitJob else route.at_once
         caller.job = kind(
             *(int, route, caller, caller, Runner(), total, width), makes_news=True, **options
         )
@@ -195,6 +214,11 @@ class World:
 
     # What must always hold
 
+    def busy(self):
+        held = [p for permit in self.holders if permit.slot for p in (permit, *permit.helpers)]
+        assert len(held) == len(set(held)), "two chunks hold one permit"
+        return set(held)
+
     def waiting(self):
         """Each live job that could use one more worker, with the routes on which it could."""
         running = [permit.slot for permit in self.holders if permit.slot is not None]
@@ -206,7 +230,7 @@ class World:
             if isinstance(job, Call):
                 routes = [] if job in running else [successor(job.route)]
             else:
-                threads = successor(job.route).plan.threads
+                threads = successor(job.route).at_once
                 routes = [
                     successor(slot.route)
                     for slot in job.slots
@@ -219,11 +243,18 @@ class World:
     def check(self):
         self.do_chores()
         at_once = self.scheduler.router.layout.at_once
-        busy = Counter(permit.lane for permit in self.holders if permit.slot is not None)
+        held = self.busy()
+        busy = Counter(permit.lane for permit in held)
         waiting = list(self.waiting())
-        for _, routes in waiting:
-            for permit in (permit for route in routes for permit in route.permits):
-                assert permit.slot is not None or busy[permit.lane] >= at_once, "an idle worker"
+        routes = [route for _, routes in waiting for route in routes]
+        idle = [set(route.permits) - held for route in routes]
+        for index, route in enumerate(routes):
+            # Only other wide work may keep idle permits from it, and their share of the quota.
+            kept = [idle[i] for i, other in enumerate(routes) if i != index and other.width > 1]
+            kept = set().union(*kept)
+            room = at_once - busy[route.lane] - sum(p.lane is route.lane for p in kept)
+            assert min(room, len(idle[index] - kept)) < route.width, "an idle worker"
+        assert held or not waiting, "work waits, and nothing runs"
         urgent = [
             route for _, routes in waiting for route in routes if route.request.priority == "high"
         ]
@@ -233,13 +264,16 @@ class World:
                 assert holder.is_awake, "a worker sleeps on its work"
                 assert not permit.retired, "a retired worker was given work"
                 assert slot.route.router is self.scheduler.router, "a stale route was accepted"
-                assert permit in slot.route.permits, "a chunk is outside its mode's cores"
+                own = {permit, *permit.helpers}
+                assert own <= set(slot.route.permits), "a chunk is outside its mode's cores"
+                assert len(own) == slot.route.width
                 assert busy[permit.lane] <= at_once, "the quota is exceeded"
                 if slot.route.request.priority == "normal" and self.now - slot.queued_at <= 0.02:
-                    assert not any(permit in route.permits for route in urgent), "high was passed"
+                    assert all(own.isdisjoint(route.permits) for route in urgent), "high was passed"
             holder.seen = slot
         census = self.scheduler.census()
-        assert census.running == sum(busy.values())
+        assert census.running == sum(permit.slot is not None for permit in self.holders)
+        assert all(counts.busy == (permit in held) for permit, counts in census.permits.items())
         assert census.pending == sum(
             not (isinstance(c.job, Feed) or getattr(c.job, "has_started", False))
             for c, _ in waiting

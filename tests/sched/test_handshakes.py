@@ -96,14 +96,15 @@ class Bell(collections.deque):
 class Rig:
     """A real scheduler, worker and outbox, each of which moves only when it is told to."""
 
-    def __init__(self, loop):
+    def __init__(self, loop, native_threads=None):
         self.loop = loop
         self.world = World(machine())
+        self.world.configure(machine(), pin="none", native_threads=native_threads)
         self.scheduler, self.route = self.world.scheduler, self.world.route()
         self.outbox = Outbox(loop, self.scheduler)
         (self.permit,) = self.route.permits
         shared = Shared(self.scheduler, types.SimpleNamespace(post=same), None, None)
-        pin = Pin(self.route.places[self.permit], frozenset(), PinTrouble())
+        pin = Pin(self.route.places[self.permit], self.route.router.layout.given, PinTrouble())
         self.worker = WorkerThread(shared, self.permit, pin)
         self.worker._bell = Bell()
         self.worker.is_ready = True  # Else it would pin the test's thread.

@@ -19,7 +19,8 @@ class Chaos:
         self.rng = rng = random.Random(seed)
         self.shape = rng.randint(1, 4), rng.randint(0, 3)
         self.world = World(self.topology(), rng.choice([None, None, 0, 3]))
-        self.routes = [self.world.route()]
+        self.widths = [None, None, 2, 3, "auto"] if seed % 2 else [None]
+        self.routes = [self.world.route(native_threads=self.widths[-1] and 2), self.world.route()]
         self.feeds = []
         # Some worlds have only calls, which keeps them on the express path.
         self.operations = (
@@ -43,9 +44,8 @@ class Chaos:
         choice = self.rng.choice
         if self.rng.random() < 0.3:
             priority, threads = choice(["high", "normal", "low"]), choice([None, None, 1, 2])
-            self.routes.append(
-                self.world.route(priority, choice([None, *aiocpu.PowerMode]), threads)
-            )
+            mode = choice([None, *aiocpu.PowerMode])
+            self.routes.append(self.world.route(priority, mode, threads, choice(self.widths)))
 
     def submit(self, caller):
         with contextlib.suppress(aiocpu.Overloaded):
@@ -108,7 +108,9 @@ class Chaos:
         world.check_outcomes()
 
 
-@pytest.mark.parametrize("seeds", [range(first, first + 15) for first in range(0, 90, 15)], ids=str)
+@pytest.mark.parametrize(
+    "seeds", [range(first, first + 15) for first in range(0, 150, 15)], ids=str
+)
 def test_random_operations_keep_every_invariant(seeds):
     for seed in seeds:
         chaos = Chaos(seed)
@@ -125,7 +127,8 @@ def interrupted_at_line(point):
         if event == "line" and next(lines) == point:
             intrusion.happened = True
             raise KeyboardInterrupt
-        return trace if frame.f_code.co_filename.endswith(("dispatch.py", "queues.py")) else None
+        is_bookkeeping = frame.f_code.co_filename.endswith(("dispatch.py", "queues.py", "turns.py"))
+        return trace if is_bookkeeping else None
 
     sys.settrace(trace)
     with contextlib.suppress(KeyboardInterrupt):
