@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dis
+import importlib.util
 import itertools
 import os
 import socket
@@ -30,6 +31,16 @@ def cores(count):
     if len(found) < count:
         pytest.skip(f"needs {count} cores")
     return sorted(found[:count])
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("AIOCPU_TEST_EXAMPLES") == "required" else pytest.skip)(reason)
+
+
+def require(*modules):
+    """Skip unless these are installed, without importing them."""
+    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
+        unavailable(f"needs {', '.join(missing)}, from the `examples` or `libraries` extra")
 
 
 def mask(*_):
@@ -106,7 +117,7 @@ def run_script(source, *args):
         timeout=3 * PATIENCE,
         env=os.environ | CHILD_ENV,
     )
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, done.stderr) == (0, ""), done.stderr
     return done.stdout.strip()
 
 

@@ -11,7 +11,7 @@ import pytest
 
 import aiocpu
 
-from .support import PROJECT, run_script
+from .support import PROJECT, require, run_script
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 BLOCKS = {
@@ -26,6 +26,7 @@ PROGRAMS = {name: code for name, code in BLOCKS.items() if "asyncio.run(" in cod
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_whole_program_runs(name):
+    require(*{"torch", "onnxruntime", "cv2"}.intersection(re.findall(r"\w+", PROGRAMS[name])))
     assert run_script(PROGRAMS[name])
 
 

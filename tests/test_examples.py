@@ -1,6 +1,5 @@
 """The examples run as their readers would run them. Dask's uses a real cluster on loopback."""
 
-import importlib.util
 import json
 import os
 import socket
@@ -12,7 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from .support import CHILD_ENV, PATIENCE, PROJECT, child, free_port
+import aiocpu
+
+from .support import CHILD_ENV, PATIENCE, PROJECT, child, free_port, require, unavailable
 
 EXAMPLES = PROJECT / "examples"
 TEXTS = [
@@ -25,15 +26,6 @@ TEXTS = [
 TEXTS += [f"sentence number {i} " * (i % 5 + 1) for i in range(30)]
 
 pytestmark = pytest.mark.timeout(600)
-
-
-def unavailable(reason):
-    (pytest.fail if os.environ.get("AIOCPU_TEST_EXAMPLES") == "required" else pytest.skip)(reason)
-
-
-def require(*modules):
-    if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        unavailable(f"needs {', '.join(missing)}, from the `examples` extra")
 
 
 def python(*args):
@@ -130,6 +122,19 @@ def test_every_endpoint_matches_a_direct_call(server, direct):
         False,
         True,
     ]
+
+
+def test_a_lone_request_has_all_the_cores_of_its_mode(server):
+    cores = aiocpu.plan(aiocpu.Topology.read(), "high").threads
+    deadline, granted = time.monotonic() + PATIENCE, set()
+    with ThreadPoolExecutor(1) as client:
+        while not granted:  # until a look at the stats happens to meet the running request
+            assert time.monotonic() < deadline
+            reply = client.submit(server.post, "/embed", json={"text": TEXTS[3]})
+            while not reply.done():
+                workers = server.get("/stats").json()["workers"]
+                granted |= {worker["native_threads"] for worker in workers} & {cores}
+    assert granted == {cores}
 
 
 def test_overload_is_refused_with_503(server):

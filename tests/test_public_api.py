@@ -127,6 +127,9 @@ async def main() -> None:
         await runtime.parallel_map(repeat, "a", "b")  # type: ignore[arg-type]
         await runtime.run(parse, "1", priority="hihg")  # type: ignore[arg-type]
         await runtime.run(parse, "1", size=1)  # type: ignore[call-arg]
+        await runtime.run(parse, "1", native_threads="auto")
+        await runtime.run(parse, "1", native_threads="all")  # type: ignore[arg-type]
+        await runtime.parallel_for(area, 4, native_threads=2)  # type: ignore[call-arg]
         runtime.power(priority="urgent")  # type: ignore[arg-type]
         runtime.batcher(infer, priority="urgent")  # type: ignore[arg-type]
         async with runtime.schedule(area, (4, 4)) as job:

@@ -27,6 +27,7 @@ from .openmp import OpenMP
 from .pools import POOLS
 from .pytorch import PyTorch
 from .rayon import RayonSize
+from .sklearn import ScikitLearn
 
 
 class Listener(Protocol):
@@ -90,6 +91,7 @@ class Catalog:
         for name, needed, adapter in (
             ("torch", "get_num_threads", PyTorch),
             ("cv2", "getNumThreads", OpenCV),
+            ("sklearn.utils._openmp_helpers", "_openmp_effective_n_threads", ScikitLearn),
             ("numba.np.ufunc.parallel", "set_num_threads", partial(Numba, on_launch=self._tell)),
         ):
             if needed in _names_in(module := sys.modules.get(name)):

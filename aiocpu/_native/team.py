@@ -15,6 +15,7 @@ from typing import Protocol
 from .._reporting import log
 from .._system import set_mask
 from .._system.masks import process_mask
+from .._system.openmp_places import openmp_binds
 from .adapter import Library, SharedPool
 from .catalog import CATALOG
 from .pools import POOLS
@@ -66,7 +67,7 @@ class Team:
             if mask != self._inherited:
                 self.disband()
                 self._inherited = mask
-            if count is not None and (mask is not None or self._delegate is not None):
+            if count is not None and (mask or self._delegate or openmp_binds()):
                 self._bind(count, mask or process_mask() or ())
         if count is None:
             POOLS.withdraw(self)

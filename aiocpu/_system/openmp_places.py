@@ -13,10 +13,12 @@ from . import get_mask, set_mask
 _VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
 
+def openmp_binds() -> bool:
+    return any(map(os.environ.__contains__, _VARIABLES))
+
+
 def before_openmp_bound(mask: set[int]) -> set[int]:
-    if not any(map(os.environ.__contains__, _VARIABLES)):
-        return mask
-    return set(_widened(frozenset(mask)))
+    return set(_widened(frozenset(mask))) if openmp_binds() else mask
 
 
 @functools.cache

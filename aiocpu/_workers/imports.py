@@ -78,4 +78,6 @@ def _call_lifted(step: Any, argument: object) -> Any:
 
 @functools.cache
 def install() -> None:
+    import threadpoolctl  # noqa: F401 - First, since what follows each lifted import needs it.
+
     sys.meta_path.insert(0, LiftingFinder())

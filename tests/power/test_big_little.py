@@ -6,14 +6,17 @@ The tests that unplug CPUs and make cgroups need root, and run only with AIOCPU_
 import asyncio
 import contextlib
 import os
+import threading
 import time
 from pathlib import Path
 
 import pytest
+import threadpoolctl
 
 import aiocpu
 
-from ..support import mask, started, until
+from ..native.watching import in_fresh_process, same_as, team_masks, working_masks
+from ..support import PATIENCE, mask, started, until
 
 pytestmark = pytest.mark.skipif(
     aiocpu.Topology.read().tiers != ((7,), (4, 5, 6), (0, 1, 2, 3)),
@@ -45,6 +48,36 @@ async def long_map(runtime):
     finally:
         hurry.append(True)
     assert await task == sorted(seen) == list(range(50_000))
+
+
+def openmp_team(both_running=None):
+    """Each thread's mask in a parallel region of scikit-learn's GNU OpenMP."""
+    import sklearn.utils._openmp_helpers  # noqa: F401
+
+    (gomp,) = threadpoolctl.ThreadpoolController().select(prefix="libgomp").lib_controllers
+    if both_running:
+        both_running.wait(PATIENCE)
+    masks = team_masks(gomp.dynlib)
+    if both_running:
+        both_running.wait(PATIENCE)
+    return masks
+
+
+@in_fresh_process(needs=["sklearn"])
+async def test_wide_teams_stay_on_their_modes_cores_and_rotate():
+    import numpy
+
+    both_running = threading.Barrier(2)
+    async with aiocpu.Runtime(native_threads=4, rotate_every=1) as runtime:
+        for _ in range(2):
+            calls = [runtime.run(openmp_team, both_running, mode=m) for m in ("high", "low")]
+            same_as(await asyncio.gather(*calls), [[{4, 5, 6, 7}] * 4, [{0, 1, 2, 3}] * 4])
+        rotated = [await runtime.run(openmp_team, mode="rand_high", threads=2) for _ in range(5)]
+        same_as(rotated, [[pair] * 2 for pair in ({7, 4}, {4, 5}, {5, 6}, {6, 7}, {7, 4})])
+        a = numpy.ones((700, 700))
+        for mode, cpus in (("high", {4, 5, 6, 7}), ("low", {0, 1, 2, 3})):
+            same_as(await runtime.run(working_masks, lambda: a @ a, mode=mode), [cpus] * 4)
+        same_as(await runtime.run(openmp_team, native_threads="auto"), [set(range(8))] * 8)
 
 
 async def test_high_uses_the_big_cores_and_low_the_little_ones():

@@ -15,9 +15,12 @@ import pytest
 import aiocpu
 from aiocpu._loop.outbox import Outbox
 from aiocpu._loop.waiting import cancel_and_wait
+from aiocpu._native import team
+from aiocpu._native.pools import Pools
 from aiocpu._sched import Call
 from aiocpu._work.inputs import snapshot
 from aiocpu._work.maps import MapJob
+from aiocpu._workers import pool
 from aiocpu._workers.control import Control
 from aiocpu._workers.pinning import Pin, PinTrouble
 from aiocpu._workers.runners import CALL_HERE, ItemRunner
@@ -332,3 +335,44 @@ def test_an_item_that_meets_closing_is_refused_at_once_or_run(plain_loop):
     for race in races(swap=False):  # The batcher must be called on its loop's thread.
         with real_runtime(plain_loop) as runtime:
             plain_loop.run_until_complete(meet(runtime, race))
+
+
+class Blas:
+    count = 4
+
+    def size(self):
+        return self.count
+
+    def set_size(self, count, mask=None):
+        self.count = count
+
+
+def test_a_wide_claim_that_meets_a_narrow_call_yields_to_it_and_only_while_it_runs(
+    plain_loop, monkeypatch
+):
+    nothing = types.SimpleNamespace(libraries=(), stamp=0, listen=same, update=same)
+    monkeypatch.setattr(team, "CATALOG", nothing)
+    for race in races():
+        monkeypatch.setattr(team, "POOLS", pools := Pools())
+        pools.add(blas := Blas())
+        pools.cap("a runtime", 1)
+        rig, seen = Rig(plain_loop, native_threads=1), []
+        rig.call()
+        rig.work()  # From now on its calls claim nothing.
+        has_claimed = threading.Event()
+        rig.call(lambda: seen.append(blas.count if has_claimed.is_set() else 1))
+        race(rig.work, lambda: (pools.claim("wide", 3, None), has_claimed.set()))
+        assert (seen, blas.count) == ([1], 3)
+
+
+def test_a_footprint_that_meets_the_last_sweep_gets_another(monkeypatch):
+    for race in races():
+        sweeper = types.SimpleNamespace(footprints=set(), sweep=int)
+        monkeypatch.setattr(pool, "SWEEPER", sweeper)
+        sweeping, alarms = pool.Pool(None, None), []
+        sweeping.control = types.SimpleNamespace(
+            post=lambda chore: chore(), set_alarm=lambda *alarm: alarms.append(alarm)
+        )
+        sweeping._is_sweeping = True
+        race(sweeping._sweep, lambda: (sweeper.footprints.add(1), sweeping._ask_for_sweeps()))
+        assert alarms
