@@ -23,7 +23,7 @@ from .blas import OpenBlas, OtherBlas
 from .mkl import Mkl
 from .numba import Numba
 from .opencv import OpenCV
-from .openmp import OpenMP
+from .openmp import OpenMP, is_shadowed
 from .pools import POOLS
 from .pytorch import PyTorch
 from .rayon import RayonSize
@@ -139,7 +139,7 @@ def _names_in(module: object) -> dict[str, Any]:
 def _adapter_for(controller: Any) -> Library | None:
     name, kind = controller.filepath, controller.internal_api
     if kind == "openmp":
-        return OpenMP(name, controller.dynlib)
+        return None if is_shadowed(controller.dynlib) else OpenMP(name, controller.dynlib)
     if kind == "mkl":
         return Mkl(name, controller.dynlib)
     if kind != "openblas":

@@ -6,6 +6,7 @@ their threads themselves, the caller too, at its first parallel region.
 """
 
 import ctypes
+import sys
 import threading
 from ctypes import c_int, c_uint, c_void_p
 
@@ -13,6 +14,15 @@ from .adapter import Library, quick_function, required_function
 
 _Body = ctypes.CFUNCTYPE(None, c_void_p)
 _PAUSE_SOFT = 1
+_LLVM_ENTRY = "__kmpc_fork_call"
+
+
+def is_shadowed(library: ctypes.CDLL) -> bool:
+    """Whether another copy of LLVM's code gets this one's calls. Speaking to this one may hang."""
+    if not hasattr(library, _LLVM_ENTRY) or sys.platform != "linux":
+        return False
+    own, in_force = (getattr(each, _LLVM_ENTRY, None) for each in (library, ctypes.CDLL(None)))
+    return in_force is not None and bytes(in_force) != bytes(own)  # type: ignore[arg-type]
 
 
 class OpenMP(Library):
@@ -26,7 +36,7 @@ class OpenMP(Library):
             prototype = ctypes.CFUNCTYPE(None, _Body, c_void_p, c_uint, c_uint)
             self._parallel = prototype(("GOMP_parallel", library))
         self._pause = None
-        self._places_threads = hasattr(library, "__kmpc_fork_call")
+        self._places_threads = hasattr(library, _LLVM_ENTRY)
         if not self._places_threads:
             binding = quick_function(library, "omp_get_proc_bind", c_int)
             self._places_threads = bool(binding and binding())

@@ -9,8 +9,9 @@ from __future__ import annotations
 
 import os
 import threading
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
+from .._system.locking import call_locked
 from .adapter import Library, SharedPool
 
 
@@ -19,18 +20,27 @@ class Claimant(Protocol):
         """Have it claim before its next chunk and release after this one. Is one running?"""
 
 
+class Claim(NamedTuple):
+    size: int
+    mask: frozenset[int] | None
+    is_auto: bool  # If so, a pool's own size bounds it.
+
+
 class _Sized:
     """One pool, and what is known of its size."""
 
     def __init__(self, pool: SharedPool) -> None:
         self.pool = pool
-        self.own = self.given = pool.size()
+        self.own = self.given = self._former = pool.size()
         self.mask: frozenset[int] | None = None
 
-    def adopt(self, found: int) -> None:
-        """At rest, another's change is the program's choice. In a call it may be a passing one."""
-        if found != self.given:
-            self.own = self.given = found
+    def notice(self, found: int, was_resting: bool) -> None:
+        """Another's change at rest is the program's choice. In a call it may be a passing one.
+
+        Going back to the size before that choice ends it, whenever that happens.
+        """
+        if found != self.given and (was_resting or found == self._former > self.own):
+            self._former, self.own, self.given = self.own, found, found
 
     def follow(self, found: int, wanted: int, mask: frozenset[int] | None) -> None:
         if found != wanted or mask != self.mask:
@@ -44,9 +54,10 @@ class Pools:
         self._pools: list[_Sized] = []
         self._caps: dict[object, int] = {}  # by runtime
         self.claims: set[Claimant] = set()  # A claimant may look for itself without the lock.
-        self._wide: dict[Claimant, tuple[int, frozenset[int] | None]] = {}  # some of those
+        self._wide: dict[Claimant, Claim] = {}  # some of those
         self._unclaimed: set[Claimant] = set()
         self._is_resting = True
+        self._forking: set[int] = set()  # threads
 
     def add(self, pool: SharedPool) -> None:
         with self._lock:
@@ -61,7 +72,9 @@ class Pools:
                 self._caps[runtime] = count
             self._resize()
 
-    def claim(self, claimant: Claimant, count: int, mask: frozenset[int] | None) -> bool:
+    def claim(
+        self, claimant: Claimant, count: int, mask: frozenset[int] | None, is_auto: bool = False
+    ) -> bool:
         """A chunk starts. Return whether it must `release`; if not, nor need the next ones."""
         with self._lock:
             if count == 1 and not self._needs_claims():
@@ -74,7 +87,7 @@ class Pools:
             if count == 1:
                 self._wide.pop(claimant, None)
             else:
-                self._wide[claimant] = (count, mask)
+                self._wide[claimant] = Claim(count, mask, is_auto)
             if count > 1 or not was_narrow:
                 self._resize()
             return True
@@ -91,7 +104,8 @@ class Pools:
 
     def start_threads(self, library: Library, count: int) -> None:
         with self._lock:
-            library.start_threads(count)
+            if not self._forking:
+                library.start_threads(count)
 
     def _drop(self, claimant: Claimant) -> None:
         if claimant in self.claims:
@@ -114,42 +128,48 @@ class Pools:
                 if not claimant.alert():
                     self.claims.discard(claimant)
             self._unclaimed.clear()
-        claimed, mask = self._claimed()
-        was_resting, self._is_resting = self._is_resting, not claimed
+        if self._forking:
+            return
+        was_resting, self._is_resting = self._is_resting, not self.claims
         # All are read first, since FlexiBLAS and its back end are two views of one size.
         for sized, found in [(sized, sized.pool.size()) for sized in self._pools]:
-            if was_resting:
-                sized.adopt(found)
-            if not claimed:
+            sized.notice(found, was_resting)
+            if self._is_resting:
                 sized.follow(found, min([sized.own, *self._caps.values()]), None)
-            elif found >= min(sized.given, claimed):
-                # If it is less, a running call has lowered it, as scikit-learn does for its loops.
+                continue
+            claimed, mask = (1, None) if self._is_narrow() else self._widely_claimed(sized.own)
+            # If it is less, a running call has lowered it, as scikit-learn does for its loops.
+            if found >= min(sized.given, claimed):
                 sized.follow(found, claimed, mask)
 
-    def _claimed(self) -> tuple[int, frozenset[int] | None]:
-        """The size that the running calls leave the pools, or 0, and the mask for their threads."""
-        if not self.claims:
-            return 0, None
-        if self._is_narrow():
-            return 1, None
-        counts, masks = zip(*self._wide.values(), strict=True)
-        return min(counts), None if None in masks else frozenset().union(*masks)
+    def _widely_claimed(self, own: int) -> tuple[int, frozenset[int] | None]:
+        claims = self._wide.values()
+        size = min([min(claim.size, own) if claim.is_auto else claim.size for claim in claims])
+        masks = [claim.mask for claim in claims if claim.mask]
+        return size, frozenset().union(*masks) if len(masks) == len(claims) else None
+
+    # A fork ends OpenBLAS's threads, so the pools are not touched meanwhile. Holding the lock
+    # through it could deadlock: it goes on to take other locks, whose holders may want this one.
+
+    def _before_fork(self) -> None:
+        call_locked(self._lock, lambda: self._forking.add(threading.get_ident()))
 
     def _after_fork_in_parent(self) -> None:
-        try:
+        def resume() -> None:
+            self._forking.discard(threading.get_ident())
             for sized in self._pools:
                 sized.pool.after_fork(None)
                 sized.mask = None
-        finally:
-            self._lock.release()
+            self._resize()
+
+        call_locked(self._lock, resume)
 
     def _after_fork_in_child(self) -> None:
         self._lock = threading.RLock()
-        for claims in (self._caps, self.claims, self._wide, self._unclaimed):
+        for claims in (self._caps, self.claims, self._wide, self._unclaimed, self._forking):
             claims.clear()
         for sized in self._pools:
-            if self._is_resting:
-                sized.adopt(sized.pool.size())
+            sized.notice(sized.pool.size(), self._is_resting)
             sized.pool.after_fork(sized.own)
             sized.given, sized.mask = sized.own, None
         self._is_resting = True
@@ -158,9 +178,8 @@ class Pools:
 POOLS = Pools()
 
 if hasattr(os, "register_at_fork"):
-    # A fork ends OpenBLAS's threads, so it must not come while they are being bound.
     os.register_at_fork(
-        before=lambda: POOLS._lock.acquire(),
+        before=POOLS._before_fork,
         after_in_parent=POOLS._after_fork_in_parent,
         after_in_child=POOLS._after_fork_in_child,
     )

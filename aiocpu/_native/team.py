@@ -46,11 +46,12 @@ class Team:
         self._stamp = -1
         self._count: int | None = None
         self._mask: frozenset[int] | None = None
+        self._is_auto = False
         self._inherited: object = None  # the mask with which its threads may have been started
         self._bound: list[int] = []
         CATALOG.listen(self)
 
-    def fit(self, count: int | None, mask: frozenset[int] | None) -> bool:
+    def fit(self, count: int | None, mask: frozenset[int] | None, is_auto: bool = False) -> bool:
         """Get ready for a chunk that has ``count`` cores. None leaves the libraries their sizes.
 
         ``mask`` is the leader's, or None if that is the process's. Return whether this holds for
@@ -60,7 +61,7 @@ class Team:
             self._greet_new_libraries()
         if count is not None or self._count is not None:
             self._resize(count)
-        self._count, self._mask = count, mask
+        self._count, self._mask, self._is_auto = count, mask, is_auto
         if self._delegate is not None:
             self._start_shared_threads()
         if count != 1:
@@ -72,12 +73,13 @@ class Team:
         if count is None:
             POOLS.withdraw(self)
             return False
-        return POOLS.claim(self, count, mask)
+        return POOLS.claim(self, count, mask, is_auto)
 
     def refit(self) -> None:
-        """`fit` again, after an import in the middle of a chunk."""
+        """After an import in the middle of a chunk: `fit` again, if there are new libraries."""
         CATALOG.update(functools.partial(self._leader.lift_pin, fully=True))
-        self.fit(self._count, self._mask)
+        if CATALOG.libraries is not self._libraries:
+            self.fit(self._count, self._mask, self._is_auto)
 
     def end_chunk(self) -> bool:
         """Return whether the sizes are still as they were set."""

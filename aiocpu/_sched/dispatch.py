@@ -35,6 +35,7 @@ class Dispatcher:
         self.lanes = (self.main, self.low)
         self.permits: tuple[Permit, ...] = ()  # retired ones too, while they have a slot
         self.has_wide_slots = False  # whether any may be queued
+        self._in_hand: Job | None = None  # between its queue and its permit, for `repair`
         self.splits: dict[SplitJob, None] = {}  # those with items queued or running
         self.pending: set[Job] = set()  # what counts against max_pending, if there is one
 
@@ -129,8 +130,10 @@ class Dispatcher:
             if slot is None:
                 return
             if slot.route.fits(bits, room):
+                self._in_hand = slot.job
                 self._start(slot, is_contested, now)
                 self._grant(slot, bits, now, effects, awake, now - slot.queued_at)
+                self._in_hand = None
             else:
                 turns.keep_for(slot, bits, now)
 
@@ -322,8 +325,11 @@ class Dispatcher:
     def repair(self, casualties: list[Job], effects: Effects) -> None:
         """Work out again what follows from `permit.slot` and the queues' contents.
 
-        Only the jobs of the torn operations can have lost a slot or items. They fail.
+        Only the jobs of the torn operations, and one that was being started in their place, can
+        have lost a slot or items. They fail.
         """
+        if self._in_hand is not None:
+            casualties = [*casualties, self._in_hand]
         self._recount(self.main)
         self._recount(self.low)
         for level in self.levels.values():
@@ -339,3 +345,4 @@ class Dispatcher:
             job.stopped = True  # First, in case a worker is just taking it from the line.
             job.running = len(self._running(job))
             self.cancel(job, effects)
+        self._in_hand = None

@@ -70,7 +70,7 @@ class Express(abc.ABC):
                     pass
                 elif lane.idle & route.bits and lane.busy < lane.limit:
                     permit = route.permits[0]
-                    if not lane.idle & permit.bit:
+                    if lane.loans or not lane.idle & permit.bit:
                         permit = route.first_of(lane.idle)
                     lane.idle ^= permit.bit
                     lane.busy += 1

@@ -34,8 +34,10 @@ def count(route: Route, is_contested: bool) -> None:
     lane = route.lane
     if not route.rank:
         lane.overtakes += is_contested
-    elif not lane.kept:  # Else the turn is still owed to the slot that keeps something.
-        lane.overtakes = 0
+    elif lane.kept:
+        pass  # The turn is still owed to the slot that keeps something.
+    elif is_contested or all(bits & route.bits for bits in lane.second.queues):
+        lane.overtakes = 0  # Else it may be owed to normal work on other cores.
 
 
 def keep_for(slot: Any, bits: int, now: float) -> None:

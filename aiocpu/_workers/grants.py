@@ -76,7 +76,7 @@ class Grant:
         if not (self.is_managing or was_managing):
             return False
         imports.install()
-        has_claim = self.team.fit(count, mask)
+        has_claim = self.team.fit(count, mask, route.is_auto)
         self.is_watched = self._is_low or bool(self.team.size_readers)
         return has_claim or route.is_auto or bool(extras)
 

@@ -92,6 +92,8 @@ class Pool:
             CATALOG.open(self, min(len(layout.given), layout.at_once))
             CATALOG.update()
             POOLS.cap(self, native_threads if isinstance(native_threads, int) else None)
+        if not self.workers:
+            SWEEPER.sweep()  # It clears the threads that were here before of suspicion.
         self._offset = self._offset or WakeOffset(next(iter(layout.staff.values())))
         router, homes = self.scheduler.draft(layout, self._offset.value), layout.homes()
         serving = {

@@ -29,6 +29,8 @@ from .strays import SWEEPER
 from .trace import Recorder
 from .worker import Host, Worker, this_thread
 
+_DELEGATE_SECONDS = 1.0
+
 
 @dataclass
 class Shared:
@@ -71,7 +73,7 @@ class WorkerThread(Host):
         self.has_afterwork = False  # hooks, a grant to end, or callbacks; `alert` sets it too
         self.hooks: CancelHooks | None = None
         self.companion: Companion | None = None
-        delegate = (lambda chore: shared.control.call(chore).result()) if self.is_low else None
+        delegate = self._delegate if self.is_low else None
         self.grant = Grant(self, shared.scheduler, shared.ask_for_sweeps, delegate)
         permit.wake = functools.partial(shared.control.post, self._spawn_or_ring)
         permit.on_cancel = self._fire_hooks
@@ -175,6 +177,11 @@ class WorkerThread(Host):
         elif self.grant.is_watched:
             self.has_afterwork = True
 
+    def _delegate(self, chore: Callable[[], None]) -> None:
+        """The control thread may be waiting for an initializer that needs something of ours."""
+        with contextlib.suppress(TimeoutError):
+            self.shared.control.call(chore).result(_DELEGATE_SECONDS)
+
     def _rest(self) -> None:
         self.grant.settle_if_due()
         if self.pin.place is None:
@@ -253,8 +260,10 @@ class WorkerThread(Host):
         return self.current is not None and grant.is_managing and not grant.is_fully_lifted
 
     def after_import(self) -> None:
-        self.grant.team.refit()
-        self.alert()
+        if len(modules) != self._module_count:
+            self._module_count = len(modules)
+            self.alert()
+            self.grant.team.refit()
 
     def before_fork(self) -> None:
         self.grant.before_fork()

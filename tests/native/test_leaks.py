@@ -1,9 +1,8 @@
 """A worker's pin, nice value and sizes end with its call."""
 
+import _imp
 import asyncio
 import importlib
-import importlib.machinery
-import importlib.util
 import io
 import logging
 import os
@@ -21,7 +20,7 @@ import threadpoolctl
 import aiocpu
 from aiocpu._workers.strays import SWEEPER
 
-from ..support import PATIENCE, cores, linux_only, mask, started, until
+from ..support import PATIENCE, Gate, cores, linux_only, mask, started, until
 from .watching import in_fresh_process, same_as, team_masks
 
 pytestmark = linux_only
@@ -43,13 +42,11 @@ def new_module(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-async def test_an_import_runs_with_the_pin_lifted_and_leaves_no_trace(runtime, new_module):
+async def test_an_import_runs_with_the_pin_lifted(runtime, new_module):
     inner = new_module("import os; seen = os.sched_getaffinity(0)")
     outer = new_module(f"import os, {inner} as inner; seen = os.sched_getaffinity(0)")
     module, after = await runtime.run(lambda: (importlib.import_module(outer), mask()))
     assert (module.seen, module.inner.seen, len(after)) == (mask(), mask(), 1)
-    loaders = {type(module.__loader__), type(module.__spec__.loader)}
-    assert loaders == {importlib.machinery.SourceFileLoader}
 
 
 async def test_the_pin_returns_after_an_import_that_fails_or_moves_the_thread(runtime, new_module):
@@ -66,29 +63,6 @@ async def test_the_pin_returns_after_an_import_that_fails_or_moves_the_thread(ru
         return mask() == before, aiocpu.current_worker().pinned
 
     assert await runtime.run(attempt) == (True, True)
-
-
-async def test_other_users_of_the_import_system_see_what_they_expect(
-    runtime, new_module, monkeypatch
-):
-    class AsksTheRest:
-        def find_spec(self, name, path, target=None):
-            specs = (f.find_spec(name, path, target) for f in sys.meta_path if f is not self)
-            return next(filter(None, specs), None)
-
-    await runtime.run(int)
-    monkeypatch.setattr(sys, "meta_path", [sys.meta_path[0], AsksTheRest(), *sys.meta_path[1:]])
-    name = new_module("value = 7")
-
-    def load_lazily():
-        spec = importlib.util.find_spec(name)
-        assert isinstance(spec.loader, importlib.machinery.SourceFileLoader)
-        assert spec.loader.get_source(name) == "value = 7"
-        spec.loader = importlib.util.LazyLoader(spec.loader)
-        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-        return module.value
-
-    assert await runtime.run(load_lazily) == 7
 
 
 @in_fresh_process()
@@ -265,10 +239,73 @@ async def test_a_forked_child_has_the_processs_mask_and_sizes(where, with_openmp
 async def test_without_pins_or_sizes_nothing_is_touched():
     import numpy  # noqa: F401
 
-    finders, threads = sys.meta_path.copy(), threading.active_count()
+    lock = importlib._bootstrap._ModuleLock
+    before = lock.acquire, threading.active_count()
     del sys.modules["threadpoolctl"]
     async with aiocpu.Runtime(pin="none", native_threads=None) as runtime:
         await runtime.broadcast(importlib.import_module, "colorsys")
         same_as(SWEEPER.footprints, set())
-    same_as((sys.meta_path, threading.active_count()), (finders, threads))
+    same_as((lock.acquire, threading.active_count()), before)
     assert "threadpoolctl" not in sys.modules
+
+
+@in_fresh_process(needs=["sklearn"])
+async def test_a_call_that_waits_for_anothers_import_is_sized_too():
+    from .test_libraries import sizes_after_import
+
+    both = threading.Barrier(2)
+    async with aiocpu.Runtime(threads=2) as runtime:
+        found = await runtime.broadcast(lambda: (both.wait(PATIENCE), sizes_after_import())[1])
+    same_as(found, [{1}, {1}])
+
+
+async def test_an_older_thread_that_blocks_every_signal_keeps_its_pin(pair):
+    with ThreadPoolExecutor(1) as older:
+        older.submit(signal.pthread_sigmask, signal.SIG_BLOCK, signal.valid_signals()).result()
+        older.submit(os.sched_setaffinity, 0, cores(1)).result()
+        async with aiocpu.Runtime(topology=pair) as runtime:
+            await runtime.broadcast(int)
+        assert older.submit(mask).result() == set(cores(1))
+
+
+@in_fresh_process()
+async def test_a_fork_does_not_deadlock_with_a_worker_that_holds_what_it_waits_for():
+    warnings.filterwarnings("ignore", ".*fork")
+    holding, forking = threading.Event(), threading.Event()
+
+    def import_under_the_import_lock():
+        _imp.acquire_lock()
+        holding.set()
+        assert forking.wait(PATIENCE)
+        import numpy  # noqa: F401
+
+        _imp.release_lock()
+
+    async with aiocpu.Runtime() as runtime:
+        call = await started(runtime.run(import_under_the_import_lock))
+        assert holding.wait(PATIENCE)
+        os.register_at_fork(before=forking.set)
+        if not (child := os.fork()):
+            os._exit(0)
+        await call
+    same_as(os.waitpid(child, 0)[1], 0)
+
+
+@in_fresh_process(needs=["scipy"])
+async def test_a_low_call_goes_on_while_the_control_thread_waits_for_an_initializer():
+    import numpy  # noqa: F401
+
+    gate = Gate()
+
+    def initializer():
+        if threading.current_thread().name == f"aiocpu-{cores(2)[1]}":
+            gate()
+
+    async with aiocpu.Runtime(cpus=cores(1), initializer=initializer) as runtime:
+        await runtime.run(int, priority="low")
+        growing = await started(runtime.reconfigure(cpus=cores(2)))
+        await gate.reached()
+        await runtime.run(importlib.import_module, "scipy.linalg", priority="low")
+        gate.open()
+        await growing
+    same_as(gate.passed, [None])

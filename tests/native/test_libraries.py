@@ -8,6 +8,7 @@ import os
 import platform
 import sys
 import threading
+import warnings
 from pathlib import Path
 
 import pytest
@@ -196,6 +197,16 @@ async def test_an_openmp_team_moves_with_its_calls(kind, binding):
     same_as(len(team_masks(openmp)), own)
 
 
+@pytest.mark.parametrize("kind", ["LLVM"])
+@in_fresh_process()
+async def test_a_second_copy_of_llvms_openmp_is_left_alone(kind):
+    warnings.filterwarnings("ignore", r"\s*Found Intel OpenMP")
+    in_force = ctypes.CDLL(path_of(kind), ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(path_of("Intel"))
+    async with aiocpu.Runtime() as runtime:
+        same_as(len(await runtime.run(team_masks, in_force, native_threads=2)), 2)
+
+
 def sizes_after_import():
     import sklearn.utils._openmp_helpers  # noqa: F401
 
@@ -320,3 +331,33 @@ async def test_opencv_keeps_its_pool(priority):
     assert cv2.getNumThreads() > 1
     masks = working_masks(blur)
     same_as((len(masks) > 1, masks), (True, [mask()] * len(masks)))
+
+
+@pytest.mark.parametrize("ends_in_the_call", [False, True])
+@in_fresh_process()
+async def test_auto_respects_anothers_passing_limit_on_openblas(ends_in_the_call):
+    own, gate = blas(), Gate()
+    async with aiocpu.Runtime(native_threads="auto") as runtime:
+        limit = threadpoolctl.threadpool_limits(1)  # as scikit-learn does, on any thread
+        call = await started(runtime.run(lambda: gate(blas())))
+        await gate.reached()
+        if ends_in_the_call:
+            limit.restore_original_limits()
+        gate.open()
+        same_as(await call, 1)
+        if not ends_in_the_call:
+            limit.restore_original_limits()
+    same_as(blas(), own)
+
+
+@in_fresh_process(needs=["sklearn"])
+async def test_an_import_of_plain_python_leaves_a_calls_own_limits_alone():
+    def limit_and_import():
+        with threadpoolctl.threadpool_limits(1):
+            import colorsys  # noqa: F401
+
+            return sizes_after_import()
+
+    sizes_after_import()
+    async with aiocpu.Runtime() as runtime:
+        same_as(await runtime.run(limit_and_import, native_threads=2), {1})

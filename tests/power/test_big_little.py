@@ -67,6 +67,7 @@ def openmp_team(both_running=None):
 async def test_wide_teams_stay_on_their_modes_cores_and_rotate():
     import numpy
 
+    os.environ["LOKY_MAX_CPU_COUNT"] = "4"  # Else scikit-learn warns where there is no lscpu.
     both_running = threading.Barrier(2)
     async with aiocpu.Runtime(native_threads=4, rotate_every=1) as runtime:
         for _ in range(2):

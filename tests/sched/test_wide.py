@@ -1,7 +1,10 @@
 """Who gets which cores, and when, once some work takes several."""
 
+import itertools
+
 import pytest
 
+from ..support import interrupted_at
 from .simulation import World, machine
 
 
@@ -134,3 +137,40 @@ def test_low_auto_work_leaves_out_the_cores_of_other_work():
     low = world.call(route=world.route("low", native_threads="auto"))
     world.run()
     assert set(low.grants[0]).isdisjoint({1, 2})
+
+
+def test_wide_work_on_other_cores_does_not_use_up_a_normal_calls_turn():
+    world = World(machine(2, 2))
+    world.map(10**9, 0.001, world.route("high", "high"), chunk_size=1)
+    world.map(10**9, 0.001, world.route("normal", "low", native_threads=2), chunk_size=1)
+    normal = world.call(route=world.route("normal", "high"))
+    world.run(1, until=lambda: normal.is_done)
+    assert world.now < 0.03
+
+
+@pytest.mark.parametrize("kind", ["call", "map"])
+def test_an_interrupt_loses_no_job_that_was_waiting_behind_a_wide_one(kind):
+    for point in itertools.count():
+        world = World(machine(2))
+        world.call()
+        wide = world.call(route=world.route(native_threads=2))
+        behind = world.call() if kind == "call" else world.map(3)
+        with interrupted_at(point) as interrupt:
+            world.cancel(wide)
+        world.cancel(wide)
+        world.run()
+        world.check_outcomes()
+        assert len(behind.ran) == behind.total or "interrupted" in str(behind.job.error)
+        if not interrupt.happened:
+            break
+
+
+def test_a_new_call_prefers_a_core_that_is_not_on_loan():
+    world = World(machine(3))
+    first = world.call()
+    borrower = world.call(1.0, world.route(threads=2, native_threads="auto"))
+    while not first.is_done:
+        world.holders[world.route().permits[0]].step()
+    world.run(until=lambda: borrower.grants)
+    assert borrower.grants == [[0, 1]]
+    assert world.call().job is world.route().permits[2].slot
