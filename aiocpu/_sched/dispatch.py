@@ -23,6 +23,7 @@ from .routes import Router
 from .split import SplitJob, SplitSlot
 
 _NOBODY = (None, False)
+_NO_LIMIT = 1 << 29  # CPython compares small ints faster.
 
 
 class Dispatcher:
@@ -301,7 +302,7 @@ class Dispatcher:
         for job in self.splits:
             self.offer_dormant(job, now, effects)
         for lane in self.lanes:
-            lane.limit = min(router.layout.at_once, len(self.permits))
+            lane.limit = min(router.layout.at_once, _NO_LIMIT)
             self._recount(lane)
             self.dispatch(lane, now, effects, None)
 

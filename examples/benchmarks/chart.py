@@ -1,9 +1,10 @@
-"""Draw the latest ratios that the benchmarks recorded, for docs/performance.md."""
+"""Draw the latest ratios and latencies that the benchmarks recorded, for docs/performance.md."""
 
 import json
 
 import matplotlib
 from harness import RESULTS
+from matplotlib import ticker
 from matplotlib.figure import Figure
 
 ROWS = [
@@ -14,6 +15,8 @@ ROWS = [
     "map with a heavy last quarter (uvloop)",
     "one core three times slower (uvloop)",
     "256×256 matrix products (uvloop)",
+    "PyTorch, alone",
+    "PyTorch, 8 callers",
     "gelu on 64 MB",
     "softmax on 64 MB",
     "layer_norm on 64 MB",
@@ -23,7 +26,36 @@ ROWS = [
 ]
 
 
-def main() -> None:
+def draw_latencies() -> None:
+    path = RESULTS / "latencies.json"
+    if not path.exists():
+        return
+    points = json.loads(path.read_text("utf-8"))
+    models, names = (list(dict.fromkeys(p[key] for p in points)) for key in ("model", "name"))
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    grid = figure.subplots(2, len(models), sharex="col", squeeze=False)
+    for row, measure in zip(grid, ("p50", "p99"), strict=True):
+        row[0].set_ylabel(f"{measure}, ms")
+        for axes, model in zip(row, models, strict=True):
+            for name in names:
+                own = [p for p in points if (p["model"], p["name"]) == (model, name)]
+                axes.semilogy([p["rate"] for p in own], [p[measure] for p in own], ".-", label=name)
+            axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.minorticks_off()
+    for top, bottom, model in zip(*grid, models, strict=True):
+        top.set_title(model)
+        bottom.set_xlabel("arrivals a second")
+    grid[0, 0].legend()
+    save(figure, "latencies.svg")
+
+
+def save(figure: Figure, name: str) -> None:
+    figure.savefig(RESULTS / name, metadata={"Date": None})
+    print(f"Wrote {RESULTS / name}")
+
+
+def draw_ratios() -> None:
     path = RESULTS / "ratios.jsonl"
     lines = path.read_text("utf-8").splitlines() if path.exists() else []
     latest = {entry["title"]: entry for entry in map(json.loads, lines)}
@@ -33,7 +65,6 @@ def main() -> None:
         return
     ratios = [entry["ratio"] for entry in entries]
 
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "aiocpu"})
     figure = Figure(figsize=(9, 5), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(
@@ -51,9 +82,10 @@ def main() -> None:
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xlabel("aiocpu's speed against the best peer of each row")
-    figure.savefig(RESULTS / "performance.svg", metadata={"Date": None})
-    print(f"Wrote {RESULTS / 'performance.svg'}")
+    save(figure, "performance.svg")
 
 
 if __name__ == "__main__":
-    main()
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "aiocpu"})
+    draw_ratios()
+    draw_latencies()

@@ -1,11 +1,14 @@
 """Calls and maps, against the thread pools that people use today."""
 
 import asyncio
+import statistics
 import threading
 import tracemalloc
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from queue import SimpleQueue
+from time import perf_counter
 from typing import Any
 
 import anyio.to_thread
@@ -49,6 +52,24 @@ async def callers(offload: Offload, count: int, calls_each: int) -> int:
     return sum(await asyncio.gather(*(caller() for _ in range(count))))
 
 
+def bare_hand_off(count: int) -> float:
+    """Seconds to wake a thread and be woken by it, with no loop or pool: the machine's floor."""
+    there: SimpleQueue[bool] = SimpleQueue()
+    back: SimpleQueue[None] = SimpleQueue()
+
+    def answer() -> None:
+        while there.get():
+            back.put(None)
+
+    threading.Thread(target=answer).start()
+    start = perf_counter()
+    for _ in range(count):
+        there.put(True)
+        back.get()
+    there.put(False)
+    return (perf_counter() - start) / count
+
+
 async def calls(runtime: aiocpu.Runtime, pool: ThreadPoolExecutor, loop: str) -> None:
     for title, count, each in (
         ("one no-op call at a time", 1, sized(1000, 20)),
@@ -57,6 +78,8 @@ async def calls(runtime: aiocpu.Runtime, pool: ThreadPoolExecutor, loop: str) ->
         peers = offloads(runtime, pool)
         contenders = {name: partial(callers, peer, count, each) for name, peer in peers.items()}
         report(f"{title} ({loop})", await race(contenders, count * each, 21), count * each, "µs")
+    floor = statistics.median(bare_hand_off(sized(1000, 20)) for _ in range(11))
+    print(f"    a bare hand-off between two threads: {floor * 1e6:.3g} µs")
 
 
 async def entering_a_mode(runtime: aiocpu.Runtime, loop: str) -> None:

@@ -96,7 +96,7 @@ async def closed_loop(call: Callable[[], Awaitable[Any]], callers: int, each: in
 
 
 async def open_loop(call: Callable[[], Awaitable[Any]], gaps: list[float]) -> list[float]:
-    """Calls arrive on a schedule. Latency runs from when each was due, however late it left."""
+    """Calls arrive on a schedule. One that leaves late is timed from when it was due."""
 
     async def timed(due: float) -> float:
         await call()

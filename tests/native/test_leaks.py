@@ -6,7 +6,6 @@ import importlib
 import io
 import logging
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -184,6 +183,8 @@ async def test_a_running_calls_threads_and_those_placed_by_others_are_left_alone
 
 @in_fresh_process()
 async def test_a_nice_value_that_cannot_be_undone_is_logged_once_with_its_function():
+    import resource
+
     messages, pools = [], [ThreadPoolExecutor(1) for _ in range(2)]
     logging.getLogger("aiocpu").addFilter(lambda record: messages.append(record.getMessage()))
 

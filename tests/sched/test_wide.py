@@ -90,6 +90,14 @@ def test_a_wide_map_and_a_narrow_one_both_get_time():
     assert sum(shares) > 0.9
 
 
+def test_cores_that_have_gone_do_not_keep_work_from_a_new_one():
+    world = World(machine(5))
+    world.configure(machine(5), cpus=(0, 1, 2, 3))
+    world.call(1.0, world.route(native_threads=4))
+    world.configure(machine(5), cpus=(4,))
+    assert world.call().job.running
+
+
 def test_a_waiting_call_is_cut_to_the_cores_that_are_left():
     world = World(machine(4))
     world.call(1.0)
