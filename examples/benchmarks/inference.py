@@ -7,6 +7,7 @@ take turns, and only one runs at a time.
 import asyncio
 import json
 import multiprocessing
+import os
 import random
 import statistics
 import sys
@@ -17,6 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from time import perf_counter
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import threadpoolctl
@@ -28,6 +30,8 @@ CONTENDERS = ("aiocpu", "to_thread", "capped pool")
 CALLERS = 8
 LOADS = (0.1, 0.3, 0.5, 0.7, 0.85, 0.95)  # of the capped pool's throughput
 COOLING_SECONDS = 0.2  # for the last contender's threads to stop spinning
+# As docs/models.md advises. It has to be set before the process imports NumPy.
+SHORT_SPIN = {} if "--long-spin" in sys.argv else {"OPENBLAS_THREAD_TIMEOUT": "18"}
 
 Infer = Callable[[], Any]
 
@@ -175,7 +179,8 @@ def main() -> None:
         for name in CONTENDERS:
             links[name], theirs = context.Pipe()
             processes.append(context.Process(target=serve, args=(theirs, model, name), daemon=True))
-            processes[-1].start()
+            with mock.patch.dict(os.environ, SHORT_SPIN if name == "aiocpu" else {}):
+                processes[-1].start()
             theirs.close()
         points += compare(model, links)
         for link, process in zip(links.values(), processes, strict=True):
