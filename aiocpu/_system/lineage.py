@@ -31,7 +31,7 @@ def descendant(thread_id: int) -> Descendant | None:
         return None
     try:
         return Descendant(frozenset(os.sched_getaffinity(thread_id)), get_nice(thread_id))
-    except OSError:
+    except (AttributeError, OSError):  # A Python build may lack the call.
         return None
 
 

@@ -93,13 +93,17 @@ async def test_a_pin_that_fails_gives_one_warning_and_right_results(pair, monkey
     else:
         for name in ("sched_setaffinity", "sched_getaffinity", "eventfd"):
             monkeypatch.delattr(os, name)
+    done = threading.Event()
     with pytest.warns(aiocpu.AiocpuWarning, match="cannot pin") as caught:
         async with aiocpu.Runtime(topology=pair) as runtime:
+            # Closing looks at the mask of a thread that a call has left behind.
+            await runtime.run(lambda: threading.Thread(target=done.wait, daemon=True).start())
             for mode in aiocpu.PowerMode:
                 assert await runtime.parallel_map(same, range(99), mode=mode) == list(range(99))
             await runtime.refresh()
             with runtime.confine():
                 assert await runtime.broadcast(pinned) == [False, False]
+    done.set()
     assert len(caught) == 1
 
 
