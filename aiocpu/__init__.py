@@ -12,6 +12,7 @@ from ._errors import (
 from ._moved import register_former_homes as _register_former_homes
 from ._session.probing import probe
 from ._work.schedule import Chunk, KernelJob
+from ._work.steps.step import Step
 from ._workers.stats import QueueStats, Stats, WorkerStats
 from ._workers.worker import Worker, current_worker, unpinned
 from .power import Plan, PowerMode, plan
@@ -41,6 +42,7 @@ __all__ = [
     "RuntimeClosed",
     "StageStats",
     "Stats",
+    "Step",
     "Topology",
     "TopologyError",
     "Window",

@@ -40,6 +40,8 @@ from ._work.kernels import Kernel, WindowLike, refuse_isolate
 from ._work.maps import broadcast_job, map_job
 from ._work.runners import call_runner
 from ._work.schedule import KernelJob
+from ._work.steps.chain import chain_job
+from ._work.steps.step import Step
 from ._workers import stats
 from ._workers.pool import Pool
 from ._workers.runners import CALL_HERE
@@ -423,8 +425,7 @@ class Runtime:
         power, isolate, abandon = check_split_options("parallel_for", options)
         refuse_isolate(isolate, "parallel_for")
         checked = Kernel(kernel, window, axis, strategy, chunk_size, tile)
-        job, _ = checked.job(*self._session.locate(power))
-        return await job.run(abandon)
+        return await checked.job(*self._session.locate(power)).run(abandon)
 
     def schedule(
         self,
@@ -445,6 +446,16 @@ class Runtime:
         refuse_isolate(isolate, "schedule")
         checked = Kernel(kernel, window, axis, strategy, chunk_size, tile)
         return KernelJob(checked, lambda: self._session.locate(power), abandon)
+
+    async def run_steps(self, *steps: Step, **options: Unpack[SplitOptions]) -> None:
+        """Run the steps in order, each split over the mode's cores and ended before the next.
+
+        If every kernel is a ``numba.njit`` function, the whole chain runs without the GIL. An
+        error, like a cancellation, starts no further piece and waits for the running ones.
+        """
+        power, isolate, abandon = check_split_options("run_steps", options)
+        refuse_isolate(isolate, "run_steps")
+        await chain_job(steps, *self._session.locate(power)).run(abandon)
 
     async def map_array(
         self,

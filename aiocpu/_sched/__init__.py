@@ -4,17 +4,23 @@ These names are the wall: the rest of the package imports nothing else from here
 """
 
 from .census import Census
+from .fork import ForkJob, ForkSlot
 from .job import Admission, Call, Job, Reservation, Runner, Sink, Slot
+from .parallel import CHUNK_SECONDS
 from .permits import Permit
 from .routes import ONE_CORE_EACH, Request, Route, remember
 from .scheduler import Scheduler
+from .slow_cores import is_quicker_to_leave, lead_over
 from .split import SplitJob, SplitSlot
 
 __all__ = [
+    "CHUNK_SECONDS",
     "ONE_CORE_EACH",
     "Admission",
     "Call",
     "Census",
+    "ForkJob",
+    "ForkSlot",
     "Job",
     "Permit",
     "Request",
@@ -26,5 +32,7 @@ __all__ = [
     "Slot",
     "SplitJob",
     "SplitSlot",
+    "is_quicker_to_leave",
+    "lead_over",
     "remember",
 ]

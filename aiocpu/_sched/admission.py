@@ -3,7 +3,7 @@
 from .._errors import AiocpuError, Overloaded, RuntimeClosed
 from .dispatch import Dispatcher
 from .job import Admission, Call, Job, Reservation
-from .split import SplitJob
+from .parallel import ParallelJob
 
 
 class AdmissionControl:
@@ -23,8 +23,8 @@ class AdmissionControl:
             return RuntimeClosed(refusal)
         if self.max_pending is None or job.admission is not Admission.BOUNDED:
             return None
-        assert isinstance(job, Call | SplitJob)
-        slots = job.slots if isinstance(job, SplitJob) else (job,)
+        assert isinstance(job, Call | ParallelJob)
+        slots = job.slots if isinstance(job, ParallelJob) else (job,)
         if not slots or any(map(self._dispatcher.can_start, slots)):
             return None
         pending = self._dispatcher.pending
@@ -40,8 +40,8 @@ class AdmissionControl:
     @staticmethod
     def _about_to_free(job: Job) -> int:
         """Permits whose callers have their results already, and so may well be calling again."""
-        slots = (permit.slot for permit in job.route.permits)
-        return sum(slot is not None and slot.job.sink.is_answered for slot in slots)
+        jobs = [slot.job for permit in job.route.permits if (slot := permit.slot) is not None]
+        return sum(other.finished or other.sink.is_answered for other in jobs)
 
     def is_drained(self) -> bool:
         """Whether no accepted work is left."""

@@ -3,6 +3,7 @@
 Invariant, whenever the lock is free: no queue holds a slot that an idle permit may run, unless the
 lane is at its quota, or the permit is kept for a wide slot that waits for more. So a new slot gets
 its permits at once, or joins a queue. It follows that when no permit is busy, they are empty.
+A job that leaves a slot dormant although it has work is listed in `lane.short_handed`.
 
 A wide slot takes all its permits in one step, so two cannot deadlock. What it keeps meanwhile is
 worked out anew by each `dispatch`, from whose turn it is, so there is nothing to hand back.
@@ -12,15 +13,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
+from math import inf
 from typing import Any
 
-from . import shares, turns
+from . import shares, slow_cores, turns
+from .fork import ForkJob, ForkSlot
 from .guard import Effects
 from .job import Call, Job, Slot
+from .parallel import CHUNK_SECONDS, ParallelJob, ParallelSlot
 from .permits import Lane, Permit
 from .queues import Level
 from .routes import Router
-from .split import SplitJob, SplitSlot
+from .split import SplitSlot
 
 _NOBODY = (None, False)
 _NO_LIMIT = 1 << 29  # CPython compares small ints faster.
@@ -37,7 +41,7 @@ class Dispatcher:
         self.permits: tuple[Permit, ...] = ()  # retired ones too, while they have a slot
         self.has_wide_slots = False  # whether any may be queued
         self._in_hand: Job | None = None  # between its queue and its permit, for `repair`
-        self.splits: dict[SplitJob, None] = {}  # those with items queued or running
+        self.splits: dict[ParallelJob, None] = {}  # those with items queued or running
         self.pending: set[Job] = set()  # what counts against max_pending, if there is one
 
     # Offering slots
@@ -52,25 +56,78 @@ class Dispatcher:
             self.has_wide_slots |= route.width > 1
             route.level.add_call(call, route.bits)
 
-    def offer_dormant(self, job: SplitJob, now: float, effects: Effects) -> None:
-        """The job has new items, or may be wider than it was."""
-        dormant, job.dormant = job.dormant, []
-        for slot in dormant:
-            slot.route = self.router.successor(slot.route)
-            slot.account = shares.resumed(slot.account, now)
+    def offer_parallel(self, job: ParallelJob, effects: Effects) -> None:
+        self.splits[job] = None
+        if isinstance(job, ForkJob):
+            job.route.lane.forks.add(job)
+        job.take_in_new_items()
+        self.offer_dormant(job, self.clock(), effects, job.wakes_at_once)
+        if not job.running and self.finish_if_ended(job):
+            effects.append(job.delivery())
+
+    def offer_dormant(
+        self, job: ParallelJob, now: float, effects: Effects, limit: int | None = None
+    ) -> None:
+        """The job has new items, or may be wider than it was. Offer up to ``limit`` slots."""
+        lane = job.route.lane
+        lane.short_handed.pop(job, None)
+        dormant, passed, offered = job.dormant, [], 0
+        job.dormant = []
+        for position, slot in enumerate(dormant):
+            route = slot.route = self.router.successor(slot.route)
             if not slot.has_work():
-                job.dormant.append(slot)
-            elif self.can_start(slot):
+                passed.append(slot)
+                if job.has_later_phases():
+                    lane.short_handed[job] = True
+                continue
+            bits, room = lane.open_for(route.rank)
+            starts = bool(bits) and route.fits(bits, room)
+            if offered == limit or (
+                starts and route.faster and slow_cores.should_rest(slot, route.first_of(bits))
+            ):
+                lane.short_handed[job] = offered != limit
+                passed += dormant[position:]
+                break
+            slot.account = shares.resumed(slot.account, now)
+            if starts:
                 slot.claim(now)
                 self._grant_at_once(slot, now, effects)
             else:
                 self._enqueue(slot, now)
+            # Urgent slots all queue, or lesser work would get the permits that come free.
+            offered += starts or route.rank
+        job.dormant = passed
+
+    def fill_urgent_jobs(self, lane: Lane, effects: Effects) -> None:
+        """Lesser work has arrived, which must not take the permits that they have yet to recruit."""
+        for job, is_held_back in list(lane.short_handed.items()):
+            if not (is_held_back or job.route.rank):
+                self.offer_dormant(job, self.clock(), effects)
+
+    def review_short_handed(self, effects: Effects) -> None:
+        now = self.clock()
+        for job in [job for lane in self.lanes for job in lane.short_handed]:
+            slow_cores.watch(job, self._running(job), now)
+            self.offer_dormant(job, now, effects, job.wakes_at_once)
+
+    def set_allowances(self, lane: Lane) -> None:
+        """Tell running fork slots, which come to no boundary unasked, how soon one is wanted."""
+        is_wanted = lane.first.queues or lane.second.queues or lane.short_handed
+        usual = CHUNK_SECONDS if is_wanted else inf
+        allowance = 0.0 if lane.first.queues else usual
+        if allowance == lane.allowance:
+            return
+        for permit in self.permits:
+            if permit.lane is lane and type(slot := permit.slot) is ForkSlot:
+                is_stale = slot.route.router is not self.router
+                slot.job.allow(slot, 0.0 if is_stale else allowance if slot.route.rank else usual)
+        lane.allowance = allowance
 
     def can_start(self, slot: Slot) -> bool:
         route = self.router.successor(slot.route)
         return bool(route.lane.idle) and route.fits(*route.lane.open_for(route.rank))
 
-    def _enqueue(self, slot: SplitSlot, now: float) -> None:
+    def _enqueue(self, slot: ParallelSlot, now: float) -> None:
         level, bits = slot.route.level, slot.route.bits
         turn = shares.next_turn(slot.account, now)
         slot.queued_at = now
@@ -107,7 +164,7 @@ class Dispatcher:
         held: tuple[Permit, ...]
         if route.width > 1:  # Always the same leader, if it can be: each has a team of its own.
             held = route.some_of(bits, route.width)
-        elif awake is not None and awake.bit & route.bits & bits:
+        elif awake is not None and awake.bit & route.bits & bits and awake not in route.faster:
             held = (awake,)
         else:
             held = (route.first_of(bits),)
@@ -148,7 +205,7 @@ class Dispatcher:
         """Take the slot whose turn it is out of its queue."""
         route = slot.route
         route.level.remove(slot, route.bits)
-        if type(slot) is SplitSlot:
+        if slot.is_parallel:
             slot.claim(now)
         else:
             slot.running = 1
@@ -163,24 +220,42 @@ class Dispatcher:
         """Book a permit's chunk, and hand out what can now run. Return whether to deliver."""
         slot, lane, now = permit.slot, permit.lane, self.clock()
         is_current = slot.route.router is self.router  # If so, the permit may go on.
-        if type(slot) is not SplitSlot:
+        if not slot.is_parallel:
             delivers = slot.finished = True
         else:
-            delivers = slot.book()
-            gave_back = slot.end_chunk(now)
-            is_alone = not (lane.first.queues or lane.second.queues)
-            if is_alone and is_current and not gave_back and slot.has_work():
+            job, delivers = slot.job, slot.book()
+            has_more = slot.end_chunk(now, items)
+            if job.finished or job.has_ended():
+                job.dormant.append(slot)
+                delivers |= not job.finished and self.finish_if_ended(job)
+            elif is_current and self._goes_on(slot, permit):
                 slot.account = shares.NO_ACCOUNT
                 slot.claim(now)
+                if has_more:
+                    self.offer_dormant(job, now, effects, job.wakes_at_once)
                 return delivers
-            delivers |= self._requeue(slot, permit, gave_back, now, effects)
+            else:
+                delivers |= self._requeue(slot, permit, has_more, now, effects)
 
-        if lane.first.queues:
-            if not items and slot.route.level is lane.second:
-                lane.overtakes = turns.PATIENCE_TURNS  # Its caller had left, so that was no turn.
-        elif not lane.second.queues:
-            self._make_idle(permit, now)
-            return delivers
+        if not items and lane.first.queues and slot.route.rank:
+            lane.overtakes = turns.PATIENCE_TURNS  # Its caller had left, so that was no turn.
+        self._pass_on(permit, is_current, now, effects)
+        if lane.short_handed:  # A fast core may have come free, or have left the job.
+            for job in [job for job, is_held_back in lane.short_handed.items() if is_held_back]:
+                self.offer_dormant(job, now, effects, job.wakes_at_once)
+        return delivers
+
+    @staticmethod
+    def _goes_on(slot: ParallelSlot, permit: Permit) -> bool:
+        lane = permit.lane
+        if lane.first.queues or lane.second.queues or not slot.has_work():
+            return False
+        return not (slot.route.faster and slow_cores.should_rest(slot, permit))
+
+    def _pass_on(self, permit: Permit, is_current: bool, now: float, effects: Effects) -> None:
+        lane = permit.lane
+        if not (lane.first.queues or lane.second.queues):
+            return self._make_idle(permit, now)
         # With no other permit to fill, this one need not pass through the idle set.
         if is_current and not (lane.idle or permit.helpers):
             slot, is_contested = turns.whose_turn(lane, permit.bit, now)
@@ -188,10 +263,9 @@ class Dispatcher:
                 self._start(slot, is_contested, now)
                 permit.count_wait(slot.route.rank, now - slot.queued_at)
                 permit.slot = slot
-                return delivers
+                return None
         self._make_idle(permit, now)
-        self.dispatch(lane, now, effects, permit)
-        return delivers
+        return self.dispatch(lane, now, effects, permit)
 
     def _make_idle(self, permit: Permit, now: float) -> None:
         permit.slot = None
@@ -205,7 +279,7 @@ class Dispatcher:
                 self._make_idle(helper, now)
 
     def _requeue(
-        self, slot: SplitSlot, permit: Permit, gave_back: bool, now: float, effects: Effects
+        self, slot: ParallelSlot, permit: Permit, has_more: bool, now: float, effects: Effects
     ) -> bool:
         """Charge a slot for its chunk, and queue it if it has more. Return if its job finished."""
         job = slot.job
@@ -216,24 +290,28 @@ class Dispatcher:
             slot.account = shares.charged(slot.account, slot.claimed_at, now, rivals, backlog)
         else:
             slot.account = shares.NO_ACCOUNT
-        if gave_back:
-            self.offer_dormant(job, now, effects)
+        if has_more:
+            self.offer_dormant(job, now, effects, job.wakes_at_once)
         if slot.has_work():
             self._enqueue(slot, now)
             return False
         job.dormant.append(slot)
-        return self.finish_if_idle(job)
+        if job.has_later_phases():
+            route.lane.short_handed[job] = True
+        return self.finish_if_ended(job)
 
-    def finish_if_idle(self, job: SplitJob) -> bool:
+    def finish_if_ended(self, job: ParallelJob) -> bool:
         """Finish or pause a job that has nothing left to run. Return whether it has finished."""
-        if job.running or (job.unclaimed and not job.stopped):
+        if not job.has_ended():
             return False
         self._dequeue(job)
         self.splits.pop(job, None)
+        job.route.lane.forks.discard(job)
+        job.route.lane.short_handed.pop(job, None)
         job.finished = job.stopped or not job.is_open
         return job.finished
 
-    def _dequeue(self, job: SplitJob) -> None:
+    def _dequeue(self, job: ParallelJob) -> None:
         for slot in job.slots:
             if slot.entry is not None:
                 slot.route.level.remove(slot, slot.route.bits)
@@ -245,9 +323,9 @@ class Dispatcher:
         job.stopped = True
         effects.append(job.stop)
         self.pending.discard(job)
-        if isinstance(job, SplitJob):
+        if isinstance(job, ParallelJob):
             self._dequeue(job)
-            self.finish_if_idle(job)
+            self.finish_if_ended(job)
         elif not job.running:
             job.route.level.remove(job, job.route.bits)
             job.finished = True
@@ -293,7 +371,7 @@ class Dispatcher:
             for slot in queued:
                 slot.route = router.successor(slot.route)
                 self.has_wide_slots |= slot.route.width > 1
-                if isinstance(slot, SplitSlot) and slot.entry is not None:
+                if slot.is_parallel and slot.entry is not None:
                     level.add_split(slot, slot.route.bits, slot.entry[0])
                 else:
                     level.add_call(slot, slot.route.bits)
@@ -302,6 +380,7 @@ class Dispatcher:
         for job in self.splits:
             self.offer_dormant(job, now, effects)
         for lane in self.lanes:
+            lane.allowance = None
             lane.limit = min(router.layout.at_once, _NO_LIMIT)
             self._recount(lane)
             self.dispatch(lane, now, effects, None)
@@ -327,18 +406,26 @@ class Dispatcher:
         """Work out again what follows from `permit.slot` and the queues' contents.
 
         Only the jobs of the torn operations, and one that was being started in their place, can
-        have lost a slot or items. They fail.
+        have lost a slot or items. They fail. A fork job's slots hold nothing, so it is mended.
         """
         if self._in_hand is not None:
             casualties = [*casualties, self._in_hand]
-        self._recount(self.main)
-        self._recount(self.low)
+        for lane in self.lanes:
+            self._recount(lane)
+            lane.allowance = None
         for level in self.levels.values():
             level.repair()
         effects += [permit.wake for permit in self.permits if permit.slot is not None]
+        queued = {slot for level in self.levels.values() for slot in level.slots()}
+        for fork in self.main.forks | self.low.forks:
+            running = [permit.slot for permit in self._running(fork)]
+            fork.running = len(running)
+            fork.dormant = [s for s in fork.slots if s not in queued and s not in running]
+            for slot in fork.dormant:
+                slot.entry = None
+            fork.route.lane.short_handed[fork] = True
         for job in casualties:
-            queued = {slot for level in self.levels.values() for slot in level.slots()}
-            for slot in job.slots if isinstance(job, SplitJob) else ():
+            for slot in job.slots if isinstance(job, ParallelJob) else ():
                 if slot not in queued:
                     slot.entry = None
             if not (job.finished or job.stopped or job.error):

@@ -1,8 +1,9 @@
 """The hot path: single calls, while there is nothing to decide. README.md explains the line.
 
-A lane is *open* while its queues are empty and nobody is closing. A call then takes an idle permit,
-or else joins its route's *line*, which is filled and emptied without the lock. Every operation that
-decides anything first shuts the lanes and moves the line into the queues, so none of them sees it.
+A lane is *open* while its queues are empty, no job is short-handed and nobody is closing. A call
+then takes an idle permit, or else joins its route's *line*, which is filled and emptied without the
+lock. Every operation that decides anything first shuts the lanes and moves the line into the
+queues, so none of them sees it.
 A wide route's `express_key` opens no lane, so its calls always take the general path.
 
 It is all written out, since each function call here would cost a plain `run` about 3%.
@@ -14,6 +15,7 @@ import abc
 import contextlib
 import functools
 from collections.abc import Callable
+from math import inf
 from typing import Any
 
 from .dispatch import Dispatcher
@@ -21,7 +23,6 @@ from .guard import Effects, Guard
 from .job import Admission, Call, Job
 from .permits import Permit
 from .routes import Route
-from .split import SplitSlot
 
 # A call that is done this soon found the GIL free, so its caller is asleep, and takes as long to
 # wake as the rest of `finish_chunk`. Any later, it may be busy, and would take the GIL meanwhile.
@@ -38,7 +39,7 @@ class Express(abc.ABC):
         self.max_pending = max_pending
         self.refusal: str | None = None  # why new work is refused, once closing
         self._dispatcher = dispatcher
-        self._clock = dispatcher.clock
+        self.clock = dispatcher.clock
         self._post = post
         self._guard = Guard(self._repair, post)
         self._lined: Route | None = None  # the one route whose line may hold calls
@@ -47,7 +48,7 @@ class Express(abc.ABC):
     def submit_call(self, job: Call) -> None:
         """`submit`, to which it leaves any call that might have to be refused."""
         route = job.route
-        job.queued_at = self._clock()
+        job.queued_at = self.clock()
         if route.line_is_open:
             # Join, then look again; whoever shuts the line then empties it.
             route.line.append(job)
@@ -99,7 +100,7 @@ class Express(abc.ABC):
     def _join_line(self, call: Call) -> bool:
         """With the lock held. Under max_pending the line stays shut, so that each call counts."""
         route, limit = call.route, self.max_pending
-        if self._lined not in (None, route):
+        if self._lined not in (None, route) or route.lane.forks:  # Those must be told to make way.
             return False
         waiting = len(route.line) + len(self._dispatcher.pending)
         if limit is not None and (waiting >= limit or call.admission is not Admission.BOUNDED):
@@ -114,14 +115,14 @@ class Express(abc.ABC):
         done = permit.slot
         route = done.route
         call = None
-        if type(done) is SplitSlot:
+        if is_parallel := done.is_parallel:
             pass
         elif route.line:
             try:  # noqa: SIM105
                 call = route.line.popleft()
             except IndexError:  # Another worker was quicker.
                 pass
-        elif self._clock() - done.queued_at < _BRIEF_SECONDS:
+        elif self.clock() - done.queued_at < _BRIEF_SECONDS:
             done.sink.expect()
         tally = permit.tallies[route.rank]
         tally.chunks += 1
@@ -130,15 +131,11 @@ class Express(abc.ABC):
         if call is not None:
             call.running = 1  # Its runner then looks at `stopped`; `cancel` does the reverse.
             permit.slot = call
-            waited = self._clock() - call.queued_at
+            waited = self.clock() - call.queued_at
             tally.waited += waited
             if waited > tally.longest_wait:
                 tally.longest_wait = waited
-        elif (
-            type(done) is SplitSlot
-            or route.lane.open_to is None
-            or not self._become_idle(permit, route)
-        ):
+        elif is_parallel or route.lane.open_to is None or not self._become_idle(permit, route):
             del done
             return self._finish_chunk_in_general(permit, items)
         done.finished = True
@@ -159,7 +156,7 @@ class Express(abc.ABC):
                     return False
                 self._lined = None
             permit.slot = None
-            permit.busy_seconds += self._clock() - permit.busy_since
+            permit.busy_seconds += self.clock() - permit.busy_since
             lane.busy -= 1
             lane.idle |= permit.bit
             return True
@@ -185,10 +182,14 @@ class Express(abc.ABC):
         dispatcher = self._dispatcher
         if dispatcher.has_wide_slots:
             dispatcher.settle(effects)
-        if self.refusal is None:
-            main, low, router = dispatcher.main, dispatcher.low, dispatcher.router
-            main.open_to = None if main.first.queues or main.second.queues else router
-            low.open_to = None if low.second.queues else router
+        for lane in dispatcher.lanes:
+            is_wanted = lane.first.queues or lane.second.queues or lane.short_handed
+            if lane.forks and (is_wanted or lane.allowance != inf):
+                dispatcher.set_allowances(lane)
+            if not is_wanted and self.refusal is None:
+                lane.open_to = dispatcher.router
+            else:
+                lane.open_to = None
 
     @abc.abstractmethod
     def submit(self, job: Job) -> None: ...

@@ -128,6 +128,7 @@ class Call(Job):
     index = 0
     count = 1
     entry = None
+    is_parallel = False
     queued_at: float
 
     def __init__(

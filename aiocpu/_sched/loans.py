@@ -4,8 +4,8 @@ A loan takes nothing from anyone: the permits stay idle, and new work may be giv
 is recorded so that two borrowers do not count on the same core, or on the same part of a quota.
 """
 
+from .fork import ForkSlot
 from .permits import Lane, Permit
-from .split import SplitSlot
 
 
 def lend(permit: Permit, main: Lane) -> tuple[Permit, ...]:
@@ -18,7 +18,10 @@ def lend(permit: Permit, main: Lane) -> tuple[Permit, ...]:
         quiet = main.idle & ~main.lent()
         twins = route.router.main
         bits &= sum(other.bit for other in route.permits if twins[other.cpu].bit & quiet)
-    siblings = slot.job.running if type(slot) is SplitSlot else 1
+    siblings = slot.job.running if slot.is_parallel else 1
+    if type(slot) is ForkSlot:  # Others are still to be recruited.
+        phase = slot.job.phase
+        siblings = max(siblings, min(slot.count, phase.count - phase.taken))
     count = min(route.plan.threads // siblings - 1, room - lent.bit_count())
     loan: tuple[Permit, ...] = route.some_of(bits, max(count, 0))
     if loan:

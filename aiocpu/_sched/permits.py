@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from math import inf
 from typing import Any
 
 from .queues import Level
@@ -27,8 +28,8 @@ class Lane:
     """The permits of one OS priority, one per core, and the two levels that they serve."""
 
     __slots__ = (
-        *("busy", "first", "former_tallies", "idle", "kept", "limit", "loans", "name"),
-        *("open_to", "overtakes", "second"),
+        *("allowance", "busy", "first", "forks", "former_tallies", "idle", "kept", "limit"),
+        *("loans", "name", "open_to", "overtakes", "second", "short_handed"),
     )
 
     def __init__(self, name: str, first: Level, second: Level) -> None:
@@ -44,6 +45,10 @@ class Lane:
         # What waiting wide slots keep from new work of each level: idle bits, and room in `limit`.
         self.kept: list[tuple[int, int]] | None = None
         self.loans: dict[Permit, tuple[Permit, ...]] = {}  # idle ones, by the "auto" borrower's
+        self.forks: set[Any] = set()  # the fork jobs that have not finished
+        self.allowance: float | None = inf  # for their running chunks; None: to be told again
+        # Jobs with dormant slots that they could use. True: those are held back, not yet to come.
+        self.short_handed: dict[Any, bool] = {}
 
     def lent(self) -> int:
         return sum({permit.bit for loan in self.loans.copy().values() for permit in loan})
@@ -58,8 +63,8 @@ class Permit:
     """Its holder runs `slot` while there is one, and leaves when it is retired and has none."""
 
     __slots__ = (
-        *("bit", "busy_seconds", "busy_since", "cpu", "helpers", "lane", "on_cancel"),
-        *("retired", "slot", "surplus_items", "tallies", "wake"),
+        *("bit", "busy_seconds", "busy_since", "cpu", "cpu_seconds", "helpers", "lane"),
+        *("on_cancel", "retired", "slot", "surplus_items", "tallies", "wake"),
     )
 
     # The holder sets these. They are called without the lock, and may be called needlessly.
@@ -70,6 +75,7 @@ class Permit:
         self.lane = lane
         self.bit = bit
         self.cpu = cpu
+        self.cpu_seconds: Callable[[], float] = float  # that its holder has used, if it can tell
         self.slot: Any = None
         self.helpers: tuple[Permit, ...] = ()  # held for its wide slot: busy, with no slot
         self.retired = False

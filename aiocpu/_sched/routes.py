@@ -7,6 +7,7 @@ whole, which makes its routes stale; the new one gives each its successor.
 from __future__ import annotations
 
 import copy
+import math
 from collections import deque
 from typing import Any, NamedTuple
 
@@ -59,9 +60,9 @@ class Request(NamedTuple):
 
 class Route:
     __slots__ = (
-        *("_seats", "at_once", "bits", "children", "express_key", "is_auto", "lane", "level"),
-        *("line", "line_is_open", "permits", "places", "plan", "rank", "request", "rotates"),
-        *("router", "seat", "sizes_libraries", "width"),
+        *("_seats", "at_once", "bits", "children", "express_key", "faster", "is_auto", "lane"),
+        *("level", "line", "line_is_open", "permits", "places", "plan", "rank", "request"),
+        *("rotates", "router", "seat", "sizes_libraries", "spread", "width"),
     )
 
     def __init__(self, router: Router, request: Request) -> None:
@@ -86,6 +87,10 @@ class Route:
         # How many permits a chunk holds, and how many chunks of one job run at once.
         self.width = min(asked, self.plan.threads, len(self.permits)) if type(asked) is int else 1
         self.at_once = self.plan.threads // self.width
+        # For each permit that is slower than others: those, with how many times as fast they are.
+        self.faster = self._faster_permits() if self.width == 1 else {}
+        ratios = (ratio for others in self.faster.values() for _, ratio in others)
+        self.spread = math.floor(max(ratios, default=1))
         self.express_key = router if self.width == 1 else _NOT_EXPRESS  # See `express`.
         self.line: deque[Any] = deque()
         self.line_is_open = False
@@ -105,6 +110,25 @@ class Route:
             runs.setdefault((turn, tier_of[place.cpu.id]), []).append(permit)
         offset = self.router.offset
         return tuple(run[(i + offset) % len(run)] for run in runs.values() for i in range(len(run)))
+
+    def _faster_permits(self) -> dict[Permit, tuple[tuple[Permit, float], ...]]:
+        cpus, tier_of = [place.cpu for place in self.places.values()], self.router.layout.tier_of
+        speeds = [cpu.capacity or 0 for cpu in cpus]
+        if not all(speeds) or len(set(speeds)) == 1:  # Clocks understate a gap, which is safe.
+            speeds = [cpu.max_khz or 0 for cpu in cpus]
+        if not all(speeds):
+            return {}
+        kinds = [(tier_of[cpu.id], speed) for cpu, speed in zip(cpus, speeds, strict=True)]
+        kind_of = dict(zip(self.places, kinds, strict=True))
+        ahead = {
+            (tier, speed): tuple(
+                (permit, its_speed / speed)
+                for permit, (its_tier, its_speed) in kind_of.items()
+                if its_tier < tier and its_speed > speed
+            )
+            for tier, speed in set(kinds)
+        }
+        return {permit: ahead[kind] for permit, kind in kind_of.items() if ahead[kind]}
 
     def fits(self, bits: int, room: int) -> bool:
         """Whether a chunk can start on permits among ``bits``, taking at most ``room`` of them."""

@@ -14,8 +14,10 @@ from .admission import AdmissionControl
 from .census import Census
 from .dispatch import Dispatcher
 from .express import Express
+from .fork import ForkJob
 from .guard import REENTERED, Effects, Operation
 from .job import Job, Reservation
+from .parallel import ParallelJob
 from .permits import Lane, Permit
 from .routes import Router
 from .split import SplitJob
@@ -99,17 +101,15 @@ class Scheduler(Express):
             return None
         if job.route.router is not self.router:
             job.route = self.router.successor(job.route)
+        if job.route.rank and job.route.lane.short_handed:
+            dispatcher.fill_urgent_jobs(job.route.lane, effects)
         if (refusal := self._admission.admit(job, self.refusal)) is not None:
             return refusal
-        if not isinstance(job, SplitJob):
+        if isinstance(job, ParallelJob):
+            dispatcher.offer_parallel(job, effects)
+            self._ask_for_patrols(effects)
+        else:
             dispatcher.offer_call(job, effects)
-            return None
-        dispatcher.splits[job] = None
-        job.take_in_new_items()
-        dispatcher.offer_dormant(job, dispatcher.clock(), effects)
-        if dispatcher.finish_if_idle(job):
-            effects.append(job.delivery())
-        self._ask_for_patrols(effects)
         return None
 
     def _submit_deferred(self, job: Job) -> None:
@@ -139,7 +139,15 @@ class Scheduler(Express):
     def end_loan(self, permit: Permit) -> None:
         permit.lane.loans.pop(permit, None)
 
-    # The chunk boundary
+    # On a running slot's worker
+
+    def recruit(self, job: ForkJob) -> None:
+        """There are pieces for more of the job's slots."""
+        self._run(self._recruit, job)
+
+    def _recruit(self, job: ForkJob, effects: Effects) -> None:
+        if not job.finished:
+            self._dispatcher.offer_dormant(job, self.clock(), effects, job.wakes_at_once)
 
     def _finish_chunk_in_general(self, permit: Permit, items: int) -> None:
         guard, job = self._guard, permit.slot.job
@@ -207,6 +215,7 @@ class Scheduler(Express):
     def _patrol(self, _: None, effects: Effects) -> list[Job] | None:
         dispatcher = self._dispatcher
         dispatcher.split_overdue_chunks(effects)
+        dispatcher.review_short_handed(effects)
         if self.refusal is not None:
             self._check_drained(effects)
             return dispatcher.live_jobs()

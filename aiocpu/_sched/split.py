@@ -10,12 +10,11 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextvars import copy_context
 from typing import Any, Protocol
 
-from .job import Job, Runner, Sink
+from .job import Runner, Sink
+from .parallel import ParallelJob, ParallelSlot
 from .routes import Route
-from .shares import NO_ACCOUNT
 
 _MAX_GROWTH = 8  # per chunk, in case the first items were not typical
 _SHORTEST_SHARE = 0.05  # of a chunk's usual time; below that, balancing costs more than it gains
@@ -33,24 +32,18 @@ class ChunkRunner(Runner, Protocol):
     def release(self) -> None: ...
 
 
-class SplitSlot:
-    __slots__ = (
-        *("account", "began", "booked", "claimed_at", "count", "entry", "index", "items", "job"),
-        *("out", "queued_at", "route", "runner", "size", "smallest", "span", "todo"),
-    )
+class SplitSlot(ParallelSlot):
+    __slots__ = ("began", "booked", "items", "out", "size", "smallest", "span", "todo")
+
+    job: SplitJob
+    runner: ChunkRunner
 
     def __init__(
         self, job: SplitJob, index: int, count: int, route: Route, todo: deque[range]
     ) -> None:
-        self.job = job
-        self.runner = job.runner
-        self.index = index
-        self.count = count
-        self.route = route
+        super().__init__(job, index, count, route)
         self.todo = todo  # shared by the job's slots, unless items belong to particular workers
-        self.entry: list[Any] | None = None  # while it is queued
-        self.account = NO_ACCOUNT
-        self.queued_at = self.claimed_at = self.began = 0.0
+        self.began = 0.0
         self.size = self.smallest = 1  # bounds on the next chunk, from the last one's pace
         self.span = _NOTHING
         self.items: list[Any] | None = None
@@ -92,7 +85,8 @@ class SplitSlot:
         size = job.chunk_size
         if size is None:
             # Chunks shrink towards the end, so that the workers finish together.
-            share = -(-job.unclaimed // (2 * self.count)) if self.count > 1 else self.size
+            parts = 2 * self.count * self.route.spread
+            share = -(-job.unclaimed // parts) if self.count > 1 else self.size
             size = min(self.size, max(share, self.smallest))
         head = self.todo.popleft()
         self.span = head[:size]
@@ -103,10 +97,11 @@ class SplitSlot:
         job.has_started = True
         self.claimed_at = now
 
-    def end_chunk(self, now: float) -> bool:
+    def end_chunk(self, now: float, items: int) -> bool:
         """Size the next chunk from this one, which is booked. Return whether it gave items back."""
         job, done = self.job, len(self.out)
         job.running -= 1
+        self.pieces_run += done if job.chunk_size is None else 1
         if self.items is not None:
             job.busy_seconds += now - self.began
         if done and job.chunk_size is None:
@@ -118,7 +113,6 @@ class SplitSlot:
         return gave_back
 
     def book(self) -> bool:
-        """Record the results so far. Return whether that makes news."""
         if self.job.news is None or (done := len(self.out)) == (first := self.booked):
             return False
         self.booked = done
@@ -144,11 +138,10 @@ class SplitSlot:
         return bool(rest)
 
 
-class SplitJob(Job):
+class SplitJob(ParallelJob):
     """With `is_open`, it pauses when it runs out of items: raise `total`, and submit it again."""
 
-    is_open = False
-    goes_before: Sequence[SplitJob] = ()  # when both wait for the same workers
+    runner: ChunkRunner
 
     def __init__(
         self,
@@ -165,20 +158,13 @@ class SplitJob(Job):
         makes_news: bool = False,
     ) -> None:
         """``width`` chunks may run at once. If ``static``, item i runs in seat i % width."""
-        self.fn = fn
-        self.context = copy_context()
-        self.route = route
-        self.sink = sink
-        self.receipt = receipt
-        self.runner = runner
+        super().__init__(fn, route, sink, receipt, runner)
         self.chunk_size = chunk_size
         self.total = total
         self.last_wanted: float = math.inf
-        self.error = None
-        self.running = 0
         self.unclaimed = self._submitted = total
         self.busy_seconds = 0.0
-        self.has_started = self.stopped = self.finished = False
+        self.spares_slow_cores = not (static or self.is_open)
         # Items newly done, with their results. The scheduler appends, and the owner pops.
         self.news: deque[tuple[range, list[Any]]] | None = deque() if makes_news else None
         shared = deque([range(total)] if total else [])
@@ -188,19 +174,26 @@ class SplitJob(Job):
             else SplitSlot(self, i, width, route, shared)
             for i in range(width)
         ]
-        self.dormant = list(self.slots)  # neither queued nor running
+        self.dormant = list(self.slots)
 
     def stop(self) -> None:
         self.stopped = True
         for slot in self.slots:
             slot.cut()
 
+    def has_ended(self) -> bool:
+        return not self.running and (self.stopped or not self.unclaimed)
+
+    def pieces(self) -> tuple[int, int] | None:
+        size = self.chunk_size or 1
+        count = -(-self.total // size)
+        return count - -(-self.unclaimed // size), count
+
     def take_news(self) -> list[tuple[range, list[Any]]]:
         news = self.news
         return [news.popleft() for _ in range(len(news))] if news else []
 
     def take_in_new_items(self) -> None:
-        """With the lock held."""
         first, self._submitted = self._submitted, self.total
         if first < self._submitted:
             todo = self.slots[0].todo
@@ -212,4 +205,3 @@ class SplitJob(Job):
     def release(self) -> None:
         super().release()
         self.runner.release()
-        self.slots, self.dormant, self.goes_before = (), [], ()

@@ -5,9 +5,9 @@ Everything here runs under the scheduler's lock.
 
 from typing import Any
 
+from . import slow_cores
 from .permits import Lane
 from .routes import Route
-from .split import SplitSlot
 
 # Normal work takes a turn from high work once it has been passed over this often and has waited
 # this long. Low work needs no such rule: it has its own lane, and the OS shares time out.
@@ -23,8 +23,12 @@ def whose_turn(lane: Lane, bits: int, now: float) -> tuple[Any, bool]:
         normal = second.next_for(bits) if second.queues else None
         is_contested = high is not None and normal is not None
         slot = normal if high is None or (is_contested and _is_overdue(normal, now)) else high
-        if type(slot) is not SplitSlot or slot.has_work():
+        if slot is None or not slot.is_parallel:
             return slot, is_contested
+        if slot.has_work():
+            if not (slot.route.faster and slow_cores.should_rest(slot, slot.route.first_of(bits))):
+                return slot, is_contested
+            lane.short_handed[slot.job] = True
         slot.route.level.remove(slot, slot.route.bits)
         slot.job.dormant.append(slot)
 

@@ -1,5 +1,6 @@
 """What the OS lets us set. One module per system has the same names, and is chosen here."""
 
+import os
 import sys
 
 if sys.platform == "linux":
@@ -7,7 +8,10 @@ if sys.platform == "linux":
 else:
     from . import _portable as _system
 
+HAS_POSIX_CALLS = os.name == "posix"  # with which native code can tell the time, yield and sleep
+
 claim_name = _system.claim_name
+cpu_seconds = _system.cpu_seconds
 die_with = _system.die_with
 get_mask = _system.get_mask
 library_bytes = _system.library_bytes

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import time
 from collections.abc import Collection
 from functools import partial
 
@@ -43,6 +44,14 @@ def lower_priority() -> tuple[int, int] | None:
     with contextlib.suppress(OSError):
         return os.nice(0), os.nice(NICE_INCREMENT)
     return None
+
+
+def cpu_seconds(number: int, *, is_process: bool) -> float:
+    """The CPU time of one of our threads, or of a process; 0 if it has gone."""
+    try:  # This is the kernel's numbering of CPU clocks, which Python offers only for live threads.
+        return time.clock_gettime(~number << 3 | (2 if is_process else 6))
+    except OSError:
+        return 0.0
 
 
 def library_bytes() -> int | None:

@@ -22,6 +22,10 @@ def lower_priority() -> tuple[int, int] | None:
     return None  # Here, nice would slow the whole process.
 
 
+def cpu_seconds(number: int, *, is_process: bool) -> float:
+    return 0.0
+
+
 def library_bytes() -> int | None:
     return None
 

@@ -103,7 +103,7 @@ class Tiling:
             call = Call(self, (0,), route, outbox, waiter, CALL_HERE)
             await submit_and_wait(call, outbox, waiter, abandon)
         else:
-            turns = Inputs(self.count, list)
+            turns = Inputs(self.count, list, int)
             job = MapJob(self, turns, route, outbox, ItemRunner(), describe=lambda turn: None)
             await job.run(abandon)
         assert self.out is not None

@@ -14,6 +14,7 @@ _FIRST_BLOCK = 1024
 class Inputs(NamedTuple):
     total: int
     items_of: Callable[[range], list[Any]]  # a new list each time
+    item_at: Callable[[int], Any]
     own_list: list[Any] | None = None  # all the items, if the job may overwrite them
 
 
@@ -27,11 +28,13 @@ def snapshot(iterables: tuple[Iterable[Any], ...]) -> Inputs:
     first = columns[0]
     if len(columns) > 1:
         return Inputs(
-            len(first), lambda s: list(zip(*[c[s.start : s.stop] for c in columns], strict=True))
+            len(first),
+            lambda span: list(zip(*[c[span.start : span.stop] for c in columns], strict=True)),
+            lambda index: tuple([column[index] for column in columns]),
         )
     if isinstance(first, list):
-        return Inputs(len(first), lambda span: first[span.start : span.stop], first)
-    return Inputs(len(first), lambda span: list(first[span.start : span.stop]))
+        return Inputs(len(first), lambda span: first[span.start : span.stop], first.__getitem__, first)
+    return Inputs(len(first), lambda span: list(first[span.start : span.stop]), first.__getitem__)
 
 
 def _columns(iterables: tuple[Iterable[Any], ...]) -> list[Sequence[Any]]:

@@ -11,7 +11,7 @@ from .._sched import Route
 from .._workers.runners import ItemRunner
 from ..window import Window, _axis_index, _Grid
 from .inputs import Inputs
-from .maps import MapJob
+from .maps import MapJob, SmallMapJob, is_small
 
 WindowLike = Window | int | range | Sequence[int | range]
 
@@ -43,8 +43,10 @@ class Kernel:
             window = Window(*window) if isinstance(window, tuple | list) else Window(window)  # type: ignore[arg-type]
         self._fn = kernel
         self._window = window
-        self._axis = _axis_index(axis, len(window.shape))
-        self._static = one_of("strategy", strategy, ("dynamic", "static")) == "static"
+        self._axis = _axis_index(axis, len(window.ranges))
+        if strategy != "dynamic":
+            strategy = one_of("strategy", strategy, ("dynamic", "static"))
+        self._static = strategy == "static"
         if (steps := optional_number("chunk_size", chunk_size)) is not None:
             if tile is not None:
                 raise ValueError(
@@ -56,25 +58,37 @@ class Kernel:
         if self._grid is not None:
             self._grid.require_at_most(MAX_ITEMS)
 
-    def job(
+    def grid(self, route: Route) -> _Grid:
+        if self._grid is not None:
+            return self._grid
+        parts = route.plan.threads * (1 if self._static else _PARTS_PER_THREAD)
+        return _Grid.of_parts(self._window, parts, self._axis)
+
+    def job(self, route: Route, outbox: Outbox) -> MapJob | SmallMapJob:
+        grid = self.grid(route)
+        if self._static or not is_small(len(grid), route):
+            return self.chunked_job(grid, route, outbox)
+        return SmallMapJob(self._fn, _pieces(grid), route, outbox, describe=_by_window(grid))
+
+    def chunked_job(
         self,
+        grid: _Grid,
         route: Route,
         outbox: Outbox,
         on_arrival: Callable[[MapJob, bool], object] | None = None,
-    ) -> tuple[MapJob, _Grid]:
-        grid = self._grid
-        if grid is None:
-            parts = route.plan.threads * (1 if self._static else _PARTS_PER_THREAD)
-            grid = _Grid.of_parts(self._window, parts, self._axis)
-        piece = grid.piece
-        job = MapJob(
-            self._fn,
-            Inputs(len(grid), lambda span: list(map(piece, span))),
-            route,
-            outbox,
-            ItemRunner(),
+    ) -> MapJob:
+        return MapJob(
+            *(self._fn, _pieces(grid), route, outbox, ItemRunner()),
             static=self._static,
             on_arrival=on_arrival,
-            describe=lambda index: f"chunk {index}: {piece(index)}",
+            describe=_by_window(grid),
         )
-        return job, grid
+
+
+def _pieces(grid: _Grid) -> Inputs:
+    piece = grid.piece
+    return Inputs(len(grid), lambda span: list(map(piece, span)), piece)
+
+
+def _by_window(grid: _Grid) -> Callable[[int], str]:
+    return lambda index: f"chunk {index}: {grid.piece(index)}"

@@ -1,4 +1,4 @@
-"""A job with a fixed number of items, whose results fill a list in order."""
+"""Jobs with a fixed number of items, whose results fill a list in order."""
 
 from __future__ import annotations
 
@@ -12,14 +12,20 @@ from .._checks import brief, name_of, optional_number, require_sync
 from .._loop.outbox import Outbox
 from .._loop.waiting import StoppingWaiter, resolve, submit_and_wait
 from .._reporting import add_note, awaitable_error, log_unheard
-from .._sched import Route, SplitSlot
+from .._sched import Job, Route, SplitSlot
 from .._session.options import Options
 from .._session.session import Session
 from .._workers.runners import ItemJob, ItemRunner
 from .._workers.thread import WorkerThread
 from ..window import Window
 from .inputs import Inputs, snapshot
+from .pieces import PieceJob
 from .runners import item_runner
+
+# Up to this many items per worker, taking them one by one costs less than sizing chunks.
+_FEW_ITEMS = 64
+
+Describe = Callable[[int], str | None]  # names an item, for an error's note
 
 
 class MapJob(ItemJob):
@@ -37,15 +43,15 @@ class MapJob(ItemJob):
         static: bool = False,
         capture: bool = False,
         on_arrival: Callable[[MapJob, bool], object] | None = None,
-        describe: Callable[[int], str | None] | None = None,
+        describe: Describe | None = None,
     ) -> None:
-        """``on_arrival`` is called on the loop when there is news; ``describe`` names an item."""
-        total, items_of, own_list = inputs
+        """``on_arrival`` is called on the loop when there is news."""
+        total, items_of, _, own_list = inputs
         # Writing results over the items halves the memory, and the passes over it.
         self.results: list[Any] = [None] * total if own_list is None else own_list
         self._items_of = items_of
         self._capture = capture
-        self._describe = describe
+        self._describe: Describe | None = describe or _by_number(inputs)
         width = min(route.at_once, -(-total // (chunk_size or 1)))
         self._on_arrival = on_arrival
         self._waiter = StoppingWaiter(loop=outbox.loop)
@@ -76,15 +82,8 @@ class MapJob(ItemJob):
         if self._capture and isinstance(error, Exception):
             slot.out.append(error)
             return True
-        if not self.stopped and (item := self._name_item(slot.span[len(slot.out)])):
-            add_note(error, f"aiocpu: raised by {name_of(self.fn)} on {item}")
-        worker.fail(self, error)
+        _fail(self, slot.span[len(slot.out)], self._describe, error, worker)
         return False
-
-    def _name_item(self, index: int) -> str | None:
-        if self._describe is not None:
-            return self._describe(index)
-        return f"item {index}{glimpse(self.items_of(range(index, index + 1))[0])}"
 
     def _arrive(self) -> None:
         is_last = self.finished  # Read first: if it is set, no news can follow what is taken now.
@@ -111,7 +110,64 @@ class MapJob(ItemJob):
         self._describe = None
 
 
-def _no_items(span: range) -> list[Any]:
+class SmallMapJob(PieceJob):
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        inputs: Inputs,
+        route: Route,
+        outbox: Outbox,
+        *,
+        star: bool = False,
+        capture: bool = False,
+        describe: Describe | None = None,
+    ) -> None:
+        self._results: list[Any] = inputs.own_list or [None] * inputs.total
+        self._item_at = inputs.item_at
+        self._star = star
+        self._capture = capture
+        self._describe: Describe | None = describe or _by_number(inputs)
+        super().__init__(fn, route, outbox, (inputs.total,))
+
+    def outcome(self) -> list[Any]:
+        return self._results
+
+    def run_piece(self, context: contextvars.Context, phase: int, index: int) -> None:
+        item, fn = self._item_at(index), self.fn
+        self._results[index] = context.run(fn, *item) if self._star else context.run(fn, item)
+
+    def on_error(self, phase: int, index: int, error: BaseException, worker: WorkerThread) -> bool:
+        error = awaitable_error(error, self.fn)
+        if self._capture and isinstance(error, Exception):
+            self._results[index] = error
+            return True
+        _fail(self, index, self._describe, error, worker)
+        return False
+
+    def release(self) -> None:
+        super().release()
+        self._results = []
+        self._item_at = _no_items
+        self._describe = None
+
+
+def is_small(total: int, route: Route) -> bool:
+    return 0 < total <= _FEW_ITEMS * route.at_once
+
+
+def _fail(
+    job: Job, index: int, describe: Describe | None, error: BaseException, worker: WorkerThread
+) -> None:
+    if not job.stopped and describe is not None and (item := describe(index)):
+        add_note(error, f"aiocpu: raised by {name_of(job.fn)} on {item}")
+    worker.fail(job, error)
+
+
+def _by_number(inputs: Inputs) -> Describe:
+    return lambda index: f"item {index}{glimpse(inputs.item_at(index))}"
+
+
+def _no_items(_: object) -> list[Any]:
     return []
 
 
@@ -132,15 +188,18 @@ def map_job(
     return_exceptions: bool,
     progress: Callable[[int], object] | None,
     options: Options,
-) -> MapJob:
+) -> MapJob | SmallMapJob:
     require_sync(fn)
     if progress is not None:
         require_sync(progress, "progress")
     chunk_size = optional_number("chunk_size", chunk_size)
     route, outbox = session.locate(options.power)
-    runner = item_runner(fn, isolate=options.isolate, star=len(iterables) > 1)
+    inputs, star = snapshot(iterables), len(iterables) > 1
+    is_plain = progress is None and chunk_size in (None, 1) and not options.isolate
+    if is_plain and is_small(inputs.total, route):
+        return SmallMapJob(fn, inputs, route, outbox, star=star, capture=return_exceptions)
     return MapJob(
-        *(fn, snapshot(iterables), route, outbox, runner),
+        *(fn, inputs, route, outbox, item_runner(fn, isolate=options.isolate, star=star)),
         chunk_size=chunk_size,
         capture=return_exceptions,
         on_arrival=None if progress is None else _Progress(progress).report,
@@ -152,7 +211,7 @@ def broadcast_job(
 ) -> MapJob:
     require_sync(fn)
     route, outbox = session.locate(options.power)
-    inputs = Inputs(route.plan.threads, lambda span: [args] * len(span))
+    inputs = Inputs(route.plan.threads, lambda span: [args] * len(span), lambda index: args)
     runner = item_runner(fn, isolate=options.isolate, star=True)
     return MapJob(
         *(fn, inputs, route, outbox, runner),

@@ -82,7 +82,8 @@ class KernelJob(Generic[R]):
         route, outbox = self._locate()
         await raise_if_cancelled()
         self._changed = Wakeup(outbox.loop)
-        self._job, self._grid = kernel.job(route, outbox, self._on_arrival)
+        self._grid = kernel.grid(route)
+        self._job = kernel.chunked_job(self._grid, route, outbox, self._on_arrival)
         self._results = self._job.results
         self._done = bytearray(len(self._grid))
         try:

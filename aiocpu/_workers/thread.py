@@ -21,6 +21,7 @@ from typing import Protocol
 from .._placement.layout import Place
 from .._reporting import awaitable_error, log, log_unheard
 from .._sched import Job, Permit, Route, Scheduler, Slot
+from .._system import cpu_seconds
 from .control import Control, start_thread
 from .grants import Grant
 from .hooks import CancelHooks
@@ -77,6 +78,7 @@ class WorkerThread(Host):
         self.grant = Grant(self, shared.scheduler, shared.ask_for_sweeps, delegate)
         permit.wake = functools.partial(shared.control.post, self._spawn_or_ring)
         permit.on_cancel = self._fire_hooks
+        permit.cpu_seconds = self._cpu_seconds
 
     # Starting
 
@@ -192,7 +194,7 @@ class WorkerThread(Host):
         self.has_afterwork = grant.is_watched
         if self.hooks is not None:
             self.drop_hooks()
-        if self.shared.recorders:
+        if self.shared.recorders and (items or not self.permit.slot.job.finished):
             for recorder in self.shared.recorders.copy():
                 recorder.add(self.name, self.permit, grant.cpus, began, perf_counter(), items)
         try:
@@ -230,6 +232,11 @@ class WorkerThread(Host):
         companion = self.companion
         ids = (self.pin.thread_id, companion and companion.pid, *self.grant.team.members.copy())
         return [each for each in ids if isinstance(each, int)]
+
+    def _cpu_seconds(self) -> float:
+        thread_id, companion = self.pin.thread_id, self.companion
+        own = cpu_seconds(thread_id, is_process=False) if thread_id else 0.0
+        return own + (cpu_seconds(companion.pid, is_process=True) if companion else 0.0)
 
     def rehome(self, home: Place, unpinned: frozenset[int]) -> None:
         """On the control thread. A busy worker moves itself, when its chunk ends."""

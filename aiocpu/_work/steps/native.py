@@ -1,0 +1,132 @@
+"""Compile a step's kernel into an entry, and the one loop that calls the entries of any chain."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numba
+from numba.core.compiler_lock import global_compiler_lock
+from numba.extending import register_jitable
+
+from ..._sched import is_quicker_to_leave
+from . import machine_code, step, table
+from .machine_code import add, call_entry, load, nanoseconds, pause, sleep_microseconds, store, yield_core
+from .table import ROW
+
+# For how many nanoseconds a worker that waits for the others' pieces does what.
+_SPIN = 20_000
+_KEEP_A_WANTED_CORE = 100_000
+_STAY_AWAKE = 1_000_000
+_LONGEST_SLEEP = 1_000_000
+# If no piece runs for this long, a slow core takes those that it was leaving to them.
+_FASTER_CORES_ARE_LATE = 3 * _LONGEST_SLEEP
+
+# An address and the owner of its code, by kernel and argument types. numba never unloads code.
+_entries: dict[tuple[Any, int], tuple[int, object]] = {}
+
+
+class Compiled(NamedTuple):
+    entry: int  # 0: the step must be called from Python
+    args: int = 0
+    owner: object = None  # of the memory at `args`
+
+
+def bind(given: step.Step) -> Compiled:
+    """Compile what is needed for a step, and unpack its arguments once for all its runs."""
+    if _is_copied_back(given.args):
+        return Compiled(0)
+    owner, address, type_number = _keep(*given.args)
+    entry = _entries.get((given.kernel, type_number))
+    if entry is None:
+        with global_compiler_lock:  # so that chains which start together compile it once
+            entry = _entries.get((given.kernel, type_number)) or _compile(given.kernel, type_number)
+    return Compiled(entry[0], address, owner)
+
+
+def _is_copied_back(value: object) -> bool:
+    """numba gives a kernel a copy of a list or set, and writes it back on returning to Python."""
+    if isinstance(value, tuple):
+        return any(map(_is_copied_back, value))
+    return isinstance(value, list | set)
+
+
+@numba.njit
+def _keep(*args: Any) -> Any:
+    return machine_code.keep(args)
+
+
+def _compile(kernel: Any, type_number: int) -> tuple[int, object]:
+    arguments_at = machine_code.loader_of(machine_code.ARGUMENT_TYPES[type_number])
+
+    def entry(address: int, start: int, stop: int) -> None:
+        kernel(start, stop, *arguments_at(address))
+
+    compiled = numba.njit(machine_code.ENTRY_SIGNATURE, no_cfunc_wrapper=True)(entry)
+    (result,) = compiled.overloads.values()
+    address = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
+    return _entries.setdefault((kernel, type_number), (address, compiled))
+
+
+_bounds = register_jitable(step.bounds)
+_is_quicker_to_leave = register_jitable(is_quicker_to_leave)
+
+
+@register_jitable
+def _run_piece(base: int, row: int, index: int) -> None:
+    extent, size = load(base, row + table.EXTENT), load(base, row + table.SIZE)
+    start, stop = _bounds(index, extent, size, load(base, row + table.LONGER))
+    call_entry(base, load(base, row + table.ENTRY), load(base, row + table.ARGS), start, stop)
+
+
+@register_jitable
+def _wait_a_moment(waited: int) -> None:
+    if waited < _SPIN:
+        pause()
+    elif waited < _STAY_AWAKE:
+        yield_core()
+    else:
+        sleep_microseconds(min(waited // 16, _LONGEST_SLEEP) // 1000)
+
+
+@numba.njit("void(int64, int64)", nogil=True, no_cfunc_wrapper=True)
+def run_chunk(base: int, own: int) -> None:
+    """Run pieces of the chain whose words are at ``base``, as the slot whose row is ``own``."""
+    steps, faster = load(base, table.STEPS), load(base, own + table.FASTER)
+    ratio = load(base, own + table.RATIO) / table.RATIO_SCALE
+    store(base, own + table.HAS_WAITED, 0)
+    store(base, own + table.DONE, 0)
+    began = idle_since = moved_at = nanoseconds()
+    done, run, latest, last_taken = 0, 0, -1, -1
+    while True:
+        number = load(base, table.STEP)
+        if number == steps or load(base, table.STOPPED):
+            return
+        if number != latest:
+            latest, run, last_taken = number, 0, -1
+        row = ROW * (number + 1)
+        count, index = load(base, row + table.COUNT), load(base, row + table.CURSOR)
+        is_free = index < count
+        if is_free and faster and _is_quicker_to_leave(index, count, run, faster, ratio):
+            if index != last_taken or index != load(base, row + table.ENDED):
+                last_taken, moved_at = index, nanoseconds()
+            is_free = nanoseconds() - moved_at > _FASTER_CORES_ARE_LATE
+        if is_free:
+            index = add(base, row + table.CURSOR, 1)
+        if is_free and index < count:
+            store(base, own + table.PIECE, index)
+            _run_piece(base, row, index)
+            if add(base, row + table.ENDED, 1) == count - 1:
+                store(base, table.STEP, number + 1)
+            done, run = done + 1, run + 1
+            store(base, own + table.DONE, done)
+            idle_since = nanoseconds()
+            if idle_since - began >= load(base, own + table.ALLOWANCE):
+                return
+        elif index >= count and number == steps - 1:
+            return
+        else:
+            waited, allowance = nanoseconds() - idle_since, load(base, own + table.ALLOWANCE)
+            if not allowance or (waited > _KEEP_A_WANTED_CORE and allowance < table.NO_LIMIT):
+                store(base, own + table.HAS_WAITED, 1)
+                return
+            _wait_a_moment(waited)
