@@ -62,6 +62,8 @@ class Window:
 
 
 def _dimension(dim: int | range) -> range:
+    if type(dim) is int and 0 <= dim <= sys.maxsize:
+        return range(dim)
     if not isinstance(dim, range):
         if isinstance(dim, Iterable):
             raise TypeError(f"{brief(dim)} is not one dimension. Unpack a shape: Window(*shape).")
@@ -89,21 +91,18 @@ def _axis_index(axis: int, dimensions: int) -> int:
 class _Grid:
     """A partition of a window whose pieces are computed on demand.
 
-    Along each axis there are ``count`` pieces of ``size`` steps, the first ``longer`` of which
-    have one step more.
+    Along each axis there are ``count`` pieces of ``size`` steps, but for a shorter last one.
     """
 
-    def __init__(self, window: Window, cuts: list[tuple[int, int, int]]) -> None:
+    def __init__(self, window: Window, cuts: list[tuple[int, int]]) -> None:
         self._axes = [(r, *cut) for r, cut in zip(window.ranges, cuts, strict=True)][::-1]
-        self._length = math.prod(count for count, _, _ in cuts) if window.size else 0
+        self._length = math.prod(count for count, _ in cuts) if window.size else 0
 
     @classmethod
     def of_parts(cls, window: Window, parts: int, axis: int) -> "_Grid":
-        axis = _axis_index(axis, len(window.shape))
-        cuts = [(1, steps, 0) for steps in window.shape]
-        count = max(1, min(whole_number("parts", parts), window.shape[axis]))
-        cuts[axis] = (count, *divmod(window.shape[axis], count))
-        return cls(window, cuts)
+        ranges = window._ranges
+        axis = _axis_index(axis, len(ranges))
+        return _Slabs(ranges, axis, whole_number("parts", parts))
 
     @classmethod
     def of_tiles(cls, window: Window, shape: int | Sequence[int]) -> "_Grid":
@@ -120,7 +119,7 @@ class _Grid:
             )
         sizes = [whole_number("a tile's size", size) for size in sizes]
         pairs = zip(window.shape, sizes, strict=True)
-        return cls(window, [(-(-steps // size), size, 0) for steps, size in pairs])
+        return cls(window, [(-(-steps // size), size) for steps, size in pairs])
 
     def __len__(self) -> int:
         return self._length
@@ -134,10 +133,9 @@ class _Grid:
 
     def piece(self, index: int) -> Window:
         ranges = []
-        for whole, count, size, longer in self._axes:
+        for whole, count, size in self._axes:
             index, place = divmod(index, count)
-            start = place * size + (place if place < longer else longer)
-            part = whole[start : start + size + (place < longer)]
+            part = whole[place * size : (place + 1) * size]
             # Slicing rounds the stop up to a whole step, which can pass the window's own.
             ranges.append(
                 part if part.stop <= whole.stop else range(part.start, whole.stop, part.step)
@@ -149,3 +147,23 @@ class _Grid:
     def all(self) -> list[Window]:
         self.require_at_most(MAX_LISTED)
         return list(map(self.piece, range(self._length)))
+
+
+class _Slabs(_Grid):
+    """Equal parts along one axis. Small kernels spend much of their time here."""
+
+    def __init__(self, ranges: tuple[range, ...], axis: int, parts: int) -> None:
+        whole = self._whole = ranges[axis]
+        self._before, self._after = ranges[:axis], ranges[axis + 1 :]
+        self._length = min(parts, len(whole)) if all(ranges) else 0
+        self._size, self._longer = divmod(len(whole), self._length or 1)
+
+    def piece(self, index: int) -> Window:
+        whole, size, longer = self._whole, self._size, self._longer
+        start = index * size + (index if index < longer else longer)
+        part = whole[start : start + size + (index < longer)]
+        if part.stop > whole.stop:
+            part = range(part.start, whole.stop, part.step)
+        window = Window.__new__(Window)
+        window._ranges = (*self._before, part, *self._after)
+        return window

@@ -4,7 +4,7 @@ These names are the wall: the rest of the package imports nothing else from here
 """
 
 from .census import Census
-from .fork import ForkJob, ForkSlot
+from .fork import ForkJob, ForkSlot, PhasedJob
 from .job import Admission, Call, Job, Reservation, Runner, Sink, Slot
 from .parallel import CHUNK_SECONDS
 from .permits import Permit
@@ -23,6 +23,7 @@ __all__ = [
     "ForkSlot",
     "Job",
     "Permit",
+    "PhasedJob",
     "Request",
     "Reservation",
     "Route",

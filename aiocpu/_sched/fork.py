@@ -5,20 +5,99 @@ workers: it finishes with its last piece, and a slot that arrives after that fin
 
 Waking a worker can cost more than a whole job. So only `wakes_at_once` slots start with it, and
 each one that finds pieces left *recruits* as many more.
+
+Making and releasing a job is a third of a small one's time, so that is written out, without `super`.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from math import inf
+from contextvars import copy_context
 from typing import Any, Protocol
 
 from . import slow_cores
-from .job import Runner, Sink
+from .job import Job, Sink
 from .parallel import CHUNK_SECONDS, ParallelJob, ParallelSlot
 from .permits import Permit
 from .routes import Route
+from .shares import NO_ACCOUNT
+
+
+class ForkSlot(ParallelSlot):
+    __slots__ = ("allowance", "phase")
+
+    job: Any  # a ForkJob
+    # For a `PhasedJob`: how long the running chunk may last, and what `pieces_run` counts in.
+    allowance: float
+    phase: Phase | None
+
+    def __init__(self, job: ForkJob, index: int, count: int, route: Route) -> None:
+        self.job = job
+        self.runner = job.runner
+        self.index = index
+        self.count = count
+        self.route = route
+        self.entry = self.phase = None
+        self.account = NO_ACCOUNT
+        self.queued_at = 0.0
+        self.pieces_run = 0
+
+    def has_work(self) -> bool:
+        job: ForkJob = self.job
+        return not job.stopped and self.index < self.route.at_once and job.has_work_for(self)
+
+    def claim(self, now: float) -> None:
+        job = self.job
+        job.running += 1
+        job.has_started = True
+        self.claimed_at = now
+        # If urgent work waits, this is the turn that it owes.
+        job.allow(self, self.route.lane.allowance or CHUNK_SECONDS)
+
+    def end_chunk(self, now: float, items: int) -> bool:
+        job = self.job
+        job.running -= 1
+        job.reported += items
+        return bool(job.dormant)
+
+
+class ForkJob(ParallelJob):
+    """A subclass has the `runner` and the cursor. Its owner sets `receipt`."""
+
+    wakes_at_once = 2
+    slots: Sequence[ForkSlot]
+
+    def __init__(self, fn: Callable[..., Any], route: Route, sink: Sink, widest: int) -> None:
+        """``widest`` is the most pieces that any phase has."""
+        self.fn = fn
+        self.context = copy_context()
+        self.route = route
+        self.sink = sink
+        self.error = None
+        self.running = self.reported = 0  # the latter: pieces of the chunks that have ended
+        self.has_started = self.stopped = self.finished = False
+        width = route.at_once if route.at_once < widest else widest
+        slots: list[Any] = []
+        for index in range(width):
+            slots.append(ForkSlot(self, index, width, route))
+        self.slots = slots
+        self.dormant = slots.copy()
+
+    def has_work_for(self, slot: ForkSlot) -> bool:
+        raise NotImplementedError
+
+    def is_dealt_out(self) -> bool:
+        """Whether every piece has been taken."""
+        raise NotImplementedError
+
+    def allow(self, slot: ForkSlot, seconds: float) -> None:
+        """With the lock held: the slot's chunk takes no further piece once it has run this long."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        Job.release(self)
+        self.slots, self.dormant = (), []
 
 
 class Recruiter(Protocol):
@@ -30,111 +109,72 @@ class Recruiter(Protocol):
 class Phase:
     """Pieces that may run together. `next` on an `itertools.count` is atomic."""
 
-    __slots__ = ("count", "cursor", "ended", "is_last", "number", "taken")
+    __slots__ = ("count", "cursor", "ended", "number", "taken")
 
-    def __init__(self, number: int, count: int, is_last: bool) -> None:
+    def __init__(self, number: int, counts: Sequence[int]) -> None:
         self.number = number
-        self.is_last = is_last
-        self.count = count
+        self.count = counts[number]
         self.cursor = itertools.count()
-        self.ended = itertools.count(1)
+        self.ended = itertools.count(1) if number + 1 < len(counts) else None  # None: it is last
         self.taken = 0  # It may lag, which at worst starts a chunk that finds nothing.
 
 
-class ForkSlot(ParallelSlot):
-    __slots__ = ("allowance", "phase")
+class PhasedJob(ForkJob):
+    """A fork job whose cursors are Python's."""
 
-    job: ForkJob
-    allowance: float  # how long its running chunk may last
-    phase: Phase | None  # which `pieces_run` counts in
+    def __init__(
+        self, fn: Callable[..., Any], route: Route, sink: Sink, counts: Sequence[int]
+    ) -> None:
+        """``counts`` has each phase's number of pieces: at least one, of at least one phase."""
+        self.counts = counts
+        self.total = sum(counts)
+        self.phase = Phase(0, counts)  # The worker that ends its last piece replaces it.
+        ForkJob.__init__(self, fn, route, sink, max(counts))
 
-    def has_work(self) -> bool:
-        job = self.job
-        return not job.stopped and self.index < self.route.at_once and job.has_work_for(self)
-
-    def claim(self, now: float) -> None:
-        job = self.job
-        job.running += 1
-        job.has_started = True
-        self.claimed_at = now
-        # If urgent work waits, this is the turn that it is owed.
-        job.allow(self, self.route.lane.allowance or CHUNK_SECONDS)
-
-    def end_chunk(self, now: float, items: int) -> bool:
-        job = self.job
-        job.running -= 1
-        job.unreported -= items
-        return bool(job.dormant)
-
-    def take_pieces(self, permit: Permit, scheduler: Recruiter) -> Iterator[tuple[int, int]]:
+    def take_pieces(
+        self, slot: ForkSlot, permit: Permit, scheduler: Recruiter
+    ) -> Iterator[tuple[int, int]]:
         """On the worker: a chunk's phase and piece numbers. Resuming says that the last is done."""
-        job, clock = self.job, scheduler.clock
-        is_slow = permit in self.route.faster
+        clock, is_slow = scheduler.clock, permit in slot.route.faster
         began, phase = clock(), None
-        while not job.stopped:
-            if phase is not job.phase:
-                phase = job.phase
-                if phase is not self.phase:
-                    self.phase, self.pieces_run = phase, 0
-                if job.dormant and phase.count - phase.taken > 1:
-                    scheduler.recruit(job)
+        while not self.stopped:
+            if phase is not self.phase:
+                phase = self.phase
+                if phase is not slot.phase:
+                    slot.phase, slot.pieces_run = phase, 0
+                if self.dormant and phase.count - phase.taken > 1:
+                    scheduler.recruit(self)
                     continue
-            if is_slow and slow_cores.should_rest(self, permit):
+            if is_slow and slow_cores.should_rest(slot, permit):
                 return
             index = next(phase.cursor)
             phase.taken = index + 1
             if index >= phase.count:
                 return
             yield phase.number, index
-            self.pieces_run += 1
-            if not phase.is_last and next(phase.ended) == phase.count:
-                job.open_phase(phase.number + 1)
-            if clock() - began >= self.allowance:
+            slot.pieces_run += 1
+            if phase.ended is not None and next(phase.ended) == phase.count:
+                self.phase = Phase(phase.number + 1, self.counts)
+            if clock() - began >= slot.allowance:
                 return
 
-
-class ForkJob(ParallelJob):
-    wakes_at_once = 2
-    slots: Sequence[ForkSlot]
-    phase: Phase
-
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        route: Route,
-        sink: Sink,
-        receipt: Any,
-        runner: Runner,
-        counts: Sequence[int],
-    ) -> None:
-        """``counts`` has each phase's number of pieces: at least one, of at least one phase."""
-        super().__init__(fn, route, sink, receipt, runner)
-        self.counts = counts
-        self.unreported = sum(counts)  # pieces that no chunk has yet ended with
-        self.open_phase(0)
-        width = min(route.at_once, max(counts))
-        self.slots = slots = [ForkSlot(self, i, width, route) for i in range(width)]
-        for slot in slots:
-            slot.allowance, slot.phase = inf, None
-        self.dormant = list(slots)
-
-    def open_phase(self, number: int) -> None:
-        """By the worker that ends the last piece of the one before."""
-        self.phase = Phase(number, self.counts[number], number + 1 == len(self.counts))
-
     def has_later_phases(self) -> bool:
-        return not self.phase.is_last
+        return self.phase.ended is not None
 
     def has_work_for(self, slot: ForkSlot) -> bool:
         phase = self.phase
         return phase.taken < phase.count
 
+    def is_dealt_out(self) -> bool:
+        phase = self.phase
+        return phase.ended is None and phase.taken >= phase.count
+
     def allow(self, slot: ForkSlot, seconds: float) -> None:
-        """With the lock held. A chunk in Python ends on time anyway, which keeps `stats` fresh."""
-        slot.allowance = min(seconds, CHUNK_SECONDS)
+        # It holds the GIL between pieces anyway, and a boundary keeps `stats` fresh.
+        slot.allowance = seconds if seconds < CHUNK_SECONDS else CHUNK_SECONDS
 
     def has_ended(self) -> bool:
-        return not (self.running if self.stopped else self.unreported)
+        return not self.running if self.stopped else self.reported == self.total
 
     def pieces(self) -> tuple[int, int] | None:
         phase = self.phase

@@ -20,8 +20,8 @@ def lend(permit: Permit, main: Lane) -> tuple[Permit, ...]:
         bits &= sum(other.bit for other in route.permits if twins[other.cpu].bit & quiet)
     siblings = slot.job.running if slot.is_parallel else 1
     if type(slot) is ForkSlot:  # Others are still to be recruited.
-        phase = slot.job.phase
-        siblings = max(siblings, min(slot.count, phase.count - phase.taken))
+        taken, count = slot.job.pieces()
+        siblings = max(siblings, min(slot.count, count - taken))
     count = min(route.plan.threads // siblings - 1, room - lent.bit_count())
     loan: tuple[Permit, ...] = route.some_of(bits, max(count, 0))
     if loan:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import abc
-from collections.abc import Callable, Sequence
-from contextvars import copy_context
+from collections.abc import Sequence
 from typing import Any
 
-from .job import Job, Runner, Sink
+from .job import Job, Runner
 from .routes import Route
-from .shares import NO_ACCOUNT
 
 CHUNK_SECONDS = 0.002  # A boundary costs up to 40 µs, and other work waits for the next one.
 
 
-class ParallelSlot(abc.ABC):
-    """Its methods are called with the lock held."""
+class ParallelSlot:
+    """Its methods are called with the lock held. An ABC would slow `isinstance` tenfold."""
 
     __slots__ = (
         *("account", "claimed_at", "count", "entry", "index", "job", "pieces_run", "queued_at"),
@@ -25,35 +22,32 @@ class ParallelSlot(abc.ABC):
     is_parallel = True
     job: ParallelJob
     runner: Runner
+    index: int
+    count: int
+    route: Route
+    entry: list[Any] | None  # while it is queued
+    account: float
+    queued_at: float
+    claimed_at: float
+    pieces_run: int
 
-    def __init__(self, job: ParallelJob, index: int, count: int, route: Route) -> None:
-        self.job = job
-        self.runner = job.runner
-        self.index = index
-        self.count = count
-        self.route = route
-        self.entry: list[Any] | None = None  # while it is queued
-        self.account = NO_ACCOUNT
-        self.queued_at = self.claimed_at = 0.0
-        self.pieces_run = 0
+    def has_work(self) -> bool:
+        raise NotImplementedError
 
-    @abc.abstractmethod
-    def has_work(self) -> bool: ...
-
-    @abc.abstractmethod
     def claim(self, now: float) -> None:
         """A chunk starts."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def end_chunk(self, now: float, items: int) -> bool:
         """Return whether the job's dormant slots may have work now."""
+        raise NotImplementedError
 
     def book(self) -> bool:
         """Record the results so far. Return whether that makes news."""
         return False
 
 
-class ParallelJob(Job, abc.ABC):
+class ParallelJob(Job):
     is_open = False
     goes_before: Sequence[ParallelJob] = ()  # when both wait for the same workers
     wakes_at_once: int | None = None  # how many slots one offer may start, if not all
@@ -62,35 +56,20 @@ class ParallelJob(Job, abc.ABC):
 
     slots: Sequence[ParallelSlot]
     dormant: list[ParallelSlot]  # neither queued nor running
+    runner: Runner
+    has_started: bool
 
-    def __init__(
-        self, fn: Callable[..., Any], route: Route, sink: Sink, receipt: Any, runner: Runner
-    ) -> None:
-        self.fn = fn
-        self.context = copy_context()
-        self.route = route
-        self.sink = sink
-        self.receipt = receipt
-        self.runner = runner
-        self.error = None
-        self.running = 0
-        self.has_started = self.stopped = self.finished = False
-
-    @abc.abstractmethod
     def has_ended(self) -> bool:
         """With the lock held: whether nothing of it runs, and nothing is left to."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def pieces(self) -> tuple[int, int] | None:
         """How many are taken, and how many there are, if the end of the job waits for the last."""
+        raise NotImplementedError
 
     def has_later_phases(self) -> bool:
         """Whether slots that have no work now will have some."""
         return False
 
-    def take_in_new_items(self) -> None:  # noqa: B027
+    def take_in_new_items(self) -> None:
         """With the lock held."""
-
-    def release(self) -> None:
-        super().release()
-        self.slots, self.dormant, self.goes_before = (), [], ()

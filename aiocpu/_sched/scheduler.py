@@ -48,7 +48,6 @@ class Scheduler(Express):
         self._admission = AdmissionControl(self._dispatcher, max_pending)
         self._start_patrols = functools.partial(post, start_patrols)
         self._on_drained = functools.partial(post, on_drained)
-        self._is_patrolled = False
         self._spare: Callable[[Job], bool] = lambda job: True  # what `abort` leaves alone
 
     def _run(self, operation: Operation, subject: object = None) -> Any:

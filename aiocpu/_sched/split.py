@@ -10,11 +10,13 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from typing import Any, Protocol
 
 from .job import Runner, Sink
 from .parallel import ParallelJob, ParallelSlot
 from .routes import Route
+from .shares import NO_ACCOUNT
 
 _MAX_GROWTH = 8  # per chunk, in case the first items were not typical
 _SHORTEST_SHARE = 0.05  # of a chunk's usual time; below that, balancing costs more than it gains
@@ -41,9 +43,16 @@ class SplitSlot(ParallelSlot):
     def __init__(
         self, job: SplitJob, index: int, count: int, route: Route, todo: deque[range]
     ) -> None:
-        super().__init__(job, index, count, route)
+        self.job = job
+        self.runner = job.runner
+        self.index = index
+        self.count = count
+        self.route = route
         self.todo = todo  # shared by the job's slots, unless items belong to particular workers
-        self.began = 0.0
+        self.entry = None
+        self.account = NO_ACCOUNT
+        self.queued_at = self.claimed_at = self.began = 0.0
+        self.pieces_run = 0
         self.size = self.smallest = 1  # bounds on the next chunk, from the last one's pace
         self.span = _NOTHING
         self.items: list[Any] | None = None
@@ -158,12 +167,20 @@ class SplitJob(ParallelJob):
         makes_news: bool = False,
     ) -> None:
         """``width`` chunks may run at once. If ``static``, item i runs in seat i % width."""
-        super().__init__(fn, route, sink, receipt, runner)
+        self.fn = fn
+        self.context = copy_context()
+        self.route = route
+        self.sink = sink
+        self.receipt = receipt
+        self.runner = runner
         self.chunk_size = chunk_size
         self.total = total
         self.last_wanted: float = math.inf
         self.unclaimed = self._submitted = total
         self.busy_seconds = 0.0
+        self.error = None
+        self.running = 0
+        self.has_started = self.stopped = self.finished = False
         self.spares_slow_cores = not (static or self.is_open)
         # Items newly done, with their results. The scheduler appends, and the owner pops.
         self.news: deque[tuple[range, list[Any]]] | None = deque() if makes_news else None
@@ -205,3 +222,4 @@ class SplitJob(ParallelJob):
     def release(self) -> None:
         super().release()
         self.runner.release()
+        self.slots, self.dormant, self.goes_before = (), [], ()

@@ -7,6 +7,7 @@ import concurrent.futures
 import threading
 import weakref
 from collections.abc import Callable
+from sys import get_asyncgen_hooks
 from typing import Any
 
 from .._errors import RuntimeClosed
@@ -56,6 +57,9 @@ class Session:
 
     def outbox(self) -> Outbox:
         """The running loop's. A worker that calls in has a new loop, and is caught here."""
+        outbox = self.last_outbox()
+        if outbox is not None and outbox.run_token is get_asyncgen_hooks()[0]:
+            return outbox
         loop, pool, outboxes = running_loop(), self.pool(), self._outboxes
         assert outboxes is not None
         outbox = outboxes.get(loop)

@@ -101,7 +101,7 @@ class Tiling:
         if self.count == 1:
             waiter = outbox.loop.create_future()
             call = Call(self, (0,), route, outbox, waiter, CALL_HERE)
-            await submit_and_wait(call, outbox, waiter, abandon)
+            await submit_and_wait(call, outbox.scheduler.submit_call, waiter, abandon)
         else:
             turns = Inputs(self.count, list, int)
             job = MapJob(self, turns, route, outbox, ItemRunner(), describe=lambda turn: None)

@@ -19,7 +19,7 @@ from .._workers.runners import ItemJob, ItemRunner
 from .._workers.thread import WorkerThread
 from ..window import Window
 from .inputs import Inputs, snapshot
-from .pieces import PieceJob
+from .pieces import PieceJob, run_fork
 from .runners import item_runner
 
 # Up to this many items per worker, taking them one by one costs less than sizing chunks.
@@ -65,7 +65,7 @@ class MapJob(ItemJob):
         self._waiter.job = self
 
     async def run(self, abandon: bool) -> list[Any]:
-        await submit_and_wait(self, self.sink, self._waiter, abandon)
+        await submit_and_wait(self, self.sink.scheduler.submit, self._waiter, abandon)
         results = self.results
         self.release()
         return results
@@ -122,31 +122,30 @@ class SmallMapJob(PieceJob):
         capture: bool = False,
         describe: Describe | None = None,
     ) -> None:
-        self._results: list[Any] = inputs.own_list or [None] * inputs.total
+        self.outcome = inputs.own_list or [None] * inputs.total
         self._item_at = inputs.item_at
         self._star = star
         self._capture = capture
         self._describe: Describe | None = describe or _by_number(inputs)
-        super().__init__(fn, route, outbox, (inputs.total,))
+        PieceJob.__init__(self, fn, route, outbox, (inputs.total,))
 
-    def outcome(self) -> list[Any]:
-        return self._results
+    run = run_fork
 
     def run_piece(self, context: contextvars.Context, phase: int, index: int) -> None:
         item, fn = self._item_at(index), self.fn
-        self._results[index] = context.run(fn, *item) if self._star else context.run(fn, item)
+        self.outcome[index] = context.run(fn, *item) if self._star else context.run(fn, item)
 
     def on_error(self, phase: int, index: int, error: BaseException, worker: WorkerThread) -> bool:
         error = awaitable_error(error, self.fn)
         if self._capture and isinstance(error, Exception):
-            self._results[index] = error
+            self.outcome[index] = error
             return True
         _fail(self, index, self._describe, error, worker)
         return False
 
     def release(self) -> None:
         super().release()
-        self._results = []
+        self.outcome = None
         self._item_at = _no_items
         self._describe = None
 

@@ -1,23 +1,34 @@
-"""Fork jobs whose pieces are Python calls: small maps and kernels, and steps of any callable."""
+"""Await a fork job; and run one whose pieces are Python calls: small maps, kernels and steps."""
 
 from __future__ import annotations
 
-import abc
-from collections.abc import Callable, Sequence
 from contextvars import Context
 from typing import Any
 
-from .._loop.outbox import Outbox
 from .._loop.waiting import StoppingWaiter, submit_and_wait
-from .._sched import ForkJob, ForkSlot, Route
+from .._sched import ForkSlot, PhasedJob
 from .._workers.thread import WorkerThread
+
+
+async def run_fork(job: Any, abandon: bool) -> Any:
+    """Return the job's `outcome`."""
+    outbox = job.sink
+    waiter = job.receipt = StoppingWaiter(loop=outbox.loop)
+    waiter.job = job
+    try:
+        await submit_and_wait(job, outbox.scheduler.submit_fork, waiter, abandon)
+    finally:
+        waiter.job = None
+    outcome = job.outcome
+    job.release()
+    return outcome
 
 
 class PieceRunner:
     def run(self, slot: ForkSlot, worker: WorkerThread) -> int:
-        job: PieceJob = slot.job  # type: ignore[assignment]
+        job: PieceJob = slot.job
         copy_context, done = job.context.copy, 0
-        for phase, index in slot.take_pieces(worker.permit, worker.shared.scheduler):
+        for phase, index in job.take_pieces(slot, worker.permit, worker.shared.scheduler):
             try:
                 job.run_piece(copy_context(), phase, index)
             except BaseException as error:
@@ -33,37 +44,13 @@ class PieceRunner:
         """Each piece has a context of its own already."""
 
 
-class PieceJob(ForkJob):
-    sink: Outbox
+class PieceJob(PhasedJob):
     runner = PieceRunner()
+    outcome: Any = None
 
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        route: Route,
-        outbox: Outbox,
-        counts: Sequence[int],
-    ) -> None:
-        waiter = self._waiter = StoppingWaiter(loop=outbox.loop)
-        super().__init__(fn, route, outbox, waiter, self.runner, counts)
-        waiter.job = self
+    def run_piece(self, context: Context, phase: int, index: int) -> None:
+        raise NotImplementedError
 
-    async def run(self, abandon: bool) -> Any:
-        await submit_and_wait(self, self.sink, self._waiter, abandon)
-        outcome = self.outcome()
-        self.release()
-        return outcome
-
-    def outcome(self) -> Any:
-        return None
-
-    @abc.abstractmethod
-    def run_piece(self, context: Context, phase: int, index: int) -> None: ...
-
-    @abc.abstractmethod
     def on_error(self, phase: int, index: int, error: BaseException, worker: WorkerThread) -> bool:
         """Return whether the job goes on."""
-
-    def release(self) -> None:
-        super().release()
-        self._waiter.job = None
+        raise NotImplementedError

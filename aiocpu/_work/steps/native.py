@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numba
 from numba.core.compiler_lock import global_compiler_lock
@@ -25,29 +25,14 @@ _FASTER_CORES_ARE_LATE = 3 * _LONGEST_SLEEP
 _entries: dict[tuple[Any, int], tuple[int, object]] = {}
 
 
-class Compiled(NamedTuple):
-    entry: int  # 0: the step must be called from Python
-    args: int = 0
-    owner: object = None  # of the memory at `args`
-
-
-def bind(given: step.Step) -> Compiled:
-    """Compile what is needed for a step, and unpack its arguments once for all its runs."""
-    if _is_copied_back(given.args):
-        return Compiled(0)
+def bind(given: step.Step) -> tuple[int, int, object]:
+    """A step's entry; and its arguments, unpacked once for all its runs: their address and owner."""
     owner, address, type_number = _keep(*given.args)
-    entry = _entries.get((given.kernel, type_number))
-    if entry is None:
+    key = given.kernel, type_number
+    if key not in _entries:
         with global_compiler_lock:  # so that chains which start together compile it once
-            entry = _entries.get((given.kernel, type_number)) or _compile(given.kernel, type_number)
-    return Compiled(entry[0], address, owner)
-
-
-def _is_copied_back(value: object) -> bool:
-    """numba gives a kernel a copy of a list or set, and writes it back on returning to Python."""
-    if isinstance(value, tuple):
-        return any(map(_is_copied_back, value))
-    return isinstance(value, list | set)
+            _entries[key] = _entries.get(key) or _compile(*key)
+    return _entries[key][0], address, owner
 
 
 @numba.njit
@@ -63,8 +48,7 @@ def _compile(kernel: Any, type_number: int) -> tuple[int, object]:
 
     compiled = numba.njit(machine_code.ENTRY_SIGNATURE, no_cfunc_wrapper=True)(entry)
     (result,) = compiled.overloads.values()
-    address = result.library.get_pointer_to_function(result.fndesc.llvm_func_name)
-    return _entries.setdefault((kernel, type_number), (address, compiled))
+    return result.library.get_pointer_to_function(result.fndesc.llvm_func_name), compiled
 
 
 _bounds = register_jitable(step.bounds)

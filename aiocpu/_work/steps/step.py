@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVarTuple
 
 from ..._checks import MAX_ITEMS, brief, name_of, optional_number, require_sync, whole_number
+from ..._reporting import add_note, awaitable_error
+from ..._system import HAS_POSIX_CALLS
 
 Ts = TypeVarTuple("Ts")
 
@@ -22,7 +25,7 @@ class Step:
     returns is ignored. A step is immutable, and may be run any number of times.
     """
 
-    __slots__ = ("_args", "_chunk_size", "_compiled", "_extent", "_is_jitted", "_kernel")
+    __slots__ = ("_args", "_bound", "_chunk_size", "_extent", "_is_jitted", "_kernel", "_row")
 
     def __init__(
         self,
@@ -32,14 +35,16 @@ class Step:
         *args: *Ts,
         chunk_size: int | None = None,
     ) -> None:
-        self._is_jitted = _is_jitted(kernel)
+        self._is_jitted = _is_jitted(kernel) and not _is_copied_back(args)
         if not self._is_jitted:
             require_sync(kernel, "kernel")
         self._kernel: Callable[..., object] = kernel
         self._extent = whole_number("extent", extent, 0)
         self._args: tuple[Any, ...] = args
         self._chunk_size = optional_number("chunk_size", chunk_size)
-        self._compiled: Any = None  # A worker sets it, on first use.
+        # For a compiled chain: its entry, its arguments' address and their owner; and its row.
+        self._bound: list[tuple[int, int, object]] = []
+        self._row: tuple[int, array[int]] | None = None  # for that many threads
         if self._extent > _MAX_EXTENT:
             raise ValueError(f"extent={brief(extent)} is too large. Pass at most 2**62.")
         if chunk_size is not None and (count := self._cut(1)[0]) > MAX_ITEMS:
@@ -90,7 +95,27 @@ def bounds(index: int, extent: int, size: int, longer: int) -> tuple[int, int]:
     return start, min(extent, start + size + (index < longer))
 
 
+def blame(
+    error: BaseException, steps: Sequence[Step], phase: int, piece: tuple[int, int] | None
+) -> BaseException:
+    """Note which step raised. ``phase`` counts only those that have pieces."""
+    number = [i for i, step in enumerate(steps) if step._extent][phase]
+    kernel = steps[number]._kernel
+    where = "while it was compiled" if piece is None else "on the piece {}:{}".format(*piece)
+    error = awaitable_error(error, kernel)
+    add_note(error, f"aiocpu: raised by step {number}, {name_of(kernel)}, {where}")
+    return error
+
+
+def _is_copied_back(args: tuple[Any, ...]) -> bool:
+    """numba gives a kernel a copy of a list or set, and writes it back on returning to Python."""
+    for value in args:
+        if isinstance(value, list | set) or (isinstance(value, tuple) and _is_copied_back(value)):
+            return True
+    return False
+
+
 def _is_jitted(kernel: Any) -> bool:
     registry = sys.modules.get("numba.core.registry")
     is_numbas = isinstance(kernel, getattr(registry, "CPUDispatcher", ()))
-    return is_numbas and not kernel.targetoptions.get("forceobj")
+    return HAS_POSIX_CALLS and is_numbas and not kernel.targetoptions.get("forceobj")
