@@ -38,7 +38,6 @@ from ._system.masks import confined
 from ._work.executor import RuntimeExecutor
 from ._work.kernels import Kernel, WindowLike, refuse_isolate
 from ._work.maps import broadcast_job, map_job
-from ._work.pieces import run_fork
 from ._work.runners import call_runner
 from ._work.schedule import KernelJob
 from ._work.steps.chain import chain_job
@@ -456,7 +455,7 @@ class Runtime:
         """
         power, isolate, abandon = check_split_options("run_steps", options)
         refuse_isolate(isolate, "run_steps")
-        await run_fork(chain_job(steps, *self._session.locate(power)), abandon)
+        await chain_job(steps, *self._session.locate(power)).run(abandon)
 
     async def map_array(
         self,

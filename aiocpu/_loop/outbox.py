@@ -24,7 +24,7 @@ from contextvars import Context
 from typing import Any
 
 from .._reporting import log
-from .._sched import Scheduler
+from .._sched import ForkJob, Scheduler
 from .._system import open_bell
 from .._system.bell import Bell
 
@@ -39,13 +39,14 @@ class Outbox:
 
     __slots__ = (
         "__weakref__",
-        "_bell",
         "_receipts",
         "_resumes_directly",
         "_rung",
+        "bell",
         "loop",
         "run_token",
         "scheduler",
+        "watched",
     )
 
     outlives_loop = runs_callbacks = is_answered = False
@@ -58,12 +59,14 @@ class Outbox:
         # Not on asyncio's own loop, which notebooks patch to run nested, nor when debugging.
         self._resumes_directly = not (isinstance(loop, asyncio.BaseEventLoop) or loop.get_debug())
         self._rung = False
-        self._bell: Bell | None = None
+        # A job whose workers may ring from native code, which can add no receipt.
+        self.watched: ForkJob | None = None
+        self.bell: Bell | None = None
         with contextlib.suppress(OSError, NotImplementedError):
             if (bell := open_bell()) is not None:
                 # In an empty context, which keeps no caller's variables alive.
                 Context().run(loop.add_reader, bell.readable, self._drain, bell)
-                self._bell = bell
+                self.bell = bell
 
     def note_running_here(self) -> None:
         """From now on, ``sys.get_asyncgen_hooks()[0] is run_token`` proves that it still is.
@@ -78,7 +81,7 @@ class Outbox:
         return self.loop.is_closed()
 
     def expect(self) -> None:
-        if not self._rung and self._bell is not None:
+        if not self._rung and self.bell is not None:
             self._ring()
 
     def deliver(self, receipt: Receipt) -> None:
@@ -88,7 +91,7 @@ class Outbox:
 
     def _ring(self) -> None:
         self._rung = True  # Set, then look for the bell; closing removes it, then clears this.
-        if (bell := self._bell) is not None:
+        if (bell := self.bell) is not None:
             bell.ring()
             return
         self._rung = False
@@ -103,6 +106,9 @@ class Outbox:
             except BlockingIOError:
                 pass
             self._rung = False
+            job = self.watched
+            if job is not None and job.has_started and job.has_ended():
+                self._collect(job)
             # What is added from here on rings again, so a busy pool cannot keep the loop here.
             receipts = self._receipts.copy()
             if len(receipts) == 1 and self._resumes_directly and self._resume(receipts[0]):
@@ -119,6 +125,13 @@ class Outbox:
         except BaseException:  # Ctrl-C: some are still owed, so all arrive again.
             self._ring()
             raise
+
+    def _collect(self, job: ForkJob) -> None:
+        try:
+            self.scheduler.collect(job)
+        finally:  # also after Ctrl-C, since nobody else delivers a job that was collected
+            if job.finished:
+                self._receipts.append(job.receipt)
 
     def _resume(self, waiter: Receipt) -> bool:
         """Run a lone waiter's task here and now. That spares its call a turn of the loop."""
@@ -151,7 +164,7 @@ class Outbox:
             self.loop.call_soon_threadsafe(self._close_on_loop, context=Context())
 
     def _close_on_loop(self) -> None:
-        bell, self._bell = self._bell, None
+        bell, self.bell = self.bell, None
         if bell is not None:
             self.loop.remove_reader(bell.readable)
         self._ring()  # not a drain: a finalizer may have called this from inside one

@@ -228,6 +228,8 @@ class Dispatcher:
             if job.finished or job.has_ended():
                 job.dormant.append(slot)
                 delivers |= not job.finished and self.finish_if_ended(job)
+                if not job.running:
+                    lane.forks.discard(job)
             elif is_current and self._goes_on(slot, permit):
                 slot.account = shares.NO_ACCOUNT
                 slot.claim(now)
@@ -306,7 +308,8 @@ class Dispatcher:
             return False
         self._dequeue(job)
         self.splits.pop(job, None)
-        job.route.lane.forks.discard(job)
+        if not job.running:
+            job.route.lane.forks.discard(job)
         job.route.lane.short_handed.pop(job, None)
         job.finished = job.stopped or not job.is_open
         return job.finished
@@ -423,7 +426,10 @@ class Dispatcher:
             fork.dormant = [s for s in fork.slots if s not in queued and s not in running]
             for slot in fork.dormant:
                 slot.entry = None
-            fork.route.lane.short_handed[fork] = True
+            if not fork.finished:
+                fork.route.lane.short_handed[fork] = True
+            elif not running:
+                fork.route.lane.forks.discard(fork)
         for job in casualties:
             for slot in job.slots if isinstance(job, ParallelJob) else ():
                 if slot not in queued:

@@ -1,4 +1,4 @@
-"""The hot path: single calls and fork jobs, while there is nothing to decide. README.md explains the line.
+"""The hot path: single calls, while there is nothing to decide. README.md explains the line.
 
 A lane is *open* while its queues are empty, no job is short-handed and nobody is closing. A call
 then takes an idle permit, or else joins its route's *line*, which is filled and emptied without the
@@ -19,7 +19,7 @@ from math import inf
 from typing import Any
 
 from .dispatch import Dispatcher
-from .fork import ForkJob, ForkSlot
+from .fork import ForkSlot
 from .guard import Effects, Guard
 from .job import Admission, Call, Job
 from .permits import Permit
@@ -28,7 +28,6 @@ from .routes import Route
 # A call that is done this soon found the GIL free, so its caller is asleep, and takes as long to
 # wake as the rest of `finish_chunk`. Any later, it may be busy, and would take the GIL meanwhile.
 _BRIEF_SECONDS = 100e-6
-import os; EARLY=int(os.environ.get("EARLY",0))
 
 class Express(abc.ABC):
     def __init__(
@@ -45,7 +44,6 @@ class Express(abc.ABC):
         self._guard = Guard(self._repair, post)
         self._lined: Route | None = None  # the one route whose line may hold calls
         self._leaving_line: list[Call] = []
-        self._is_patrolled = False
 
     def submit_call(self, job: Call) -> None:
         """`submit`, to which it leaves any call that might have to be refused."""
@@ -112,52 +110,13 @@ class Express(abc.ABC):
         route.line_is_open = limit is None
         return True
 
-    def submit_fork(self, job: ForkJob) -> None:
-        """`submit`, to which it leaves any job that cannot start at once on a fast core."""
-        route = job.route
-        is_open = route.express_key is route.lane.open_to
-        if not is_open or self._guard.run(self._start_fork, job) is not True:
-            self.submit(job)
-
-    def _start_fork(self, job: ForkJob, effects: Effects) -> bool:
-        route, dormant, now = job.route, job.dormant, self.clock()
-        lane = route.lane
-        if route.router is not lane.open_to or self._lined is not None or lane.loans:
-            return False
-        for permit in route.permits:
-            if lane.busy >= lane.limit or permit in route.faster:
-                break
-            if lane.idle & permit.bit:
-                slot = dormant.pop(0)
-                job.running += 1
-                job.allow(slot, inf)  # type: ignore[arg-type]
-                lane.idle ^= permit.bit
-                lane.busy += 1
-                effects.append(permit.wake)
-                permit.busy_since = slot.claimed_at = now
-                permit.slot = slot
-                if not dormant or job.running == job.wakes_at_once:
-                    break
-        if not job.running:
-            return False
-        job.has_started = True
-        self._dispatcher.splits[job] = None
-        lane.forks.add(job)
-        lane.allowance = inf if len(lane.forks) == 1 else lane.allowance
-        if dormant:
-            lane.short_handed[job], lane.open_to = False, None
-        if not self._is_patrolled:
-            self._ask_for_patrols(effects)
-        return True
-
     def finish_chunk(self, permit: Permit, items: int) -> None:
         """The chunk boundary, on the permit's holder, which then looks at ``permit.slot`` again."""
         done = permit.slot
         route = done.route
         call = None
         if is_parallel := done.is_parallel:
-            if EARLY and type(done) is ForkSlot and items and (done.job.has_ended() or EARLY == 2):
-                done.job.sink.expect()
+            pass
         elif route.line:
             try:  # noqa: SIM105
                 call = route.line.popleft()
@@ -176,12 +135,9 @@ class Express(abc.ABC):
             tally.waited += waited
             if waited > tally.longest_wait:
                 tally.longest_wait = waited
-        elif type(done) is ForkSlot and (has_ended := self._leave_fork(permit, items)) is not None:
-            if has_ended:
-                sink, receipt = done.job.sink, done.job.receipt
-                del done
-                sink.deliver(receipt)
-            return None
+        elif type(done) is ForkSlot:
+            del done
+            return self._finish_fork_chunk(permit, items)
         elif is_parallel or route.lane.open_to is None or not self._become_idle(permit, route):
             del done
             return self._finish_chunk_in_general(permit, items)
@@ -206,28 +162,6 @@ class Express(abc.ABC):
             permit.busy_seconds += self.clock() - permit.busy_since
             lane.busy -= 1
             lane.idle |= permit.bit
-            return True
-
-    def _leave_fork(self, permit: Permit, items: int) -> bool | None:
-        """If the job needs the slot no more, go idle. Return whether that has finished the job."""
-        slot, lane = permit.slot, permit.lane
-        job = slot.job
-        with self._guard.lock:
-            if slot.route.express_key is not lane.open_to or self._lined is not None:
-                return None
-            if not (job.finished or job.is_dealt_out()):
-                return None
-            job.running -= 1
-            job.reported += items
-            permit.slot = None
-            permit.busy_seconds += self.clock() - permit.busy_since
-            lane.busy -= 1
-            lane.idle |= permit.bit
-            if job.finished or not job.has_ended():
-                return False
-            del self._dispatcher.splits[job]
-            lane.forks.discard(job)
-            job.finished = True
             return True
 
     def _shut_lanes(self) -> None:
@@ -267,7 +201,7 @@ class Express(abc.ABC):
     def _finish_chunk_in_general(self, permit: Permit, items: int) -> None: ...
 
     @abc.abstractmethod
-    def _ask_for_patrols(self, effects: Effects) -> None: ...
+    def _finish_fork_chunk(self, permit: Permit, items: int) -> None: ...
 
     @abc.abstractmethod
     def _repair(self, casualties: tuple[object, ...], effects: Effects) -> None: ...

@@ -17,6 +17,7 @@ from contextvars import copy_context
 from typing import Any, Protocol
 
 from . import slow_cores
+from .guard import Effects
 from .job import Job, Sink
 from .parallel import CHUNK_SECONDS, ParallelJob, ParallelSlot
 from .permits import Permit
@@ -25,12 +26,13 @@ from .shares import NO_ACCOUNT
 
 
 class ForkSlot(ParallelSlot):
-    __slots__ = ("allowance", "phase")
+    __slots__ = ("allowance", "keeps", "phase")
 
     job: Any  # a ForkJob
     # For a `PhasedJob`: how long the running chunk may last, and what `pieces_run` counts in.
     allowance: float
     phase: Phase | None
+    keeps: object  # what its worker may still read of the job that it follows
 
     def __init__(self, job: ForkJob, index: int, count: int, route: Route) -> None:
         self.job = job
@@ -94,6 +96,13 @@ class ForkJob(ParallelJob):
     def allow(self, slot: ForkSlot, seconds: float) -> None:
         """With the lock held: the slot's chunk takes no further piece once it has run this long."""
         raise NotImplementedError
+
+    def follow(self, slot: ForkSlot, former: ForkSlot, effects: Effects) -> int | None:
+        """With the lock held: have the worker that stands by in ``former`` go on to ``slot``.
+
+        Return how many pieces it ran there, or None if it cannot go on.
+        """
+        return None
 
     def release(self) -> None:
         Job.release(self)

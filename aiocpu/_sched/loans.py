@@ -12,7 +12,11 @@ def lend(permit: Permit, main: Lane) -> tuple[Permit, ...]:
     slot, lane = permit.slot, permit.lane
     route = slot.route
     bits, room = lane.open_for(1)
-    lent = lane.lent() & lane.idle
+    if lane.forks and not (lane.first.queues or lane.second.queues):
+        late = [p for p in route.permits if p.slot is not None and p.slot.job.finished]
+        bits |= sum(other.bit for other in late)  # They are idle in all but name.
+        room += len(late)
+    lent = lane.lent() & (lane.idle | bits)
     bits &= ~lent
     if lane is not main:  # A team is as slow as its slowest member, and low threads give way.
         quiet = main.idle & ~main.lent()

@@ -45,7 +45,7 @@ class Lane:
         # What waiting wide slots keep from new work of each level: idle bits, and room in `limit`.
         self.kept: list[tuple[int, int]] | None = None
         self.loans: dict[Permit, tuple[Permit, ...]] = {}  # idle ones, by the "auto" borrower's
-        self.forks: set[Any] = set()  # the fork jobs that have not finished
+        self.forks: set[Any] = set()  # the fork jobs that have not finished, or still have a slot running
         self.allowance: float | None = inf  # for their running chunks; None: to be told again
         # Jobs with dormant slots that they could use. True: those are held back, not yet to come.
         self.short_handed: dict[Any, bool] = {}
@@ -64,7 +64,7 @@ class Permit:
 
     __slots__ = (
         *("bit", "busy_seconds", "busy_since", "cpu", "cpu_seconds", "helpers", "lane"),
-        *("on_cancel", "retired", "slot", "surplus_items", "tallies", "wake"),
+        *("on_cancel", "retired", "slot", "stands_by", "surplus_items", "tallies", "wake"),
     )
 
     # The holder sets these. They are called without the lock, and may be called needlessly.
@@ -79,6 +79,7 @@ class Permit:
         self.slot: Any = None
         self.helpers: tuple[Permit, ...] = ()  # held for its wide slot: busy, with no slot
         self.retired = False
+        self.stands_by = False  # whether its slot may be replaced, once that job has finished
         self.busy_since = 0.0  # of the present run of chunks, which `busy_seconds` lacks
         self.busy_seconds = 0.0
         self.tallies = (Tally(), Tally())  # for its lane's first and second level

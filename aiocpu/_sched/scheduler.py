@@ -1,4 +1,4 @@
-"""The operations that take the lock. `express` has a short cut through two of them."""
+"""The operations that take the lock. The two `express` modules have short cuts through some."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from . import loans
 from .admission import AdmissionControl
 from .census import Census
 from .dispatch import Dispatcher
-from .express import Express
+from .express_forks import ForkExpress
 from .fork import ForkJob
 from .guard import REENTERED, Effects, Operation
 from .job import Job, Reservation
@@ -25,7 +25,7 @@ from .split import SplitJob
 Chore = Callable[[], object]
 
 
-class Scheduler(Express):
+class Scheduler(ForkExpress):
     """Any thread may call any method, also from a signal handler or a finalizer."""
 
     router: Router  # This, `refusal` and `max_pending` may be read without the lock.

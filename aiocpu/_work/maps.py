@@ -19,7 +19,7 @@ from .._workers.runners import ItemJob, ItemRunner
 from .._workers.thread import WorkerThread
 from ..window import Window
 from .inputs import Inputs, snapshot
-from .pieces import PieceJob, run_fork
+from .pieces import PieceJob
 from .runners import item_runner
 
 # Up to this many items per worker, taking them one by one costs less than sizing chunks.
@@ -128,8 +128,6 @@ class SmallMapJob(PieceJob):
         self._capture = capture
         self._describe: Describe | None = describe or _by_number(inputs)
         PieceJob.__init__(self, fn, route, outbox, (inputs.total,))
-
-    run = run_fork
 
     def run_piece(self, context: contextvars.Context, phase: int, index: int) -> None:
         item, fn = self._item_at(index), self.fn

@@ -5,22 +5,36 @@ from __future__ import annotations
 from contextvars import Context
 from typing import Any
 
-from .._loop.waiting import StoppingWaiter, submit_and_wait
+from .._loop.scopes import in_cancelled_scope, raise_if_cancelled
+from .._loop.waiting import StoppingWaiter, cancel_and_wait
 from .._sched import ForkSlot, PhasedJob
 from .._workers.thread import WorkerThread
 
 
 async def run_fork(job: Any, abandon: bool) -> Any:
-    """Return the job's `outcome`."""
+    """Return the job's `outcome`. It is `submit_and_wait`, unrolled."""
     outbox = job.sink
     waiter = job.receipt = StoppingWaiter(loop=outbox.loop)
     waiter.job = job
     try:
-        await submit_and_wait(job, outbox.scheduler.submit_fork, waiter, abandon)
+        if job.rings_natively:
+            outbox.watched = job
+        if in_cancelled_scope(outbox.loop):
+            await raise_if_cancelled()
+        outbox.scheduler.submit_fork(job)
+        await waiter
+    except BaseException as error:
+        await cancel_and_wait(job, outbox, abandon or type(error) is GeneratorExit)
+        raise
     finally:
         waiter.job = None
+        if outbox.watched is job:
+            outbox.watched = None
     outcome = job.outcome
     job.release()
+    if job.error is not None:
+        outcome = None  # The traceback holds this frame.
+        raise job.take_error()
     return outcome
 
 
@@ -47,6 +61,8 @@ class PieceRunner:
 class PieceJob(PhasedJob):
     runner = PieceRunner()
     outcome: Any = None
+    rings_natively = False
+    run = run_fork
 
     def run_piece(self, context: Context, phase: int, index: int) -> None:
         raise NotImplementedError

@@ -74,6 +74,7 @@ class WorkerThread(Host):
         self.has_afterwork = False  # hooks, a grant to end, or callbacks; `alert` sets it too
         self.hooks: CancelHooks | None = None
         self.companion: Companion | None = None
+        self.last_chain_ended = self.stands_by_from = 0.0  # of compiled chains
         delegate = self._delegate if self.is_low else None
         self.grant = Grant(self, shared.scheduler, shared.ask_for_sweeps, delegate)
         permit.wake = functools.partial(shared.control.post, self._spawn_or_ring)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from contextvars import Context
 
 from ..._checks import brief
-from ..._sched import Route, Sink
+from ..._loop.outbox import Outbox
+from ..._sched import Route
 from ..._workers.thread import WorkerThread
 from ..pieces import PieceJob
 from .compiled import CompiledChain
@@ -15,7 +16,7 @@ from .step import Step, blame, bounds
 _NO_STEP = Step(max, 1)  # An empty chain is still admitted, refused and cancelled like any other.
 
 
-def chain_job(given: Sequence[Step], route: Route, sink: Sink) -> Chain | CompiledChain:
+def chain_job(given: Sequence[Step], route: Route, sink: Outbox) -> Chain | CompiledChain:
     steps, is_jitted = [], True
     for step in given:
         if not isinstance(step, Step):
@@ -30,7 +31,7 @@ def chain_job(given: Sequence[Step], route: Route, sink: Sink) -> Chain | Compil
 
 class Chain(PieceJob):
     def __init__(
-        self, steps: Sequence[Step], given: Sequence[Step], route: Route, sink: Sink
+        self, steps: Sequence[Step], given: Sequence[Step], route: Route, sink: Outbox
     ) -> None:
         """``steps`` are those of ``given`` that have pieces. Each is a phase."""
         self._steps, self._given = steps, given

@@ -6,15 +6,22 @@ import functools
 from array import array
 from collections.abc import Sequence
 from math import inf
+from time import perf_counter
 from typing import Any
 
-from ..._sched import ForkJob, ForkSlot, Route, Sink, lead_over
+from ..._loop.outbox import Outbox
+from ..._sched import Effects, ForkJob, ForkSlot, Route, lead_over
 from ..._workers.thread import WorkerThread
+from ..pieces import run_fork
 from . import table
 from .step import Step, blame, bounds
-from .table import ALLOWANCE, COUNT, CURSOR, DONE, ROW, STEP, STEPS
+from .table import ALLOWANCE, COUNT, CURSOR, DONE, NEXT, ROW, STEP, STEPS
 
 _EMPTY_ROW = array("q", [0] * ROW)
+
+# Standing by burns the core for a moment, so it is for chains that come in a row, on a free core.
+_CLOSE_BEHIND_SECONDS = 0.001
+_MOST_LOST_SHARE = 0.03  # of the time, to other threads that it yields to
 
 
 class CompiledRunner:
@@ -29,14 +36,27 @@ class CompiledRunner:
             faster, ratio = lead_over(slot, worker.permit)
             words[own + table.FASTER] = faster
             words[own + table.RATIO] = round(ratio * table.RATIO_SCALE)
+        permit, began = worker.permit, perf_counter()
+        stands_by = permit.stands_by = (
+            worker.stands_by_from < began < worker.last_chain_ended + _CLOSE_BEHIND_SECONDS
+            and not worker.shared.recorders
+        )
+        lost, failure = 0, None
         try:
-            _native().run_chunk(words.buffer_info()[0], own)
+            lost = _native().run_chunk(words.buffer_info()[0], own, stands_by)
         except BaseException as error:
-            row = ROW * (words[STEP] + 1)
-            cut = (words[row + column] for column in (table.EXTENT, table.SIZE, table.LONGER))
-            piece = bounds(words[own + table.PIECE], *cut)
-            worker.fail(job, blame(error, job.given, words[STEP], piece))
-        return words[own + DONE]
+            failure = error
+        ended = worker.last_chain_ended = perf_counter()
+        if lost:
+            worker.stands_by_from = ended + min(lost * 1e-9 / _MOST_LOST_SHARE, 1.0)
+        if stands_by:
+            worker.shared.scheduler.stop_standing_by(permit)
+            slot = permit.slot
+        if failure is not None:
+            worker.fail(slot.job, slot.job.blame(failure, slot))
+            del failure  # Its traceback holds this frame.
+        done: int = slot.job.words[slot.job.slot_rows + slot.index * ROW + DONE]
+        return done
 
     def separate_calls(self, slot: ForkSlot) -> None:
         """Compiled code has no state of its own."""
@@ -48,9 +68,10 @@ class CompiledChain(ForkJob):
     runner = CompiledRunner()
     outcome = None
     is_compiling = False
+    run = run_fork
 
     def __init__(
-        self, steps: Sequence[Step], given: Sequence[Step], route: Route, sink: Sink
+        self, steps: Sequence[Step], given: Sequence[Step], route: Route, sink: Outbox
     ) -> None:
         """``steps`` are those of ``given`` that have pieces."""
         self.steps, self.given = steps, given
@@ -66,6 +87,9 @@ class CompiledChain(ForkJob):
             if row[COUNT] > widest:
                 widest = row[COUNT]
         self.slot_rows = len(words)
+        self._bell = bell = sink.bell  # It closes its descriptor when it is freed.
+        self.rings_natively = bell is not None and sink.watched is None
+        words[table.BELL] = bell.writable if bell and self.rings_natively else 0
         ForkJob.__init__(self, steps[0]._kernel, route, sink, widest)
         words += _EMPTY_ROW * len(self.slots)
 
@@ -94,6 +118,27 @@ class CompiledChain(ForkJob):
             words[row + table.ENTRY], words[row + table.ARGS], _ = step._bound[0]
         self.is_compiling = False
         return True
+
+    def blame(self, error: BaseException, slot: ForkSlot) -> BaseException:
+        words = self.words
+        row, own = ROW * (words[STEP] + 1), self.slot_rows + slot.index * ROW
+        cut = (words[row + column] for column in (table.EXTENT, table.SIZE, table.LONGER))
+        return blame(error, self.given, words[STEP], bounds(words[own + table.PIECE], *cut))
+
+    # For the scheduler
+
+    def follow(self, slot: ForkSlot, former: ForkSlot, effects: Effects) -> int | None:
+        theirs, their_row = former.job.words, former.job.slot_rows + former.index * ROW
+        # If its worker has yet to come to those words, the ones before them must stay.
+        if self.is_compiling or theirs[their_row + NEXT] != table.IS_HERE:
+            return None
+        words, own = self.words, self.slot_rows + slot.index * ROW
+        base = words[own + table.BASE] = words.buffer_info()[0]
+        words[own + ALLOWANCE] = table.NO_LIMIT
+        slot.keeps = theirs, former.job._bell
+        effects.append(functools.partial(theirs.__setitem__, their_row + NEXT, base + 8 * own))
+        done: int = theirs[their_row + DONE]
+        return done
 
     def has_work_for(self, slot: ForkSlot) -> bool:
         if self.is_compiling:

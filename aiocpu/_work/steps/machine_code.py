@@ -69,6 +69,11 @@ def _nanoseconds(builder: Any) -> Any:
     return builder.add(builder.mul(seconds, _WORD(10**9)), rest)
 
 
+def _ring(builder: Any, descriptor: Any) -> None:
+    one = builder.bitcast(cgutils.alloca_once_value(builder, _WORD(1)), cgutils.voidptr_t)
+    _call_c(builder, "write", builder.trunc(descriptor, _INT), one, _LONG(8), returns=_LONG)
+
+
 def _pause(builder: Any) -> None:
     """Tell the core that this is a spin, so that its other hardware thread gets the time."""
     machine = platform.machine()
@@ -82,6 +87,7 @@ load = _on_words(2, _load)
 store = _on_words(3, _store)
 add = _on_words(3, _add)  # It returns the word as it was.
 nanoseconds = _on_words(0, _nanoseconds)
+ring = _on_words(1, _ring)
 pause = _on_words(0, _pause)
 yield_core = _on_words(0, lambda builder: _call_c(builder, "sched_yield"))
 sleep_microseconds = _on_words(1, lambda b, time: _call_c(b, "usleep", b.trunc(time, _INT)))

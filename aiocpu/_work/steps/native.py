@@ -10,16 +10,20 @@ from numba.extending import register_jitable
 
 from ..._sched import is_quicker_to_leave
 from . import machine_code, step, table
-from .machine_code import add, call_entry, load, nanoseconds, pause, sleep_microseconds, store, yield_core
+from .machine_code import add, call_entry, load, nanoseconds, pause, ring, sleep_microseconds, store, yield_core
 from .table import ROW
 
 # For how many nanoseconds a worker that waits for the others' pieces does what.
-_SPIN = 20_000
+_SPIN = 50_000
 _KEEP_A_WANTED_CORE = 100_000
+_STAND_BY = 200_000
+_CORE_IS_SHARED = 700_000  # if one yield takes this long
 _STAY_AWAKE = 1_000_000
 _LONGEST_SLEEP = 1_000_000
 # If no piece runs for this long, a slow core takes those that it was leaving to them.
 _FASTER_CORES_ARE_LATE = 3 * _LONGEST_SLEEP
+
+_MUST_LEAVE, _NONE_LEFT, _ENDED_THE_CHAIN = range(3)
 
 # An address and the owner of its code, by kernel and argument types. numba never unloads code.
 _entries: dict[tuple[Any, int], tuple[int, object]] = {}
@@ -72,9 +76,9 @@ def _wait_a_moment(waited: int) -> None:
         sleep_microseconds(min(waited // 16, _LONGEST_SLEEP) // 1000)
 
 
-@numba.njit("void(int64, int64)", nogil=True, no_cfunc_wrapper=True)
-def run_chunk(base: int, own: int) -> None:
-    """Run pieces of the chain whose words are at ``base``, as the slot whose row is ``own``."""
+@register_jitable
+def _run_pieces(base: int, own: int) -> int:
+    """Of the chain whose words are at ``base``, as the slot whose row is ``own``."""
     steps, faster = load(base, table.STEPS), load(base, own + table.FASTER)
     ratio = load(base, own + table.RATIO) / table.RATIO_SCALE
     store(base, own + table.HAS_WAITED, 0)
@@ -83,8 +87,10 @@ def run_chunk(base: int, own: int) -> None:
     done, run, latest, last_taken = 0, 0, -1, -1
     while True:
         number = load(base, table.STEP)
-        if number == steps or load(base, table.STOPPED):
-            return
+        if load(base, table.STOPPED):
+            return _MUST_LEAVE
+        if number == steps:
+            return _NONE_LEFT
         if number != latest:
             latest, run, last_taken = number, 0, -1
         row = ROW * (number + 1)
@@ -99,18 +105,48 @@ def run_chunk(base: int, own: int) -> None:
         if is_free and index < count:
             store(base, own + table.PIECE, index)
             _run_piece(base, row, index)
-            if add(base, row + table.ENDED, 1) == count - 1:
-                store(base, table.STEP, number + 1)
             done, run = done + 1, run + 1
             store(base, own + table.DONE, done)
+            if add(base, row + table.ENDED, 1) == count - 1:
+                store(base, table.STEP, number + 1)
+                if number + 1 == steps:
+                    return _ENDED_THE_CHAIN
             idle_since = nanoseconds()
             if idle_since - began >= load(base, own + table.ALLOWANCE):
-                return
+                return _MUST_LEAVE
         elif index >= count and number == steps - 1:
-            return
+            return _NONE_LEFT
         else:
             waited, allowance = nanoseconds() - idle_since, load(base, own + table.ALLOWANCE)
             if not allowance or (waited > _KEEP_A_WANTED_CORE and allowance < table.NO_LIMIT):
                 store(base, own + table.HAS_WAITED, 1)
-                return
+                return _MUST_LEAVE
             _wait_a_moment(waited)
+
+
+@numba.njit("int64(int64, int64, boolean)", nogil=True, no_cfunc_wrapper=True)
+def run_chunk(base: int, own: int, stands_by: bool) -> int:
+    """Run a slot's pieces and, if it ``stands_by``, those of the slots that follow it.
+
+    Return the nanoseconds that others took of its core, if that is what ended the standing by.
+    """
+    while True:
+        store(base, own + table.NEXT, table.IS_HERE)
+        outcome, bell = _run_pieces(base, own), load(base, table.BELL)
+        if outcome == _MUST_LEAVE or not stands_by or not bell:
+            return 0
+        if outcome == _ENDED_THE_CHAIN and load(base, own + table.ALLOWANCE) == table.NO_LIMIT:
+            ring(bell)
+        since = now = nanoseconds()
+        following = table.IS_HERE
+        while following == table.IS_HERE:
+            is_wanted = load(base, own + table.ALLOWANCE) < table.NO_LIMIT
+            if is_wanted or load(base, table.STOPPED) or now - since > _STAND_BY:
+                return 0
+            yield_core()
+            before, now = now, nanoseconds()
+            if now - before > _CORE_IS_SHARED:
+                return now - before
+            following = load(base, own + table.NEXT)
+        base = load(following, table.BASE)
+        own = (following - base) // 8

@@ -9,6 +9,7 @@ ROW = 8  # words; a cache line
 STEP = 0  # the first that has pieces to end. Its last worker raises it.
 STOPPED = 1  # by anyone, and only ever to 1
 STEPS = 2
+BELL = 3  # a descriptor that wakes the caller's loop. If it is 0, nobody stands by.
 
 # A step's row. Workers add to the last two, and the rest never change.
 ENTRY, ARGS, EXTENT, COUNT, SIZE, LONGER, CURSOR, ENDED = range(ROW)
@@ -20,6 +21,9 @@ RATIO = 2  # their speed over its own, in units of 1 / RATIO_SCALE
 DONE = 3  # pieces that its chunk has ended
 PIECE = 4  # that it took last, in the step that STEP names
 HAS_WAITED = 5  # whether it left its chunk for want of a piece
+NEXT = 6  # IS_HERE once its worker has come; then perhaps the address of the row to go on to
+BASE = 7  # the address of these words, for a worker that goes on to them
 
+IS_HERE = 1
 RATIO_SCALE = 1024
 NO_LIMIT = 2**62
