@@ -24,6 +24,7 @@ from ._placement.settings import NativeThreads, Settings, check_native_threads
 from ._sched import Call
 from ._session.modes import NOT_STARTED, Modes, PowerBlock
 from ._session.options import (
+    ArrayOptions,
     BatcherOptions,
     JobOptions,
     MapOptions,
@@ -58,7 +59,7 @@ if TYPE_CHECKING:
 
     from numpy.typing import ArrayLike, NDArray
 
-    from ._work.arrays import Tiling
+    from ._work.arrays.tiling import Tiling
 
 __all__ = ["Runtime"]
 
@@ -67,6 +68,7 @@ T2 = TypeVar("T2")
 T3 = TypeVar("T3")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
+Arrays = TypeVar("Arrays", bound="tuple[NDArray[Any], ...]")
 
 _blank = object.__new__  # Filling an object in directly takes half as long as calling its class.
 
@@ -457,25 +459,53 @@ class Runtime:
         refuse_isolate(isolate, "run_steps")
         await chain_job(steps, *self._session.locate(power)).run(abandon)
 
+    @overload
     async def map_array(
         self,
         fn: Callable[..., NDArray[Any]],
         /,
         *arrays: ArrayLike,
-        axis: int = 0,
         out: NDArray[Any] | None = None,
+        **options: Unpack[ArrayOptions],
+    ) -> NDArray[Any]: ...
+
+    @overload
+    async def map_array(
+        self,
+        fn: Callable[..., Arrays],
+        /,
+        *arrays: ArrayLike,
+        out: tuple[NDArray[Any] | None, ...] | None = None,
+        **options: Unpack[ArrayOptions],
+    ) -> Arrays: ...
+
+    async def map_array(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *arrays: ArrayLike,
+        axis: int = 0,
+        out: NDArray[Any] | tuple[NDArray[Any] | None, ...] | None = None,
         chunk_size: int | None = None,
+        halo: int = 0,
+        progress: Callable[[int], object] | None = None,
         **options: Unpack[SplitOptions],
-    ) -> NDArray[Any]:
+    ) -> Any:
         """Return the concatenation along ``axis`` of ``fn`` over cache-sized slices of ``arrays``.
 
-        ``fn`` must keep each slice's length. ``out`` may be exactly one of the inputs. After an
-        error or a cancellation, some slices of ``out`` are written and nothing more will be.
+        The slices must be independent: a step's result may depend only on that step, and on the
+        ``halo`` steps to each side of it. ``axis`` and ``mode`` go to the runtime, never to ``fn``;
+        bind its own with ``functools.partial``.
+
+        ``fn`` returns an array of its slice's length, or a tuple of them. A ufunc's inputs
+        broadcast. ``progress(n)`` is called on the loop with the number of steps newly done.
+        Without a halo, ``out`` may be exactly one of the inputs. After an error or a cancellation,
+        some slices of ``out`` are written and nothing more will be.
         """
         power, isolate, abandon = check_split_options("map_array", options)
         refuse_isolate(isolate, "map_array")
         require_sync(fn)
-        tiling = _tiling()(fn, arrays, axis, out, chunk_size)
+        tiling = _tiling()(fn, arrays, axis, out, chunk_size, halo, progress)
         return await tiling.run(*self._session.locate(power), abandon)
 
     # Streams and executors
@@ -520,6 +550,6 @@ def _checked_topology(topology: Topology | None) -> Topology | None:
 
 @functools.cache
 def _tiling() -> type[Tiling]:
-    from ._work.arrays import Tiling  # It imports NumPy, which many programs never need.
+    from ._work.arrays.tiling import Tiling  # It imports NumPy, which many programs never need.
 
     return Tiling

@@ -18,21 +18,22 @@ from collections.abc import Callable
 from math import inf
 from typing import Any
 
-from .dispatch import Dispatcher
 from .fork import ForkSlot
 from .guard import Effects, Guard
 from .job import Admission, Call, Job
 from .permits import Permit
 from .routes import Route
+from .upkeep import Upkeep
 
 # A call that is done this soon found the GIL free, so its caller is asleep, and takes as long to
 # wake as the rest of `finish_chunk`. Any later, it may be busy, and would take the GIL meanwhile.
 _BRIEF_SECONDS = 100e-6
 
+
 class Express(abc.ABC):
     def __init__(
         self,
-        dispatcher: Dispatcher,
+        dispatcher: Upkeep,
         max_pending: int | None,
         post: Callable[[Callable[[], object]], object],
     ) -> None:

@@ -49,7 +49,10 @@ class ForkExpress(Express):
                 job.allow(slot, inf)
                 permit.slot = slot
             elif permit.stands_by and (former := permit.slot).job.finished:
-                if former.route is not route or (items := job.follow(slot, former, effects)) is None:
+                if (
+                    former.route is not route
+                    or (items := job.follow(slot, former, effects)) is None
+                ):
                     continue
                 permit.slot = slot
                 permit.tallies[route.rank].chunks += 1

@@ -6,7 +6,7 @@ workers: it finishes with its last piece, and a slot that arrives after that fin
 Waking a worker can cost more than a whole job. So only `wakes_at_once` slots start with it, and
 each one that finds pieces left *recruits* as many more.
 
-Making and releasing a job is a third of a small one's time, so that is written out, without `super`.
+Making a job is a third of a small one's time, so that is written out, without `super`.
 """
 
 from __future__ import annotations

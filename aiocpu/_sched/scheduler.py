@@ -12,7 +12,6 @@ from .._placement.layout import Layout
 from . import loans
 from .admission import AdmissionControl
 from .census import Census
-from .dispatch import Dispatcher
 from .express_forks import ForkExpress
 from .fork import ForkJob
 from .guard import REENTERED, Effects, Operation
@@ -21,6 +20,7 @@ from .parallel import ParallelJob
 from .permits import Lane, Permit
 from .routes import Router
 from .split import SplitJob
+from .upkeep import Upkeep
 
 Chore = Callable[[], object]
 
@@ -44,7 +44,7 @@ class Scheduler(ForkExpress):
         It is given ``start_patrols`` when `patrol` has something to do, and ``on_drained`` when
         closing has nothing left to wait for. Both may come more than once.
         """
-        super().__init__(Dispatcher(clock), max_pending, post)
+        super().__init__(Upkeep(clock), max_pending, post)
         self._admission = AdmissionControl(self._dispatcher, max_pending)
         self._start_patrols = functools.partial(post, start_patrols)
         self._on_drained = functools.partial(post, on_drained)

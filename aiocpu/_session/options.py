@@ -33,6 +33,13 @@ class SplitOptions(PowerOptions, total=False):
     isolate: bool
 
 
+class ArrayOptions(SplitOptions, total=False):
+    axis: int
+    chunk_size: int | None
+    halo: int
+    progress: Callable[[int], object] | None
+
+
 class JobOptions(BatcherOptions, total=False):
     isolate: bool
 

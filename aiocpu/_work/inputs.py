@@ -33,7 +33,9 @@ def snapshot(iterables: tuple[Iterable[Any], ...]) -> Inputs:
             lambda index: tuple([column[index] for column in columns]),
         )
     if isinstance(first, list):
-        return Inputs(len(first), lambda span: first[span.start : span.stop], first.__getitem__, first)
+        return Inputs(
+            len(first), lambda span: first[span.start : span.stop], first.__getitem__, first
+        )
     return Inputs(len(first), lambda span: list(first[span.start : span.stop]), first.__getitem__)
 
 

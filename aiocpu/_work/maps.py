@@ -192,14 +192,14 @@ def map_job(
     chunk_size = optional_number("chunk_size", chunk_size)
     route, outbox = session.locate(options.power)
     inputs, star = snapshot(iterables), len(iterables) > 1
-    is_plain = progress is None and chunk_size in (None, 1) and not options.isolate
+    is_plain = progress is None and chunk_size is None and not options.isolate
     if is_plain and is_small(inputs.total, route):
         return SmallMapJob(fn, inputs, route, outbox, star=star, capture=return_exceptions)
     return MapJob(
         *(fn, inputs, route, outbox, item_runner(fn, isolate=options.isolate, star=star)),
         chunk_size=chunk_size,
         capture=return_exceptions,
-        on_arrival=None if progress is None else _Progress(progress).report,
+        on_arrival=None if progress is None else Progress(progress).report,
     )
 
 
@@ -217,15 +217,19 @@ def broadcast_job(
     )
 
 
-class _Progress:
-    def __init__(self, callback: Callable[[int], object]) -> None:
+class Progress:
+    def __init__(
+        self, callback: Callable[[int], object], weigh: Callable[[list[Any]], int] = len
+    ) -> None:
+        """``weigh`` says how much is done, from a chunk's results."""
         self._callback = callback
+        self._weigh = weigh
         self._context = contextvars.copy_context()
         self._has_failed = False
 
     def report(self, job: MapJob, is_last: bool) -> None:
         try:
-            done = sum(len(span) for span, _ in job.take_news())
+            done = sum(self._weigh(results) for _, results in job.take_news())
             if done and not self._has_failed:
                 self._context.run(self._callback, done)
         except BaseException as error:

@@ -123,8 +123,10 @@ async def test_a_quota_bounds_the_chunks_of_all_jobs_in_each_lane(gate, quota, a
     machine = under_quota(Topology.synthetic(big=range(8), little=range(8, 16)), quota)
     async with aiocpu.Runtime(topology=machine, pin="none") as runtime:
         tasks = [await started(runtime.parallel_map(gate, range(20))) for _ in range(3)]
+        await gate.reached(at_once)
         assert runtime.stats().running == at_once
         tasks.append(await started(runtime.parallel_map(gate, range(20), mode="low")))
+        await gate.reached(2 * at_once)
         assert runtime.stats().running == 2 * at_once
         gate.open()
         assert await asyncio.gather(*tasks) == [list(range(20))] * 4

@@ -127,7 +127,9 @@ def _keep(typing: Any, args: Any) -> Any:
         free = ir.Function(builder.module, kind, builder.module.get_unique_name("free_arguments"))
         free.linkage = "internal"
         freeing = ir.IRBuilder(free.append_basic_block())
-        context.nrt.decref(freeing, args, freeing.load(freeing.bitcast(free.args[0], layout.as_pointer())))
+        context.nrt.decref(
+            freeing, args, freeing.load(freeing.bitcast(free.args[0], layout.as_pointer()))
+        )
         freeing.ret_void()
 
         size = _LONG(context.get_abi_sizeof(layout))

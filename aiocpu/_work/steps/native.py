@@ -10,7 +10,17 @@ from numba.extending import register_jitable
 
 from ..._sched import is_quicker_to_leave
 from . import machine_code, step, table
-from .machine_code import add, call_entry, load, nanoseconds, pause, ring, sleep_microseconds, store, yield_core
+from .machine_code import (
+    add,
+    call_entry,
+    load,
+    nanoseconds,
+    pause,
+    ring,
+    sleep_microseconds,
+    store,
+    yield_core,
+)
 from .table import ROW
 
 # For how many nanoseconds a worker that waits for the others' pieces does what.
@@ -30,7 +40,7 @@ _entries: dict[tuple[Any, int], tuple[int, object]] = {}
 
 
 def bind(given: step.Step) -> tuple[int, int, object]:
-    """A step's entry; and its arguments, unpacked once for all its runs: their address and owner."""
+    """A step's entry, and the address and owner of its arguments, unpacked for all its runs."""
     owner, address, type_number = _keep(*given.args)
     key = given.kernel, type_number
     if key not in _entries:
@@ -146,7 +156,7 @@ def run_chunk(base: int, own: int, stands_by: bool) -> int:
             yield_core()
             before, now = now, nanoseconds()
             if now - before > _CORE_IS_SHARED:
-                return now - before
+                return int(now - before)
             following = load(base, own + table.NEXT)
         base = load(following, table.BASE)
         own = (following - base) // 8

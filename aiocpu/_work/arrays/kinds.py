@@ -1,0 +1,97 @@
+"""Turn what people pass into something to slice, refusing what would lose its meaning that way."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_OPERATORS = (
+    *("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "divmod", "pow", "lshift"),
+    *("rshift", "and", "or", "xor", "neg", "pos", "abs", "invert", "lt", "le", "eq", "ne", "gt"),
+    "ge",
+)
+_ARITHMETIC = frozenset(
+    [f"__{side}{name}__" for name in _OPERATORS for side in ("", "r", "i")]
+    + ["__array_ufunc__", "__array_function__"]
+    + ["sum", "prod", "mean", "std", "var", "min", "max", "cumsum", "cumprod", "dot", "round"]
+)
+LABELLED = frozenset({"pandas", "xarray", "polars"})
+_AS_NUMPY = LABELLED | {"dask"}  # They take ufuncs over, but compute what NumPy would.
+
+
+class Stored:
+    """An array that is read by slicing it, as h5py's and zarr's are. Only workers do that."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self.shape: tuple[int, ...] = tuple(source.shape)
+        self.ndim = len(self.shape)
+        self.nbytes = int(np.prod(self.shape, dtype=object)) * source.dtype.itemsize
+
+    def grain(self, axis: int) -> int:
+        """Along this axis, the length of the blocks that it is stored in. Each is read whole."""
+        chunks = getattr(self._source, "chunks", None)
+        size = chunks[axis] if isinstance(chunks, tuple) and len(chunks) == self.ndim else 1
+        size = size[0] if isinstance(size, tuple) else size
+        return size if isinstance(size, int) and size > 0 else 1
+
+    def __getitem__(self, index: tuple[slice, ...]) -> NDArray[Any]:
+        part = self._source[index]
+        if home_of(type(part)) == "xarray":
+            part = part.data
+        if isinstance(part, np.ma.MaskedArray) and not np.ma.is_masked(part):  # as from netCDF
+            part = part.data
+        refuse_own_arithmetic(type(part), "a slice of an input")
+        array = np.asarray(part)
+        if array.ndim != self.ndim:
+            raise TypeError(
+                f"a {type(self._source).__name__} does not turn into a NumPy array. Convert it "
+                "yourself, or slice it in a parallel_for kernel."
+            )
+        return array
+
+
+def sliceable(given: Any, number: int) -> NDArray[Any] | Stored:
+    kind, which = type(given), f"input {number}"
+    for each in {kind, *(map(type, given) if isinstance(given, list | tuple) else ())}:
+        refuse_own_arithmetic(each, which)
+    home = home_of(kind)
+    if home == "xarray" and hasattr(given, "dtype"):
+        variable = getattr(given, "variable", given)
+        if given.ndim and not getattr(variable, "_in_memory", False):
+            return Stored(variable)
+        return sliceable(variable.data, number)
+    if isinstance(given, np.ndarray):
+        return np.asarray(given) if isinstance(given, np.memmap) else given
+    is_in_memory = home in LABELLED or hasattr(given, "__array_interface__")
+    has_dtype = isinstance(getattr(given, "dtype", None), np.dtype)
+    if has_dtype and not is_in_memory and hasattr(kind, "__getitem__") and np.shape(given):
+        return Stored(given)
+    return np.asarray(given)
+
+
+def home_of(kind: type) -> str | None:
+    """The known library that a type, or a base of it, comes from."""
+    homes = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    return next((home for home in homes if home in _AS_NUMPY), None)
+
+
+def has_own_arithmetic(kind: type) -> bool:
+    if not issubclass(kind, np.ndarray):
+        return getattr(kind, "__array_ufunc__", None) is not None and home_of(kind) is None
+    bases = kind.__mro__[: kind.__mro__.index(np.ndarray)]
+    return any(not _ARITHMETIC.isdisjoint(vars(base)) for base in bases)
+
+
+def refuse_own_arithmetic(kind: type, which: str) -> None:
+    if issubclass(kind, np.ma.MaskedArray):
+        raise TypeError(
+            f"{which} is a masked array, and would lose its mask. Pass .data and .mask as two."
+        )
+    if has_own_arithmetic(kind):
+        raise TypeError(
+            f"{which} is a {kind.__name__}, whose own arithmetic (units, say) would be lost. Pass "
+            "np.asarray() of it if its plain numbers are right, or call fn whole with runtime.run."
+        )

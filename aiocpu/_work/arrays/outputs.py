@@ -1,0 +1,170 @@
+"""Check what each slice's call returns, and put it in its place."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...window import _axis_index
+from .kinds import has_own_arithmetic
+from .operands import Operands
+
+_OVERLAP_EFFORT: Any = 100_000  # NumPy's stubs know only -1 and 0.
+_ALL = slice(None)
+
+
+class Outputs:
+    """One array, or a tuple of them. Those that the caller did not give follow the first result."""
+
+    def __init__(self, out: Any, operands: Operands, axis: int, halo: int) -> None:
+        self._operands, self._axis = operands, axis
+        self._lock = threading.Lock()
+        self._given = out
+        self._arrays: list[Any] | None = None
+        self._kind: type | None = None  # of the tuple, if that is what fn returns
+        if out is not None:
+            given = [each for each in out if each is not None] if type(out) is tuple else [out]
+            for each in given:
+                self._check_given(each, halo)
+            if any(_overlaps(a, b) for a, b in itertools.combinations(given, 2)):
+                raise ValueError("two of the arrays in out overlap. Give each result its own.")
+
+    def _check_given(self, out: NDArray[Any], halo: int) -> None:
+        length = self._operands.length
+        if not isinstance(out, np.ndarray):
+            raise TypeError(f"out is a {type(out).__name__}. Pass a NumPy array, or omit out=.")
+        if not out.flags.writeable:
+            raise ValueError("out is read-only. Pass a writable array, or omit out=.")
+        if length is not None and out.shape[_axis_index(self._axis, out.ndim)] != length:
+            raise ValueError(
+                f"out has shape {out.shape}, but the inputs are {length} long along axis "
+                f"{self._axis}. Give it that length there."
+            )
+        for number, array in enumerate(self._operands.arrays, 1):
+            if not isinstance(array, np.ndarray):
+                continue
+            if not _is_same_view(array, out) and _overlaps(array, out):
+                raise ValueError(
+                    f"out overlaps input {number} without being exactly it, so one tile would "
+                    "overwrite what another has yet to read. Pass that input itself, or a copy."
+                )
+            if halo and _overlaps(array, out):
+                raise ValueError(
+                    f"out is input {number}, so with halo={halo} one tile would overwrite what its "
+                    "neighbour has yet to read. Pass another array, or omit out=."
+                )
+
+    def result(self) -> Any:
+        assert self._arrays is not None
+        if self._kind is None:
+            return self._arrays[0]
+        return getattr(self._kind, "_make", tuple)(self._arrays)
+
+    def put(self, name: str, returned: Any, read: slice, span: slice, *, is_all: bool) -> None:
+        """``returned`` is for the steps in ``read``, of which those in ``span`` are wanted."""
+        kind = type(returned) if isinstance(returned, tuple) and returned else None
+        results = [returned] if kind is None else list(returned)
+        has_length = self._operands.length is not None
+        for position, result in enumerate(results):
+            if has_length:
+                self._check(name, result, read.stop - read.start)
+            else:
+                results[position] = np.asarray(result)
+        if self._arrays is None:
+            with self._lock:
+                if self._arrays is None:
+                    self._kind = kind
+                    self._arrays = self._make(name, results, kind, is_all)
+        if kind is not self._kind or len(results) != len(self._arrays):
+            raise ValueError(
+                f"{name} returned {_count(kind, results)} for one slice, and "
+                f"{_count(self._kind, self._arrays)} for another. fn must return the same for all."
+            )
+        if kind is not None and self._given is not None:  # One may be a view of another's place.
+            results = [r.copy() if self._may_be_overwritten(r) else r for r in results]
+        for result, out in zip(results, self._arrays):  # noqa: B905
+            if result is out:
+                continue
+            target = out
+            if not is_all:
+                leading = (_ALL,) * (self._axis % out.ndim)
+                target = out[(*leading, span)]
+                if read is not span:
+                    wanted = slice(span.start - read.start, span.stop - read.start)
+                    result = result[(*(_ALL,) * (self._axis % result.ndim), wanted)]
+            if target.shape != result.shape or target.dtype != result.dtype:
+                other = "another slice's result" if self._given is None else "out"
+                raise ValueError(
+                    f"{name} returned {result.dtype} of shape {result.shape}, where {other} "
+                    f"calls for {target.dtype} of shape {target.shape}. fn must return the same "
+                    f"dtype for every slice, and the same dimensions apart from axis {self._axis}."
+                )
+            target[...] = result
+
+    def _may_be_overwritten(self, result: NDArray[Any]) -> bool:
+        return any(np.may_share_memory(result, out) for out in self._given if out is not None)
+
+    def _check(self, name: str, result: Any, length: int) -> None:
+        kind = type(result)
+        is_array = kind is np.ndarray or (
+            isinstance(result, np.ndarray) and not has_own_arithmetic(kind)
+        )
+        has_axis = is_array and -result.ndim <= self._axis < result.ndim
+        if not (has_axis and result.shape[self._axis] == length):
+            found = f"shape {result.shape}" if is_array else f"a {kind.__name__}"
+            raise ValueError(
+                f"{name} returned {found} for a slice of length {length}. fn must return a plain "
+                f"array, or a tuple of them, that keeps its slice's length along axis {self._axis}"
+                "; to reduce along that axis, use parallel_for."
+            )
+
+    def _make(self, name: str, results: list[Any], kind: type | None, is_all: bool) -> list[Any]:
+        given = self._given
+        if given is None:
+            outs = [None] * len(results)
+        else:
+            outs = list(given) if type(given) is tuple else [given]
+            if len(outs) != len(results) or (kind is not None and type(given) is not tuple):
+                raise ValueError(
+                    f"{name} returned {_count(kind, results)}, and out is "
+                    f"{_count(tuple if type(given) is tuple else None, outs)}. Give out an array, "
+                    "or None, for each that fn returns."
+                )
+        pairs = zip(outs, results, strict=True)
+        return [self._allocate(result, is_all) if out is None else out for out, result in pairs]
+
+    def _allocate(self, result: NDArray[Any], is_all: bool) -> NDArray[Any]:
+        shape = list(result.shape)
+        if not is_all:
+            shape[self._axis] = self._operands.length
+        # A view may be of an input or of scratch space, and the caller is owed a new array.
+        elif result.base is None and result.flags.writeable:
+            return result
+        strides: Sequence[int] = getattr(self._operands.arrays[0], "strides", ())
+        is_fortran = len(strides) > 1 and abs(strides[0]) < abs(strides[-1])
+        return np.empty(shape, result.dtype, order="F" if is_fortran else "C")
+
+
+def _count(kind: type | None, arrays: Sequence[object]) -> str:
+    return "one array" if kind is None else f"a {kind.__name__} of {len(arrays)}"
+
+
+def _is_same_view(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    return a is b or (
+        all(
+            a.__array_interface__[key] == b.__array_interface__[key] for key in ("shape", "strides")
+        )
+        and (a.ctypes.data, a.itemsize) == (b.ctypes.data, b.itemsize)
+    )
+
+
+def _overlaps(a: NDArray[Any], b: NDArray[Any]) -> bool:
+    try:
+        return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))
+    except np.exceptions.TooHardError:
+        return True
