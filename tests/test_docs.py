@@ -26,7 +26,9 @@ PROGRAMS = {name: code for name, code in BLOCKS.items() if "asyncio.run(" in cod
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_whole_program_runs(name):
-    require(*{"torch", "onnxruntime", "cv2"}.intersection(re.findall(r"\w+", PROGRAMS[name])))
+    require(
+        *{"torch", "onnxruntime", "cv2", "numba"}.intersection(re.findall(r"\w+", PROGRAMS[name]))
+    )
     assert run_script(PROGRAMS[name])
 
 

@@ -38,17 +38,30 @@ def python(*args):
     )
 
 
+def require_model(example, *files):
+    fetch = python(
+        "-c",
+        f"from huggingface_hub import hf_hub_download as fetch; import {example} as m\n"
+        f"for name in {files}: fetch(m.REPOSITORY, name)",
+    )
+    if fetch.returncode:
+        unavailable(f"cannot download the model: {fetch.stderr.splitlines()[-1]}")
+
+
 @pytest.mark.parametrize(
     ("name", "needs"),
     [
         ("softmax", []),
         ("image_filter", []),
         ("numba_kernel", ["numba"]),
+        ("layer_by_layer", ["numba", "huggingface_hub", "safetensors", "tokenizers"]),
         ("dask_workers", ["distributed"]),
     ],
 )
 def test_example(name, needs):
     require(*needs)
+    if "huggingface_hub" in needs:
+        require_model(name, "tokenizer.json", "model.safetensors")
     done = python(f"{name}.py")
     assert done.returncode == 0, done.stderr
     assert "matches" in done.stdout
@@ -58,13 +71,7 @@ def test_example(name, needs):
 def direct():
     """The embeddings of TEXTS from the model alone, one at a time and so without padding."""
     require("fastapi", "httpx", "huggingface_hub", "onnxruntime", "tokenizers")
-    fetch = python(
-        "-c",
-        "from huggingface_hub import hf_hub_download as fetch; import embedding_model as m\n"
-        "for name in ('tokenizer.json', 'onnx/model.onnx'): fetch(m.REPOSITORY, name)",
-    )
-    if fetch.returncode:
-        unavailable(f"cannot download the model: {fetch.stderr.splitlines()[-1]}")
+    require_model("embedding_model", "tokenizer.json", "onnx/model.onnx")
     done = python(
         "-c",
         "import json, sys, embedding_model; model = embedding_model.Model()\n"

@@ -102,11 +102,15 @@ def test_pickles_made_by_the_first_release_load_in_a_fresh_process():
 TYPED_PROGRAM = """
 from typing import assert_type
 import aiocpu
+import numpy as np
+from numpy.typing import NDArray
 
 def parse(text: str) -> int: return int(text)
 def repeat(text: str, times: int) -> str: return text * times
 async def fetch(number: int) -> bytes: return bytes(number)
 def infer(batch: list[bytes]) -> list[float]: return [1.0]
+def fill(start: int, stop: int, out: list[int]) -> None: ...
+def halve(x: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]: return x // 2, x % 2
 def area(window: aiocpu.Window) -> int: return window.size
 
 async def main() -> None:
@@ -130,6 +134,11 @@ async def main() -> None:
         await runtime.run(parse, "1", native_threads="auto")
         await runtime.run(parse, "1", native_threads="all")  # type: ignore[arg-type]
         await runtime.parallel_for(area, 4, native_threads=2)  # type: ignore[call-arg]
+        await runtime.run_steps(aiocpu.Step(fill, 4, [0], chunk_size=2), mode="low")
+        aiocpu.Step(fill, 4, "out")  # type: ignore[arg-type]
+        halves, _ = await runtime.map_array(halve, [1], halo=1, axis=0, progress=print)
+        assert_type(halves, NDArray[np.int64])
+        (await runtime.map_array(np.add, [1], [2], out=halves)).sum()
         runtime.power(priority="urgent")  # type: ignore[arg-type]
         runtime.batcher(infer, priority="urgent")  # type: ignore[arg-type]
         async with runtime.schedule(area, (4, 4)) as job:

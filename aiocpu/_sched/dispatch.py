@@ -211,12 +211,11 @@ class Dispatcher:
     def finish_chunk(self, permit: Permit, items: int, effects: Effects) -> bool:
         """Book a permit's chunk, and hand out what can now run. Return whether to deliver."""
         slot, lane, now = permit.slot, permit.lane, self.clock()
-        delivers: bool
         is_current = slot.route.router is self.router  # If so, the permit may go on.
         if not slot.is_parallel:
             delivers = slot.finished = True
         else:
-            job, delivers = slot.job, slot.book()
+            job, delivers = slot.job, bool(slot.book())
             has_more = slot.end_chunk(now, items)
             if job.finished or job.has_ended():
                 job.dormant.append(slot)

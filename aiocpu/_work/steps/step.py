@@ -31,7 +31,6 @@ class Step:
         self,
         kernel: Callable[[int, int, *Ts], object],
         extent: int,
-        /,
         *args: *Ts,
         chunk_size: int | None = None,
     ) -> None:
