@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import dis
 import importlib.util
 import itertools
@@ -31,6 +32,17 @@ def cores(count):
     if len(found) < count:
         pytest.skip(f"needs {count} cores")
     return sorted(found[:count])
+
+
+def with_capacities(topology, slowness):
+    """The same machine, with little cores that are known to be this many times slower."""
+    cpus = {
+        i: dataclasses.replace(
+            each, capacity=round(1024 / slowness) if i in topology.little else 1024
+        )
+        for i, each in topology.cpus.items()
+    }
+    return dataclasses.replace(topology, cpus=cpus)
 
 
 def unavailable(reason):

@@ -130,7 +130,7 @@ class Scheduler(ForkExpress):
 
     def borrow(self, permit: Permit) -> tuple[Permit, ...]:
         """Idle permits whose cores the chunk may use too. They stay free for other work."""
-        if not permit.lane.idle & permit.slot.route.bits:
+        if not (permit.lane.idle & permit.slot.route.bits or permit.lane.forks):
             return ()
         with self._guard.lock:
             return loans.lend(permit, self._dispatcher.main)

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+import time
 import tracemalloc
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import aiocpu
 from aiocpu import Window
 
-from ..support import cancelled, cpu, same, started, turns
+from ..support import PATIENCE, cancelled, cpu, linux_only, same, started, turns, with_capacities
 
 
 @pytest.mark.parametrize(
@@ -180,3 +181,32 @@ async def test_scratch_is_aligned_reused_grown_and_private(runtime):
         await runtime.broadcast(lambda: aiocpu.current_worker().scratch(9, "u1").ctypes.data)
         == addresses
     )
+
+
+async def test_pieces_that_wait_for_each_other_get_every_worker():
+    barrier = threading.Barrier(9, timeout=PATIENCE)
+    machine = aiocpu.Topology.synthetic(big=range(9))
+    async with aiocpu.Runtime(topology=machine, pin="none") as runtime:
+        assert sorted(await runtime.parallel_for(lambda _: barrier.wait(), 9)) == [*range(9)]
+
+
+async def test_a_few_pieces_all_go_to_a_much_faster_core(mixed):
+    async with aiocpu.Runtime(topology=with_capacities(mixed, 4)) as runtime:
+        assert await runtime.parallel_for(cpu, 3) == [*mixed.big] * 3
+        assert await runtime.parallel_map(cpu, "abc", chunk_size=1) == [*mixed.big] * 3
+        assert await runtime.broadcast(cpu) == [*runtime.plan.cpus]
+
+
+async def test_a_slow_core_joins_in_when_pieces_wait_for_each_other(mixed):
+    barrier = threading.Barrier(2, timeout=PATIENCE)
+    async with aiocpu.Runtime(topology=with_capacities(mixed, 4)) as runtime:
+        assert sorted(await runtime.parallel_for(lambda _: barrier.wait(), 2)) == [0, 1]
+
+
+@linux_only
+async def test_a_workers_cpu_time_is_its_own(solo):
+    (permit,) = solo._session.pool().scheduler.router.default.permits
+    before, seen, after = await solo.run(
+        lambda: (time.thread_time(), permit.cpu_seconds(), time.thread_time())
+    )
+    assert before <= seen <= after

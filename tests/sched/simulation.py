@@ -1,16 +1,20 @@
 """The real scheduler, with no threads and a fake clock. It is checked from outside."""
 
 import dataclasses
+import math
 from collections import Counter, deque
 
 from aiocpu import PowerMode, Topology
 from aiocpu._placement.layout import Layout
 from aiocpu._placement.settings import Settings
-from aiocpu._sched import Admission, Call, Request, Scheduler, SplitJob
+from aiocpu._sched import Admission, Call, PhasedJob, Request, Scheduler, SplitJob
+
+from ..support import with_capacities
 
 
-def machine(big=1, little=0, quota=None):
+def machine(big=1, little=0, quota=None, slowness=None):
     topology = Topology.synthetic(big=range(big), little=range(big, big + little))
+    topology = with_capacities(topology, slowness) if slowness else topology
     return dataclasses.replace(topology, quota=quota)
 
 
@@ -30,6 +34,22 @@ class Feed(SplitJob):
     is_open = True
 
 
+class Fork(PhasedJob):
+    runner = Runner()
+
+
+class Chain(Fork):
+    """Its workers stand by, as a compiled chain's do. None ever hears that it has been followed."""
+
+    def follow(self, slot, former, effects):
+        self.allow(slot, math.inf)
+        return 0
+
+    def has_ended(self):
+        ended = len(self.sink.ended) == self.total
+        return not self.running if self.stopped else ended
+
+
 class Caller:
     """One job's owner, and its sink. ``cost(i)`` is the seconds that item i takes."""
 
@@ -39,6 +59,7 @@ class Caller:
         self.cost = cost if callable(cost) else lambda _: cost
         self.job = None
         self.ran = Counter()
+        self.ended = []
         self.heard = []
         self.grants = []  # each chunk's CPUs
         self.seconds = 0.0
@@ -78,6 +99,7 @@ class Holder:
         permit.on_cancel = lambda job: None
 
     def _wake(self):
+        self.world.wakes += not self.is_awake
         self.is_awake = True
 
     def step(self):
@@ -86,7 +108,7 @@ class Holder:
     def _borrow(self):
         world, route = self.world, self.permit.slot.route
         lent = {permit for holder in world.holders.values() for permit in holder.loan}
-        busy = world.busy()
+        busy = {p for p in world.busy() if p.slot is None or not p.slot.job.finished}
         self.loan = world.scheduler.borrow(self.permit)
         assert set(self.loan) <= set(route.permits) - busy - lent, "a core was lent twice"
         assert len(self.loan) < route.plan.threads
@@ -96,6 +118,13 @@ class Holder:
             wanted = {p for _, routes in world.waiting() for other in routes for p in other.permits}
             assert wanted.isdisjoint(self.loan), "a core was lent while work waits for it"
         return self.loan
+
+    def _pieces(self, slot):
+        job = slot.job
+        for phase, index in job.take_pieces(slot, self.permit, self.world.scheduler):
+            earlier = sum(job.counts[:phase])
+            assert len(job.sink.ended) >= earlier, "a phase began before the last had ended"
+            yield earlier + index
 
     def _serve(self):
         while True:
@@ -109,17 +138,27 @@ class Holder:
             caller.grants.append(sorted(permit.cpu for permit in (self.permit, *extras)))
             if isinstance(slot, Call):
                 items = [] if slot.is_cancelled() else [0]
+            elif isinstance(slot.job, Fork):
+                items = self._pieces(slot)
             elif not slot.begin(items := list(slot.span), self.world.now):
                 items = []
             for item in items:
                 assert not caller.is_done, "an item started after its job had finished"
                 caller.ran[item] += 1
                 caller.seconds += caller.cost(item)
-                yield caller.cost(item)
+                yield (
+                    caller.cost(item) * 1024 / (slot.route.places[self.permit].cpu.capacity or 1024)
+                )
                 assert not caller.is_done, "a job finished while an item ran"
                 done += 1
-                if not isinstance(slot, Call):
+                caller.ended.append(item)
+                if isinstance(slot.job, SplitJob):
                     slot.out.append(item)
+            if isinstance(slot.job, Chain) and slot.job.is_dealt_out():
+                self.permit.stands_by = True
+                yield 0.0002
+                self.world.scheduler.stop_standing_by(self.permit)
+                done *= self.permit.slot is slot
             self.seen, self.loan = None, ()
             self.world.scheduler.end_loan(self.permit)
             self.world.scheduler.finish_chunk(self.permit, done)
@@ -129,6 +168,7 @@ class Holder:
 class World:
     def __init__(self, topology, max_pending=None):
         self.now = 0.0
+        self.wakes = self._most_late = 0
         self.chores = deque()
         self.callers = []
         self.holders = {}
@@ -168,9 +208,19 @@ class World:
         )
         return caller
 
+    def new_fork(self, *counts, cost=0.001, route=None, kind=Fork):
+        caller = Caller(cost)
+        caller.job = kind(int, route or self.route(), caller, counts)
+        caller.job.receipt = caller
+        return caller
+
     def submit(self, caller):
-        is_call = isinstance(caller.job, Call)
-        (self.scheduler.submit_call if is_call else self.scheduler.submit)(caller.job)
+        if isinstance(caller.job, Fork):
+            self.scheduler.submit_fork(caller.job)
+        elif isinstance(caller.job, Call):
+            self.scheduler.submit_call(caller.job)
+        else:
+            self.scheduler.submit(caller.job)
         if caller not in self.callers:
             self.callers.append(caller)
         return caller
@@ -180,6 +230,13 @@ class World:
 
     def map(self, *args, **options):
         return self.submit(self.new_map(*args, **options))
+
+    def fork(self, *args, **options):
+        return self.submit(self.new_fork(*args, **options))
+
+    def collect(self, caller):
+        if caller.job.has_ended() and self.scheduler.collect(caller.job):
+            caller.deliver(None)
 
     def cancel(self, caller):
         caller.has_left = True
@@ -234,7 +291,9 @@ class World:
                 routes = [
                     successor(slot.route)
                     for slot in job.slots
-                    if slot.todo and slot not in running
+                    if (slot.has_work() if isinstance(job, Fork) else slot.todo)
+                    if slot not in running
+                    if slot.entry is not None or job not in job.route.lane.short_handed
                     if slot.route.seat is not None or slot.index < threads
                 ]
             if routes:
@@ -274,14 +333,30 @@ class World:
         census = self.scheduler.census()
         assert census.running == sum(permit.slot is not None for permit in self.holders)
         assert all(counts.busy == (permit in held) for permit, counts in census.permits.items())
+        live = [c.job for c in self.callers if not (c.job.finished or c.job.stopped)]
+        pending = {c.job for c, _ in waiting} | {job for job in live if isinstance(job, Fork)}
+        pending |= {job for job in live if job in job.route.lane.short_handed}
         assert census.pending == sum(
-            not (isinstance(c.job, Feed) or getattr(c.job, "has_started", False))
-            for c, _ in waiting
+            not (isinstance(job, Feed) or getattr(job, "has_started", False)) for job in pending
         )
+        self._check_forks(held)
         limit = self.scheduler.max_pending
-        assert limit is None or census.pending <= limit
+        late = sum(permit.slot is not None and permit.slot.job.finished for permit in held)
+        self._most_late = max(self._most_late, late)  # Admission counts those as free.
+        assert limit is None or census.pending <= limit + self._most_late
         for caller in self.callers:
             assert caller.is_done == caller.job.finished, "a job finished and was not delivered"
+
+    def _check_forks(self, held):
+        on_permits = Counter(permit.slot.job for permit in held if permit.slot is not None)
+        for lane in {permit.lane for permit in self.holders}:
+            assert not lane.short_handed or lane.open_to is None
+            assert held or not lane.short_handed, "work is held back, and nothing runs"
+            assert not any(job.finished for job in lane.short_handed)
+        for job in [caller.job for caller in self.callers if isinstance(caller.job, Fork)]:
+            assert job.running == on_permits[job]
+            assert (job in job.route.lane.forks) == bool(job.running or not job.finished)
+            assert not (job.finished and any(slot.entry for slot in job.slots))
 
     def check_outcomes(self):
         for caller in self.callers:

@@ -9,7 +9,7 @@ import pytest
 import aiocpu
 
 from ..support import Intrusion, interrupted_at
-from .simulation import Feed, World, machine
+from .simulation import Chain, Feed, Fork, World, machine
 
 
 class Chaos:
@@ -18,6 +18,7 @@ class Chaos:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.shape = rng.randint(1, 4), rng.randint(0, 3)
+        self.slowness = rng.choice([None, 1.2, 4])
         self.world = World(self.topology(), rng.choice([None, None, 0, 3]))
         self.widths = [None, None, 2, 3, "auto"] if seed % 2 else [None]
         self.routes = [self.world.route(native_threads=self.widths[-1] and 2), self.world.route()]
@@ -28,9 +29,13 @@ class Chaos:
         )
         if seed % 3:
             self.operations += [self.map, self.feed, self.fail] + [self.step] * 20
+        if seed % 5 > 1:
+            self.operations += [self.fork] * 3 + [self.collect] * 6 + [self.step] * 40
 
     def topology(self):
-        return machine(*self.shape, quota=self.rng.choice([None, None, 1, 2.5]))
+        return machine(
+            *self.shape, quota=self.rng.choice([None, None, 1, 2.5]), slowness=self.slowness
+        )
 
     def route(self):
         return self.rng.choice(self.routes[-2:])
@@ -61,6 +66,22 @@ class Chaos:
         }
         total = self.rng.choice([0, 1, 5, 40])
         self.submit(self.world.new_map(total, self.cost(), self.route(), **options))
+
+    def new_fork(self):
+        counts = [self.rng.choice([1, 2, 9]) for _ in range(self.rng.choice([1, 1, 3]))]
+        kind = self.rng.choice([Fork, Chain])
+        return self.world.new_fork(*counts, cost=self.cost(), route=self.route(), kind=kind)
+
+    def fork(self):
+        self.submit(self.new_fork())
+
+    def collect(self):
+        for caller in self.world.callers:
+            if isinstance(caller.job, Chain) and not caller.is_done:
+                self.world.collect(caller)
+                if caller.is_done:
+                    self.submit(self.world.new_fork(4, route=caller.job.route, kind=Chain))
+                    return
 
     def feed(self):
         if len(self.feeds) < 3:
@@ -127,7 +148,9 @@ def interrupted_at_line(point):
         if event == "line" and next(lines) == point:
             intrusion.happened = True
             raise KeyboardInterrupt
-        is_bookkeeping = frame.f_code.co_filename.endswith(("dispatch.py", "queues.py", "turns.py"))
+        is_bookkeeping = frame.f_code.co_filename.endswith(
+            ("dispatch.py", "queues.py", "turns.py", "express_forks.py")
+        )
         return trace if is_bookkeeping else None
 
     sys.settrace(trace)
@@ -139,8 +162,8 @@ def interrupted_at_line(point):
 @pytest.mark.parametrize(
     ("interrupted_at", "operation"),
     [
-        *itertools.product([interrupted_at], ["call", "map", "cancel", "resume"]),
-        *itertools.product([interrupted_at_line], ["map", "cancel"]),
+        *itertools.product([interrupted_at], ["call", "map", "fork", "cancel", "resume"]),
+        *itertools.product([interrupted_at_line], ["map", "fork", "cancel"]),
     ],
 )
 def test_an_interrupt_anywhere_harms_no_other_job(interrupted_at, operation):
@@ -149,7 +172,9 @@ def test_an_interrupt_anywhere_harms_no_other_job(interrupted_at, operation):
             chaos = Chaos(seed)
             chaos.play(25)
             world, scheduler = chaos.world, chaos.world.scheduler
-            if operation in ("call", "map"):
+            if operation == "fork":
+                victim = chaos.new_fork()
+            elif operation in ("call", "map"):
                 victim = world.new_call(route=chaos.route())
                 if operation == "map":
                     victim = world.new_map(9, route=chaos.route())

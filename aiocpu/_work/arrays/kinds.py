@@ -60,6 +60,7 @@ def sliceable(given: Any, number: int) -> NDArray[Any] | Stored:
     home = home_of(kind)
     if home == "xarray" and hasattr(given, "dtype"):
         variable = getattr(given, "variable", given)
+        refuse_own_arithmetic(type(getattr(variable, "_data", None)), which)  # `data` would load it
         if given.ndim and not getattr(variable, "_in_memory", False):
             return Stored(variable)
         return sliceable(variable.data, number)
