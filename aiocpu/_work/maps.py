@@ -149,7 +149,8 @@ class SmallMapJob(PieceJob):
 
 
 def is_small(total: int, route: Route) -> bool:
-    return 0 < total <= _FEW_ITEMS * route.at_once
+    """Never for wide items, whose queued slot would keep cores after the last had been taken."""
+    return 0 < total <= _FEW_ITEMS * route.at_once and route.width == 1
 
 
 def _fail(

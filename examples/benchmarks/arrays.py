@@ -1,4 +1,4 @@
-"""NumPy expressions with `map_array`, against one offloaded call, a hand cut and numexpr."""
+"""NumPy expressions with `map_array` and as fused steps, against one call, a hand cut and numexpr."""
 
 import asyncio
 import tracemalloc
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numba
 import numexpr
 import numpy as np
 from harness import CORES, QUICK, Contender, bounds, race, report, run
@@ -54,6 +55,44 @@ def layer_norm_numexpr(x: Array) -> Array:
 FUNCTIONS = {gelu: gelu_numexpr, softmax: softmax_numexpr, layer_norm: layer_norm_numexpr}
 
 
+@numba.njit(fastmath=True)
+def softmax_fused(start: int, stop: int, x: Array, out: Array) -> None:
+    for row in range(start, stop):
+        top, total = x[row, 0], np.float32(0)
+        for i in range(x.shape[1]):
+            top = x[row, i] if x[row, i] > top else top
+        for i in range(x.shape[1]):
+            out[row, i] = np.exp(x[row, i] - top)
+            total += out[row, i]
+        scale = np.float32(1) / total
+        for i in range(x.shape[1]):
+            out[row, i] *= scale
+
+
+@numba.njit(fastmath=True)
+def layer_norm_fused(start: int, stop: int, x: Array, out: Array) -> None:
+    columns = np.float32(x.shape[1])
+    for row in range(start, stop):
+        total = squares = np.float32(0)
+        for i in range(x.shape[1]):
+            total += x[row, i]
+        mean = total / columns
+        for i in range(x.shape[1]):
+            squares += (x[row, i] - mean) * (x[row, i] - mean)
+        scale = np.float32(1) / np.sqrt(squares / columns + np.float32(1e-5))
+        for i in range(x.shape[1]):
+            out[row, i] = (x[row, i] - mean) * scale
+
+
+FUSED = {softmax: softmax_fused, layer_norm: layer_norm_fused}
+
+
+async def as_a_step(runtime: aiocpu.Runtime, kernel: Callable[..., None], x: Array) -> Array:
+    out = np.empty_like(x)
+    await runtime.run_steps(aiocpu.Step(kernel, len(x), x, out))
+    return out
+
+
 async def hand_cut(pool: ThreadPoolExecutor, fn: Callable[[Array], Array], x: Array) -> Array:
     loop, out = asyncio.get_running_loop(), np.empty_like(x)
 
@@ -94,18 +133,25 @@ async def compare(
     if is_headline:
         contenders["slices, concatenated"] = partial(concatenated, pool, fn, x)
         contenders["numexpr"] = partial(offload, FUNCTIONS[fn], x)
+        if fn in FUSED:
+            contenders["a step"] = partial(as_a_step, runtime, FUSED[fn], x)
     times = max(1, 4 * MB // x.nbytes)
     contenders = {name: partial(repeated, each, times) for name, each in contenders.items()}
     seconds = await race(contenders, fn(x), 3 if x.nbytes > 64 * MB else 21, agree)
-    numexpr_ms = seconds.pop("numexpr", 0) / times * 1e3
+    numexpr_seconds, fused = seconds.pop("numexpr", 0), seconds.pop("a step", None)
     size = f"{x.nbytes // MB} MB" if x.nbytes >= MB else f"{x.nbytes // KB} KB"
     report(f"{fn.__name__} on {size}", seconds, times)
     if is_headline:
+        numexpr_ms = numexpr_seconds / times * 1e3
         tracemalloc.start()
         await runtime.map_array(fn, x)
         extra = (tracemalloc.get_traced_memory()[1] - x.nbytes) / MB
         tracemalloc.stop()
         print(f"    numexpr {numexpr_ms:.4g} ms; our peak memory: the output + {extra:.1f} MB")
+    if fused is not None:
+        report(
+            f"fused {fn.__name__} on {size}", {"aiocpu": fused, "numexpr": numexpr_seconds}, times
+        )
 
 
 async def main() -> None:

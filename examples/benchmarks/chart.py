@@ -20,7 +20,8 @@ ROWS = [
     "gelu on 64 MB",
     "softmax on 64 MB",
     "layer_norm on 64 MB",
-    "numba kernel on 1,000,000 elements",
+    "one step of 200 µs",
+    "50 steps of 40 µs",
     "pure Python with isolate=True",
     "three no-op stages",
 ]

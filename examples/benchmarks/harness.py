@@ -33,6 +33,7 @@ async def race(
     expected: Any,
     rounds: int = 15,
     same: Callable[[Any, Any], bool] = operator.eq,
+    rest: float = 0.0,
 ) -> dict[str, float]:
     """Return each contender's median seconds. The order rotates, and round one only warms up."""
     names = list(contenders)
@@ -40,6 +41,8 @@ async def race(
     for turn in range(sized(rounds, 1) + 1):
         gc.collect()
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            if rest:
+                await asyncio.sleep(rest)
             start = perf_counter()
             answer = await contenders[name]()
             seconds[name].append(perf_counter() - start)

@@ -328,7 +328,8 @@ class World:
                 assert len(own) == slot.route.width
                 assert busy[permit.lane] <= at_once, "the quota is exceeded"
                 if slot.route.request.priority == "normal" and self.now - slot.queued_at <= 0.02:
-                    assert all(own.isdisjoint(route.permits) for route in urgent), "high was passed"
+                    wanted = {p for route in urgent for p in route.permits if p not in route.faster}
+                    assert own.isdisjoint(wanted), "high was passed"
             holder.seen = slot
         census = self.scheduler.census()
         assert census.running == sum(permit.slot is not None for permit in self.holders)

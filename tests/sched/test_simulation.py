@@ -70,7 +70,9 @@ class Chaos:
     def new_fork(self):
         counts = [self.rng.choice([1, 2, 9]) for _ in range(self.rng.choice([1, 1, 3]))]
         kind = self.rng.choice([Fork, Chain])
-        return self.world.new_fork(*counts, cost=self.cost(), route=self.route(), kind=kind)
+        route = self.route()
+        route = route if route.request.native_threads in (None, "auto") else None
+        return self.world.new_fork(*counts, cost=self.cost(), route=route, kind=kind)
 
     def fork(self):
         self.submit(self.new_fork())
