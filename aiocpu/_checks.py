@@ -43,11 +43,12 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     """Return ``value`` as an int, refusing bools, floats and anything below ``minimum``."""
     if type(value) is int and value >= minimum:
         return value
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    try:
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
         raise TypeError(
             f"{name}={brief(value)} is not a whole number. Pass an int, {minimum} or more."
-        )
-    number = operator.index(value)
+        ) from None
     if number < minimum:
         raise ValueError(f"{name}={brief(number)} is too small. Pass {minimum} or more.")
     return number
@@ -102,6 +103,10 @@ def is_async(fn: Any) -> bool:
 
 def is_async_generator(fn: Any) -> bool:
     return bool(_code_flags(fn) & inspect.CO_ASYNC_GENERATOR)
+
+
+def is_generator(fn: Any) -> bool:
+    return bool(_code_flags(fn) & inspect.CO_GENERATOR)
 
 
 def require_callable(name: str, fn: Any) -> None:

@@ -457,7 +457,9 @@ class Runtime:
         """
         power, isolate, abandon = check_split_options("run_steps", options)
         refuse_isolate(isolate, "run_steps")
-        await chain_job(steps, *self._session.locate(power)).run(abandon)
+        route, outbox = self._session.locate(power)
+        traced = bool(self._session.pool().shared.recorders)
+        await chain_job(steps, route, outbox, traced).run(abandon)
 
     @overload
     async def map_array(

@@ -5,7 +5,6 @@ These names are the wall: the rest of the package imports nothing else from here
 
 from .census import Census
 from .fork import ForkJob, ForkSlot, PhasedJob
-from .guard import Effects
 from .job import Admission, Call, Job, Reservation, Runner, Sink, Slot
 from .parallel import CHUNK_SECONDS
 from .permits import Permit
@@ -20,7 +19,6 @@ __all__ = [
     "Admission",
     "Call",
     "Census",
-    "Effects",
     "ForkJob",
     "ForkSlot",
     "Job",

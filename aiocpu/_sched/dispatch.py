@@ -69,14 +69,11 @@ class Dispatcher:
         """The job has new items, or may be wider than it was. Offer up to ``limit`` slots."""
         lane = job.route.lane
         lane.short_handed.pop(job, None)
-        dormant, passed, offered = job.dormant, [], 0
-        job.dormant = []
+        dormant, job.dormant, offered = job.dormant, [], 0
         for position, slot in enumerate(dormant):
             route = slot.route = self.router.successor(slot.route)
             if not slot.has_work():
-                passed.append(slot)
-                if job.has_later_phases():
-                    lane.short_handed[job] = True
+                slot.go_dormant()
                 continue
             bits, room = lane.open_for(route.rank)
             starts = bool(bits) and route.fits(bits, room)
@@ -84,17 +81,17 @@ class Dispatcher:
                 starts and route.faster and slow_cores.should_rest(slot, route.first_of(bits))
             ):
                 lane.short_handed[job] = offered != limit
-                passed += dormant[position:]
+                job.dormant += dormant[position:]
                 break
             slot.account = shares.resumed(slot.account, now)
             if starts:
                 slot.claim(now)
+                self.pending.discard(job)
                 self._grant_at_once(slot, now, effects)
             else:
                 self._enqueue(slot, now)
             # Urgent slots all queue, or lesser work would get the permits that come free.
             offered += starts or route.rank
-        job.dormant = passed
 
     def fill_urgent_jobs(self, lane: Lane, effects: Effects) -> None:
         """Lesser work has come, which must not take the permits that they have yet to recruit."""
@@ -217,11 +214,12 @@ class Dispatcher:
         else:
             job, delivers = slot.job, bool(slot.book())
             has_more = slot.end_chunk(now, items)
-            if job.finished or job.has_ended():
-                job.dormant.append(slot)
-                delivers |= not job.finished and self.finish_if_ended(job)
+            if job.finished:  # The slot was late.
                 if not job.running:
                     lane.forks.discard(job)
+            elif job.has_ended():
+                job.dormant.append(slot)
+                delivers |= self.finish_if_ended(job)
             elif is_current and self._goes_on(slot, permit):
                 slot.account = shares.NO_ACCOUNT
                 slot.claim(now)
@@ -289,9 +287,7 @@ class Dispatcher:
         if slot.has_work():
             self._enqueue(slot, now)
             return False
-        job.dormant.append(slot)
-        if job.has_later_phases():
-            route.lane.short_handed[job] = True
+        slot.go_dormant()
         return self.finish_if_ended(job)
 
     def finish_if_ended(self, job: ParallelJob) -> bool:

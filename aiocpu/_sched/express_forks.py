@@ -8,6 +8,7 @@ job on that route then takes the permit over, and neither side has woken, or nee
 from __future__ import annotations
 
 import abc
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -49,12 +50,10 @@ class ForkExpress(Express):
                 job.allow(slot, inf)
                 permit.slot = slot
             elif permit.stands_by and (former := permit.slot).job.finished:
-                if (
-                    former.route is not route
-                    or (items := job.follow(slot, former, effects)) is None
-                ):
+                if former.route is not route or (items := job.follow(slot, former)) is None:
                     continue
                 permit.slot = slot
+                effects.append(partial(job.tell, slot))
                 permit.tallies[route.rank].chunks += 1
                 permit.surplus_items += items - 1
                 former.job.running -= 1
@@ -72,6 +71,7 @@ class ForkExpress(Express):
         job.has_started = True
         if dormant:  # Only a worker that was woken recruits.
             lane.short_handed[job] = not woken
+            lane.allowance = None
             self._open_lanes(effects)
         elif lane.allowance != inf:
             self._dispatcher.set_allowances(lane)

@@ -17,7 +17,6 @@ from contextvars import copy_context
 from typing import Any, Protocol
 
 from . import slow_cores
-from .guard import Effects
 from .job import Job, Sink
 from .parallel import CHUNK_SECONDS, ParallelJob, ParallelSlot
 from .permits import Permit
@@ -32,7 +31,7 @@ class ForkSlot(ParallelSlot):
     # For a `PhasedJob`: how long the running chunk may last, and what `pieces_run` counts in.
     allowance: float
     phase: Phase | None
-    keeps: object  # what its worker may still read of the job that it follows
+    keeps: Any  # what its worker may still read of the job that it follows
 
     def __init__(self, job: ForkJob, index: int, count: int, route: Route) -> None:
         self.job = job
@@ -97,12 +96,16 @@ class ForkJob(ParallelJob):
         """With the lock held: the slot's chunk takes no further piece once it has run this long."""
         raise NotImplementedError
 
-    def follow(self, slot: ForkSlot, former: ForkSlot, effects: Effects) -> int | None:
-        """With the lock held: have the worker that stands by in ``former`` go on to ``slot``.
+    def follow(self, slot: ForkSlot, former: ForkSlot) -> int | None:
+        """With the lock held: ready ``slot`` for the worker that stands by in ``former``.
 
         Return how many pieces it ran there, or None if it cannot go on.
         """
         return None
+
+    def tell(self, slot: ForkSlot) -> None:
+        """Have that worker go on. Only once its permit holds the slot, and so keeps the job."""
+        raise NotImplementedError
 
     def release(self) -> None:
         Job.release(self)

@@ -13,7 +13,8 @@ def lend(permit: Permit, main: Lane) -> tuple[Permit, ...]:
     route = slot.route
     bits, room = lane.open_for(1)
     if lane.forks and not (lane.first.queues or lane.second.queues):
-        late = [p for p in route.permits if p.slot is not None and p.slot.job.finished]
+        others = (other for other in route.permits if other is not permit)
+        late = [other for other in others if other.slot is not None and other.slot.job.finished]
         bits |= sum(other.bit for other in late)  # They are idle in all but name.
         room += len(late)
     lent = lane.lent() & (lane.idle | bits)
@@ -24,7 +25,7 @@ def lend(permit: Permit, main: Lane) -> tuple[Permit, ...]:
         bits &= sum(other.bit for other in route.permits if twins[other.cpu].bit & quiet)
     siblings = slot.job.running if slot.is_parallel else 1
     if type(slot) is ForkSlot:  # Others are still to be recruited.
-        taken, count = slot.job.pieces()
+        taken, count = slot.job.pieces() or (0, slot.count)
         siblings = max(siblings, min(slot.count, count - taken))
     count = min(route.plan.threads // siblings - 1, room - lent.bit_count())
     loan: tuple[Permit, ...] = route.some_of(bits, max(count, 0))

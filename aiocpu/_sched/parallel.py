@@ -42,6 +42,12 @@ class ParallelSlot:
         """Return whether the job's dormant slots may have work now."""
         raise NotImplementedError
 
+    def go_dormant(self) -> None:
+        """It has no work now."""
+        self.job.dormant.append(self)
+        if self.job.has_later_phases() and self.index < self.route.at_once:
+            self.route.lane.short_handed[self.job] = True
+
     def book(self) -> bool:
         """Record the results so far. Return whether that makes news."""
         return False

@@ -30,7 +30,7 @@ def whose_turn(lane: Lane, bits: int, now: float) -> tuple[Any, bool]:
                 return slot, is_contested
             lane.short_handed[slot.job] = True
         slot.route.level.remove(slot, slot.route.bits)
-        slot.job.dormant.append(slot)
+        slot.go_dormant()
 
 
 def count(route: Route, is_contested: bool) -> None:

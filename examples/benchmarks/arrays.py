@@ -1,4 +1,4 @@
-"""NumPy expressions with `map_array` and as fused steps, against one call, a hand cut and numexpr."""
+"""NumPy expressions with `map_array` and as steps, against one call, a hand cut and numexpr."""
 
 import asyncio
 import tracemalloc

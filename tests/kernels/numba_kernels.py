@@ -36,7 +36,7 @@ def declared(start, stop, out, value):
     return 1
 
 
-@numba.njit
+@numba.njit(inline="always")
 def assorted(start, stop, out, pair, text, items, scale=2):
     out[start:stop] = scale * (pair[0] + pair[1][0] + len(text) + items[0])
     return np.ones(3)

@@ -1,5 +1,6 @@
 """`map_array` gives the direct call's answer at every size, or says why it cannot."""
 
+import asyncio
 import functools
 import threading
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import aiocpu
 
-from ..support import require, same
+from ..support import require, same, started
 
 RNG = np.random.default_rng(0)
 same_as = functools.partial(np.testing.assert_array_equal, strict=True)
@@ -69,6 +70,12 @@ async def test_a_scalar_widens_the_result_only_as_in_numpy(runtime, scalar):
 async def test_vectorized_functions_broadcast(runtime):
     a, b, fn = RNG.random((3, 3)), RNG.random(3), np.vectorize(max)
     same_as(await runtime.map_array(fn, a, b, chunk_size=1), np.maximum(a, b))
+    for fn, inputs in [
+        (np.vectorize(np.cumsum, signature="(n)->(n)"), [b]),
+        (np.vectorize(np.dot, signature="(n),(n)->()"), [a, b]),
+        (np.vectorize(lambda v, table: np.sum(table < v), excluded=[1]), [b, b]),
+    ]:
+        same_as(await runtime.map_array(fn, *inputs, chunk_size=1), fn(*inputs))
 
 
 @pytest.mark.parametrize(
@@ -106,6 +113,16 @@ async def test_a_halo_leaves_no_seams(runtime, shape, chunk_size, halo, axis):
     x, fn = RNG.integers(99, size=shape), functools.partial(moving_sum, axis=axis)
     result = await runtime.map_array(fn, x, axis=axis, halo=halo, chunk_size=chunk_size)
     same_as(result, fn(x))
+
+
+@pytest.mark.parametrize("chunk_size", [1, 2, 19])
+async def test_a_slice_at_an_end_is_as_long_as_the_filter(runtime, chunk_size):
+    x = RNG.integers(99, size=20)
+    for fn, halo in [
+        (lambda x: np.convolve(x, [1] * 11, "same"), 5),
+        (functools.partial(np.gradient, edge_order=2), 1),
+    ]:
+        same_as(await runtime.map_array(fn, x, halo=halo, chunk_size=chunk_size), fn(x))
 
 
 async def test_scipys_gaussian_with_the_documented_halo(runtime):
@@ -239,6 +256,11 @@ async def test_units_are_refused(runtime):
             await runtime.map_array(np.negative, x)
 
 
+async def test_a_tensor_is_converted_with_a_warning(runtime):
+    with pytest.warns(aiocpu.AiocpuWarning, match="Tensor"):
+        same_as(await runtime.map_array(same, library("torch").arange(3)), np.arange(3))
+
+
 async def test_labels_are_dropped_with_a_warning_at_the_callers_line(runtime):
     series = library("pandas").Series([1.0, 2, 3], index=list("abc"))
     for x in (series, series.to_frame(), series.to_xarray()):
@@ -323,3 +345,25 @@ async def test_a_stored_array_with_missing_values_is_refused(runtime):
     same_as(await runtime.map_array(same, Recorded(stored.source[:5])), np.arange(5))
     with pytest.raises(TypeError, match="mask"):
         await runtime.map_array(same, stored, chunk_size=2)
+
+
+async def test_dask_arrays_with_masks_or_of_unknown_size_are_refused(runtime):
+    library("dask")
+    lazy = pytest.importorskip("dask.array").from_array(np.ma.masked_equal(np.arange(6), 5))
+    with pytest.raises(TypeError, match="mask"):
+        await runtime.map_array(same, lazy)
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        await runtime.map_array(same, lazy[lazy > 2])
+
+
+async def test_an_unknown_librarys_arrays_have_one_reader_at_a_time(runtime, gate):
+    class Fragile(Recorded):
+        def __getitem__(self, index):
+            return super().__getitem__(gate(index))
+
+    task = await started(runtime.map_array(same, Fragile(np.arange(4)), chunk_size=1))
+    await gate.reached()
+    await asyncio.wait([task], timeout=0.02)
+    assert (runtime.stats().running, len(gate.arrived)) == (2, 1)
+    gate.open()
+    same_as(await task, np.arange(4))

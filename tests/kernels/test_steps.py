@@ -5,6 +5,7 @@ import copy
 import ctypes
 import gc
 import itertools
+import json
 import random
 import sys
 import threading
@@ -17,6 +18,7 @@ import pytest
 
 import aiocpu
 from aiocpu import Step
+from aiocpu._work.steps.compiled import CompiledChain
 
 from ..support import PATIENCE, cancelled, require, run_script, started, until, with_capacities
 
@@ -291,6 +293,21 @@ async def test_it_compiles_off_the_loop_and_once(jitted, runtime):
     assert all(name.startswith("aiocpu") for name in threads)
 
 
+async def test_a_chain_compiles_on_one_worker(jitted, runtime, gate, monkeypatch):
+    from aiocpu._work.steps import native
+
+    bind = native.bind
+    monkeypatch.setattr(native, "bind", lambda step: bind(gate(step)))
+    gated = Gated(jitted, 2, held=2)
+    task = await started(runtime.run_steps(gated.step))
+    await gate.reached()
+    assert runtime.stats().running == 1
+    gate.open()
+    await gated.reached(2)
+    gated.open()
+    await task
+
+
 @pytest.mark.filterwarnings("ignore:(?s).*reflected list")
 async def test_kernels_are_called_as_numba_would_call_them(jitted, runtime):
     out, items, plain = np.zeros(40), jitted.numba.typed.List([5]), [0]
@@ -307,6 +324,50 @@ async def test_kernels_are_called_as_numba_would_call_them(jitted, runtime):
     assert plain == [1]
 
 
+async def test_a_buffer_may_be_replaced_between_runs(jitted, runtime):
+    buffer = bytearray(1)
+    step = Step(jitted.append, 1, buffer)
+    await runtime.run_steps(step)
+    buffer[:] = b"\7" * 100_000
+    await runtime.run_steps(step)
+    assert buffer[:2] == b"\10\7"
+
+
+def test_a_parallel_kernel_is_refused(jitted):
+    with pytest.raises(ValueError, match="parallel=True"):
+        Step(jitted.numba.njit(_mix, parallel=True), 5)
+
+
+async def test_every_chain_in_a_trace_has_a_bar_with_its_name(jitted, runtime, tmp_path):
+    steps, _, _ = mixing(jitted, 5000, 2)
+    for _ in range(20):
+        await runtime.run_steps(*steps)
+    with runtime.trace(tmp_path / "trace.json"):
+        for _ in range(200):
+            await runtime.run_steps(*steps)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    bars = [event for event in events if event["ph"] == "X"]
+    assert {bar["name"] for bar in bars} == {"mix"}
+    assert len({bar["args"]["job"] for bar in bars}) >= 200
+
+
+async def test_ctrl_c_while_a_worker_is_taken_over_tells_it_nothing(jitted, solo, monkeypatch):
+    follow, told = CompiledChain.follow, []
+
+    def follow_and_fail(*args):
+        if follow(*args) is not None:
+            raise InterruptedError
+
+    monkeypatch.setattr(CompiledChain, "follow", follow_and_fail)
+    monkeypatch.setattr(CompiledChain, "tell", told.append)
+    gated, deadline = Gated(jitted, 1), time.monotonic() + PATIENCE
+    with pytest.raises(InterruptedError):
+        while time.monotonic() < deadline:
+            await solo.run_steps(gated.step)
+    await solo.refresh()  # The control thread has now repeated the operation's effects.
+    assert told == []
+
+
 async def test_numba_and_python_kernels_mix(jitted, runtime):
     steps, values, expected = mixing(jitted, 100, 3)
     steps[1] = Step(_mix, 100, *steps[1].args)
@@ -320,6 +381,11 @@ async def test_a_kernel_that_does_not_compile_fails_the_chain_first(jitted, runt
         await runtime.run_steps(gated.step, Step(jitted.untypable, 1, 5))
     assert caught.value.__notes__ == ["aiocpu: raised by step 1, untypable, while it was compiled"]
     assert not gated.arrived.any()
+    with pytest.raises(jitted.numba.TypingError) as caught:
+        await runtime.run_steps(Step(jitted.untypable, 1, 5))
+    assert caught.value.__notes__ == ["aiocpu: raised by step 0, untypable, while it was compiled"]
+    with pytest.raises(TypeError, match=r"argument 2, \{1: 2\}"):
+        await runtime.run_steps(Step(jitted.gated, 1, 0, {1: 2}))
 
 
 async def test_a_copy_of_a_step_has_its_own_arrays(kernels, runtime):
@@ -353,6 +419,8 @@ def test_a_step_is_immutable():
         ((asyncio.sleep, 5), {}, "async"),
         ((max, -1), {}, "extent=-1"),
         ((max, (3, 4)), {}, "whole number"),
+        ((max, np.ones(3, int)), {}, "extent=array"),
+        ((lambda a, b: (yield), 5), {}, "generator"),
         ((max, 2**63), {}, "too large"),
         ((max, 5), {"chunk_size": 0}, "chunk_size=0"),
         ((max, 10**10), {"chunk_size": 1}, "limit"),

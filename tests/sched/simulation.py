@@ -41,9 +41,15 @@ class Fork(PhasedJob):
 class Chain(Fork):
     """Its workers stand by, as a compiled chain's do. None ever hears that it has been followed."""
 
-    def follow(self, slot, former, effects):
+    def follow(self, slot, former):
         self.allow(slot, math.inf)
         return 0
+
+    def tell(self, slot):
+        assert any(permit.slot is slot for permit in slot.route.permits) or self.stopped
+
+    def allow(self, slot, seconds):
+        slot.allowance = seconds
 
     def has_ended(self):
         ended = len(self.sink.ended) == self.total
@@ -350,6 +356,8 @@ class World:
 
     def _check_forks(self, held):
         on_permits = Counter(permit.slot.job for permit in held if permit.slot is not None)
+        on_permits_slots = {permit.slot for permit in held}
+        assert not any(job.finished for job in self.scheduler._dispatcher.pending)
         for lane in {permit.lane for permit in self.holders}:
             assert not lane.short_handed or lane.open_to is None
             assert held or not lane.short_handed, "work is held back, and nothing runs"
@@ -357,6 +365,12 @@ class World:
         for job in [caller.job for caller in self.callers if isinstance(caller.job, Fork)]:
             assert job.running == on_permits[job]
             assert (job in job.route.lane.forks) == bool(job.running or not job.finished)
+            lane, running = job.route.lane, [s for s in job.slots if s in on_permits_slots]
+            if lane.first.queues or lane.second.queues or lane.short_handed:
+                assert all(slot.allowance <= 0.002 for slot in running), "a chunk would never end"
+            at_once = self.scheduler.router.successor(job.route).at_once
+            if job.has_later_phases() and not job.stopped and job not in lane.short_handed:
+                assert all(slot.index >= at_once for slot in job.dormant), "a slot is forgotten"
             assert not (job.finished and any(slot.entry for slot in job.slots))
 
     def check_outcomes(self):

@@ -182,3 +182,28 @@ def test_slow_cores_join_a_job_only_if_it_is_blocked(computes, cpus):
     caller = world.fork(2, cost=5.0)
     world.run(3)
     assert caller.grants == cpus
+
+
+def test_a_running_chunk_hears_of_waiting_work_whatever_came_before():
+    world = World(machine(2))
+    world.fork(2), world.call(), world.call(), world.call()
+    world.run()
+    world.call(9.0)
+    chain = world.fork(100, kind=Chain)
+    assert [slot.allowance for slot in chain.job.slots[:1]] == [0.002]
+
+
+def test_a_job_that_was_held_back_stops_counting_against_max_pending():
+    world = World(machine(1, 1, slowness=4), max_pending=1)
+    first = world.fork(1, cost=1e-5, kind=Chain)
+    world.run(until=lambda: first.ended)
+    world.collect(first)
+    (fast,), (slow,) = holders_of(world, first), holders_of(world, world.call())
+    second = world.fork(1)
+    while slow.permit.slot is not None:
+        slow.step()
+    assert (second.job.running, fast.permit.slot.job) == (0, first.job)
+    world.run()
+    world.call(), world.call(), world.call()
+    world.run()
+    world.check_outcomes()

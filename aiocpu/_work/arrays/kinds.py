@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
+import threading
 from typing import Any
 
 import numpy as np
@@ -18,7 +21,10 @@ _ARITHMETIC = frozenset(
     + ["sum", "prod", "mean", "std", "var", "min", "max", "cumsum", "cumprod", "dot", "round"]
 )
 LABELLED = frozenset({"pandas", "xarray", "polars"})
-_AS_NUMPY = LABELLED | {"dask"}  # They take ufuncs over, but compute what NumPy would.
+_KNOWN = LABELLED | {"dask", "torch", "h5py", "zarr"}
+
+_one_reader = threading.RLock()  # for other libraries' stored arrays; netCDF's would crash
+_ANY_READER = contextlib.nullcontext()
 
 
 class Stored:
@@ -26,9 +32,16 @@ class Stored:
 
     def __init__(self, source: Any) -> None:
         self._source = source
-        self.shape: tuple[int, ...] = tuple(source.shape)
+        self._reading = _ANY_READER if home_of(type(source)) else _one_reader
+        with self._reading:
+            self.shape: tuple[int, ...] = tuple(source.shape)
+        if any(length != length for length in self.shape):
+            raise ValueError(
+                f"a {type(source).__name__} of shape {self.shape} cannot be sliced, as its size is "
+                "unknown. Call its compute_chunk_sizes() first."
+            )
         self.ndim = len(self.shape)
-        self.nbytes = int(np.prod(self.shape, dtype=object)) * source.dtype.itemsize
+        self.nbytes = math.prod(self.shape) * source.dtype.itemsize
 
     def grain(self, axis: int) -> int:
         """Along this axis, the length of the blocks that it is stored in. Each is read whole."""
@@ -38,9 +51,12 @@ class Stored:
         return size if isinstance(size, int) and size > 0 else 1
 
     def __getitem__(self, index: tuple[slice, ...]) -> NDArray[Any]:
-        part = self._source[index]
+        with self._reading:
+            part = self._source[index]
         if home_of(type(part)) == "xarray":
             part = part.data
+        if home_of(type(part)) == "dask":  # `asarray` would hide a mask or units.
+            part = part.compute()
         if isinstance(part, np.ma.MaskedArray) and not np.ma.is_masked(part):  # as from netCDF
             part = part.data
         refuse_own_arithmetic(type(part), "a slice of an input")
@@ -68,15 +84,18 @@ def sliceable(given: Any, number: int) -> NDArray[Any] | Stored:
         return np.asarray(given) if isinstance(given, np.memmap) else given
     is_in_memory = home in LABELLED or hasattr(given, "__array_interface__")
     has_dtype = isinstance(getattr(given, "dtype", None), np.dtype)
-    if has_dtype and not is_in_memory and hasattr(kind, "__getitem__") and np.shape(given):
-        return Stored(given)
+    has_shape = hasattr(kind, "shape") or "shape" in getattr(given, "__dict__", ())
+    if has_dtype and has_shape and not is_in_memory and hasattr(kind, "__getitem__"):
+        stored = Stored(given)
+        if stored.ndim:
+            return stored
     return np.asarray(given)
 
 
 def home_of(kind: type) -> str | None:
     """The known library that a type, or a base of it, comes from."""
     homes = (base.__module__.partition(".")[0] for base in kind.__mro__)
-    return next((home for home in homes if home in _AS_NUMPY), None)
+    return next((home for home in homes if home in _KNOWN), None)
 
 
 def has_own_arithmetic(kind: type) -> bool:

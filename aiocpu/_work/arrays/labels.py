@@ -34,11 +34,12 @@ def check_labels(inputs: Sequence[Any], axis: int | None) -> None:
                 "their values by position. Align them first (a.align(b), or xarray.align and "
                 "transpose), or pass .to_numpy() of each if position is what you mean."
             )
-    if labelled:
-        kinds = " and ".join(sorted({type(given).__name__ for given in labelled.values()}))
+    tensors = [given for given in inputs if home_of(type(given)) == "torch"]
+    if converted := [*labelled.values(), *tensors]:
+        kinds = " and ".join(sorted({type(given).__name__ for given in converted}))
         warnings.warn(
-            f"map_array drops the labels of a {kinds}: fn gets NumPy arrays, whose methods differ "
-            "(in NaN and std, say), and the result is one. Pass .to_numpy() if that is intended.",
+            f"map_array turns a {kinds} into a NumPy array, which has no labels, and whose methods "
+            "differ (std, say). Pass np.asarray() of it if that is intended.",
             AiocpuWarning,
             stacklevel=_CALLER,
         )

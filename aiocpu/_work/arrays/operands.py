@@ -38,6 +38,8 @@ class Operands:
                 self.arrays[position], self.are_plain = sliceable(each, position + 1), False
         if ufunc is None:
             self._line_up(given, axis)
+        elif getattr(ufunc, "excludes", False):
+            self._keep_whole()
         else:
             self._broadcast(ufunc, axis)
 
@@ -80,7 +82,7 @@ class Operands:
             position = axis if axis >= 0 else axis + len(shape) + max(own)
             is_certain = axis >= 0 or (len(own) == 1 and "?" not in ufunc.signature)
             if not (is_certain and 0 <= position < len(shape) and len(loops) == len(shapes)):
-                self.leading, self.length, self.may_split = [None] * len(shapes), None, False
+                self._keep_whole()
                 return
         else:
             position = _axis_index(axis, len(shape))
@@ -91,6 +93,9 @@ class Operands:
             own_axis = position - len(shape) + len(loop)
             is_sliced = own_axis >= 0 and loop[own_axis] == length
             self.leading.append((_ALL,) * own_axis if is_sliced else None)
+
+    def _keep_whole(self) -> None:
+        self.leading, self.length, self.may_split = [None] * len(self.arrays), None, False
 
     def slices(self, span: slice) -> list[Any]:
         return [
@@ -126,19 +131,21 @@ def _ufunc_of(fn: Any) -> Any:
     if isinstance(fn, np.ufunc):
         return fn
     if isinstance(fn, np.vectorize):
-        return _Vectorized(fn) if fn.signature is None and not fn.excluded else None
+        return _Vectorized(fn)
     wrapped = getattr(fn, "ufunc", None)  # as numba's vectorize and guvectorize have
     return wrapped if isinstance(wrapped, np.ufunc) else None
 
 
 class _Vectorized:
-    signature = None
-
     def __init__(self, fn: np.vectorize) -> None:
         self.__name__ = name_of(fn)
+        self.signature = fn.signature
+        self.nin = (fn.signature or "").partition("->")[0].count("(")
+        self.excludes = any(isinstance(each, int) for each in fn.excluded or ())
 
 
 def _no_axis(given: object) -> ValueError:
     return ValueError(
-        f"the input {brief(given)} has no axis to slice. Bind scalars with functools.partial."
+        f"the input {brief(given)} has no axis to slice. Pass an array, and bind any scalars "
+        "with functools.partial."
     )

@@ -102,7 +102,8 @@ class Outputs:
                 raise ValueError(
                     f"{name} returned {result.dtype} of shape {result.shape}, where {other} "
                     f"calls for {target.dtype} of shape {target.shape}. fn must return the same "
-                    f"dtype for every slice, and the same dimensions apart from axis {self._axis}."
+                    "dtype for every slice (use .astype, or np.vectorize's otypes), and the same "
+                    f"dimensions apart from axis {self._axis}."
                 )
             target[...] = result
 
@@ -120,7 +121,7 @@ class Outputs:
             raise ValueError(
                 f"{name} returned {found} for a slice of length {length}. fn must return a plain "
                 f"array, or a tuple of them, that keeps its slice's length along axis {self._axis}"
-                "; to reduce along that axis, use parallel_for."
+                " (a negative axis counts from its end); to reduce along it, use parallel_for."
             )
 
     def _make(self, name: str, results: list[Any], kind: type | None, is_all: bool) -> list[Any]:

@@ -160,8 +160,9 @@ class Tiling:
         """Return how many steps it has done."""
         is_all = self.count == 1
         read = span = slice(0, self._length) if is_all else self._take_span()
-        if self._halo:
-            read = slice(max(0, span.start - self._halo), min(self._length, span.stop + self._halo))
+        if halo := self._halo:  # At an end it is still as long as the filter, which may need that.
+            start = min(span.start - halo, self._length - 2 * halo - 1)
+            read = slice(max(0, start), min(self._length, max(span.stop + halo, 2 * halo + 1)))
         try:
             parts = self._operands.slices(read)
             if self._halo:

@@ -16,7 +16,9 @@ from .step import Step, blame, bounds
 _NO_STEP = Step(max, 1)  # An empty chain is still admitted, refused and cancelled like any other.
 
 
-def chain_job(given: Sequence[Step], route: Route, sink: Outbox) -> Chain | CompiledChain:
+def chain_job(
+    given: Sequence[Step], route: Route, sink: Outbox, traced: bool
+) -> Chain | CompiledChain:
     steps, is_jitted = [], True
     for step in given:
         if not isinstance(step, Step):
@@ -25,8 +27,9 @@ def chain_job(given: Sequence[Step], route: Route, sink: Outbox) -> Chain | Comp
         if step._extent:
             steps.append(step)
             is_jitted &= step._is_jitted
-    kind = CompiledChain if is_jitted and steps else Chain
-    return kind(steps or [_NO_STEP], given, route, sink)
+    if is_jitted and steps:
+        return CompiledChain(steps, given, route, sink, traced)
+    return Chain(steps or [_NO_STEP], given, route, sink)
 
 
 class Chain(PieceJob):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 from array import array
 from collections.abc import Sequence
+from contextvars import Context
 from math import inf
 from time import perf_counter
 from typing import Any
 
 from ..._loop.outbox import Outbox
-from ..._sched import Effects, ForkJob, ForkSlot, Route, lead_over
+from ..._sched import ForkJob, ForkSlot, Route, lead_over
 from ..._workers.thread import WorkerThread
 from ..pieces import run_fork
 from . import table
@@ -18,6 +19,7 @@ from .step import Step, blame, bounds
 from .table import ALLOWANCE, COUNT, CURSOR, DONE, NEXT, ROW, STEP, STEPS
 
 _EMPTY_ROW = array("q", [0] * ROW)
+_NO_CONTEXT = Context()
 
 # Standing by burns the core for a moment, so it is for chains that come in a row, on a free core.
 _CLOSE_BEHIND_SECONDS = 0.001
@@ -37,10 +39,9 @@ class CompiledRunner:
             words[own + table.FASTER] = faster
             words[own + table.RATIO] = round(ratio * table.RATIO_SCALE)
         permit, began = worker.permit, perf_counter()
-        stands_by = permit.stands_by = (
-            worker.stands_by_from < began < worker.last_chain_ended + _CLOSE_BEHIND_SECONDS
-            and not worker.shared.recorders
-        )
+        is_in_a_row = began < worker.last_chain_ended + _CLOSE_BEHIND_SECONDS
+        stands_by = job.rings_natively and is_in_a_row and began > worker.stands_by_from
+        permit.stands_by = stands_by
         lost, failure = 0, None
         try:
             lost = _native().run_chunk(words.buffer_info()[0], own, stands_by)
@@ -71,9 +72,9 @@ class CompiledChain(ForkJob):
     run = run_fork
 
     def __init__(
-        self, steps: Sequence[Step], given: Sequence[Step], route: Route, sink: Outbox
+        self, steps: Sequence[Step], given: Sequence[Step], route: Route, sink: Outbox, traced: bool
     ) -> None:
-        """``steps`` are those of ``given`` that have pieces."""
+        """``steps`` are those of ``given`` that have pieces. A ``traced`` chunk is of one chain."""
         self.steps, self.given = steps, given
         threads, widest = route.plan.threads, 1
         words = self.words = _EMPTY_ROW[:]
@@ -88,7 +89,7 @@ class CompiledChain(ForkJob):
                 widest = row[COUNT]
         self.slot_rows = len(words)
         self._bell = bell = sink.bell  # It closes its descriptor when it is freed.
-        self.rings_natively = bell is not None and sink.watched is None
+        self.rings_natively = bell is not None and sink.watched is None and not traced
         words[table.BELL] = bell.writable if bell and self.rings_natively else 0
         ForkJob.__init__(self, steps[0]._kernel, route, sink, widest)
         words += _EMPTY_ROW * len(self.slots)
@@ -99,7 +100,7 @@ class CompiledChain(ForkJob):
         if entry:
             step._row = row
         else:
-            self.is_compiling = True
+            self.is_compiling, self.wakes_at_once = True, 1
         return row
 
     def compile(self, worker: WorkerThread) -> bool:
@@ -116,7 +117,7 @@ class CompiledChain(ForkJob):
                     return False
             row = ROW * (phase + 1)
             words[row + table.ENTRY], words[row + table.ARGS], _ = step._bound[0]
-        self.is_compiling = False
+        self.is_compiling, self.wakes_at_once = False, ForkJob.wakes_at_once
         return True
 
     def blame(self, error: BaseException, slot: ForkSlot) -> BaseException:
@@ -127,7 +128,7 @@ class CompiledChain(ForkJob):
 
     # For the scheduler
 
-    def follow(self, slot: ForkSlot, former: ForkSlot, effects: Effects) -> int | None:
+    def follow(self, slot: ForkSlot, former: ForkSlot) -> int | None:
         theirs, their_row = former.job.words, former.job.slot_rows + former.index * ROW
         # If its worker has yet to come to those words, the ones before them must stay.
         if self.is_compiling or theirs[their_row + NEXT] != table.IS_HERE:
@@ -135,10 +136,13 @@ class CompiledChain(ForkJob):
         words, own = self.words, self.slot_rows + slot.index * ROW
         base = words[own + table.BASE] = words.buffer_info()[0]
         words[own + ALLOWANCE] = table.NO_LIMIT
-        slot.keeps = theirs, former.job._bell
-        effects.append(functools.partial(theirs.__setitem__, their_row + NEXT, base + 8 * own))
+        message = theirs.buffer_info()[0], their_row + NEXT, base + 8 * own
+        slot.keeps = message, theirs, former.job._bell
         done: int = theirs[their_row + DONE]
         return done
+
+    def tell(self, slot: ForkSlot) -> None:
+        _native().publish(*slot.keeps[0])
 
     def has_work_for(self, slot: ForkSlot) -> bool:
         if self.is_compiling:
@@ -178,8 +182,9 @@ class CompiledChain(ForkJob):
         self.words[table.STOPPED] = 1
 
     def release(self) -> None:
-        ForkJob.release(self)
-        self.given = self.steps = ()  # A late worker still reads `words`, but takes no piece.
+        """A late worker still reads `words`, and names `fn` in a trace, but takes no piece."""
+        self.given = self.steps = self.slots = ()
+        self.dormant, self.context = [], _NO_CONTEXT
 
 
 @functools.cache

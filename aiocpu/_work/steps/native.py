@@ -8,6 +8,7 @@ import numba
 from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import register_jitable
 
+from ..._checks import brief
 from ..._sched import is_quicker_to_leave
 from . import machine_code, step, table
 from .machine_code import (
@@ -41,7 +42,11 @@ _entries: dict[tuple[Any, int], tuple[int, object]] = {}
 
 def bind(given: step.Step) -> tuple[int, int, object]:
     """A step's entry, and the address and owner of its arguments, unpacked for all its runs."""
-    owner, address, type_number = _keep(*given.args)
+    try:
+        owner, address, type_number = _keep(*given.args)
+    except (numba.TypingError, ValueError):
+        _refuse_untypable(given.args)
+        raise
     key = given.kernel, type_number
     if key not in _entries:
         with global_compiler_lock:  # so that chains which start together compile it once
@@ -49,16 +54,33 @@ def bind(given: step.Step) -> tuple[int, int, object]:
     return _entries[key][0], address, owner
 
 
+def _refuse_untypable(args: tuple[Any, ...]) -> None:
+    for number, value in enumerate(args, 1):
+        try:
+            numba.typeof(value)
+        except (numba.NumbaError, ValueError):
+            raise TypeError(
+                f"numba has no type for the step's argument {number}, {brief(value)}. Pass arrays, "
+                "numbers, tuples or numba.typed containers, or use a Python kernel."
+            ) from None
+
+
 @numba.njit
 def _keep(*args: Any) -> Any:
     return machine_code.keep(args)
+
+
+@register_jitable
+def _call(kernel: Any, start: int, stop: int, args: Any) -> None:
+    """Were the kernel a constant here, `inline="always"` would make numba refuse the star."""
+    kernel(start, stop, *args)
 
 
 def _compile(kernel: Any, type_number: int) -> tuple[int, object]:
     arguments_at = machine_code.loader_of(machine_code.ARGUMENT_TYPES[type_number])
 
     def entry(address: int, start: int, stop: int) -> None:
-        kernel(start, stop, *arguments_at(address))
+        _call(kernel, start, stop, arguments_at(address))
 
     compiled = numba.njit(machine_code.ENTRY_SIGNATURE, no_cfunc_wrapper=True)(entry)
     (result,) = compiled.overloads.values()
@@ -132,6 +154,11 @@ def _run_pieces(base: int, own: int) -> int:
                 store(base, own + table.HAS_WAITED, 1)
                 return _MUST_LEAVE
             _wait_a_moment(waited)
+
+
+@numba.njit("void(int64, int64, int64)", no_cfunc_wrapper=True)
+def publish(base: int, index: int, value: int) -> None:
+    store(base, index, value)
 
 
 @numba.njit("int64(int64, int64, boolean)", nogil=True, no_cfunc_wrapper=True)

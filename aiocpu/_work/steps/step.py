@@ -5,9 +5,18 @@ from __future__ import annotations
 import sys
 from array import array
 from collections.abc import Callable, Sequence
+from mmap import mmap
 from typing import Any, TypeVarTuple
 
-from ..._checks import MAX_ITEMS, brief, name_of, optional_number, require_sync, whole_number
+from ..._checks import (
+    MAX_ITEMS,
+    brief,
+    is_generator,
+    name_of,
+    optional_number,
+    require_sync,
+    whole_number,
+)
 from ..._reporting import add_note, awaitable_error
 from ..._system import HAS_POSIX_CALLS
 
@@ -15,6 +24,8 @@ Ts = TypeVarTuple("Ts")
 
 _PIECES_PER_THREAD = 8
 _MAX_EXTENT = 2**62
+_UNPACKED_BY_EACH_CALL = (list, set, bytearray, array, memoryview, mmap)
+_NOTE = "aiocpu: raised by step "
 
 
 class Step:
@@ -34,9 +45,14 @@ class Step:
         *args: *Ts,
         chunk_size: int | None = None,
     ) -> None:
-        self._is_jitted = _is_jitted(kernel) and not _is_copied_back(args)
+        self._is_jitted = _is_jitted(kernel) and _can_be_kept(args)
         if not self._is_jitted:
             require_sync(kernel, "kernel")
+        if is_generator(kernel):
+            raise TypeError(
+                f"kernel={name_of(kernel)} is a generator function, whose call does nothing. "
+                "Pass a plain function."
+            )
         self._kernel: Callable[..., object] = kernel
         self._extent = whole_number("extent", extent, 0)
         self._args: tuple[Any, ...] = args
@@ -102,19 +118,30 @@ def blame(
     kernel = steps[number]._kernel
     where = "while it was compiled" if piece is None else "on the piece {}:{}".format(*piece)
     error = awaitable_error(error, kernel)
-    add_note(error, f"aiocpu: raised by step {number}, {name_of(kernel)}, {where}")
+    if piece is None and (notes := getattr(error, "__notes__", None)):
+        notes[:] = [note for note in notes if not note.startswith(_NOTE)]  # numba raises it again.
+    add_note(error, f"{_NOTE}{number}, {name_of(kernel)}, {where}")
     return error
 
 
-def _is_copied_back(args: tuple[Any, ...]) -> bool:
-    """numba gives a kernel a copy of a list or set, and writes it back on returning to Python."""
+def _can_be_kept(args: tuple[Any, ...]) -> bool:
+    """Unpacked once. numba copies lists and sets in and out, and these buffers can move or go."""
     for value in args:
-        if isinstance(value, list | set) or (isinstance(value, tuple) and _is_copied_back(value)):
-            return True
-    return False
+        if isinstance(value, _UNPACKED_BY_EACH_CALL) or (
+            isinstance(value, tuple) and not _can_be_kept(value)
+        ):
+            return False
+    return True
 
 
 def _is_jitted(kernel: Any) -> bool:
     registry = sys.modules.get("numba.core.registry")
-    is_numbas = isinstance(kernel, getattr(registry, "CPUDispatcher", ()))
-    return HAS_POSIX_CALLS and is_numbas and not kernel.targetoptions.get("forceobj")
+    if registry is None or not isinstance(kernel, getattr(registry, "CPUDispatcher", ())):
+        return False
+    options = vars(kernel)["targetoptions"]
+    if options.get("parallel"):  # Two at once abort the process, on numba's workqueue layer.
+        raise ValueError(
+            f"kernel={name_of(kernel)} has parallel=True, but a step is split over the cores "
+            "already. Remove that option, or call the kernel whole with runtime.run."
+        )
+    return HAS_POSIX_CALLS and not options.get("forceobj")
