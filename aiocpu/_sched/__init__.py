@@ -4,9 +4,8 @@ These names are the wall: the rest of the package imports nothing else from here
 """
 
 from .census import Census
-from .fork import ForkJob, ForkSlot, PhasedJob
+from .fork import TINY_PIECE_SECONDS, ForkJob, ForkSlot, PhasedJob
 from .job import Admission, Call, Job, Reservation, Runner, Sink, Slot
-from .parallel import CHUNK_SECONDS
 from .permits import Permit
 from .routes import ONE_CORE_EACH, Request, Route, remember
 from .scheduler import Scheduler
@@ -14,8 +13,8 @@ from .slow_cores import is_quicker_to_leave, lead_over
 from .split import SplitJob, SplitSlot
 
 __all__ = [
-    "CHUNK_SECONDS",
     "ONE_CORE_EACH",
+    "TINY_PIECE_SECONDS",
     "Admission",
     "Call",
     "Census",

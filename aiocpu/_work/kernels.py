@@ -68,7 +68,10 @@ class Kernel:
         grid = self.grid(route)
         if self._static or not is_small(len(grid), route):
             return self.chunked_job(grid, route, outbox)
-        return SmallMapJob(self._fn, _pieces(grid), route, outbox, describe=_by_window(grid))
+        size = hash(self._window._ranges)
+        return SmallMapJob(
+            self._fn, _pieces(grid), route, outbox, describe=_by_window(grid), size=size
+        )
 
     def chunked_job(
         self,

@@ -126,6 +126,16 @@ async def test_the_pieces(solo, extent, chunk_size, pieces):
     assert seen == pieces
 
 
+@pytest.mark.parametrize("extent", [1, 16, 17, 1000, 2**62])
+async def test_pieces_shrink_and_cover_the_extent_once(runtime, extent):
+    seen = []
+    await runtime.run_steps(Step(lambda *piece: seen.append(piece), extent))
+    starts, stops = zip(*sorted(seen), strict=True)
+    assert (*starts, extent) == (0, *stops)
+    assert len(set(starts)) == len(seen) == min(extent, 16)
+    assert extent < 1000 or stops[0] > 10 * (extent - starts[-1])
+
+
 async def test_a_stalled_piece_holds_up_the_next_step_and_nothing_else(kernels, runtime):
     first, second = Gated(kernels, 9, held=1), Gated(kernels, 2, held=2)
     task = await started(runtime.run_steps(first.step, second.step))

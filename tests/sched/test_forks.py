@@ -69,10 +69,11 @@ def test_normal_calls_do_not_take_the_cores_that_a_high_job_has_yet_to_recruit()
 
 def test_a_high_job_gets_each_core_that_comes_free():
     world = World(machine(8))
-    for _ in range(16):
-        world.call(1.0)
+    for number in range(16):
+        world.call(1.0 + number * 1e-6)
     high = world.fork(8, cost=0.01, route=world.route("high"))
-    assert seconds_for(world, high) == pytest.approx(1.01)
+    assert all(slot.entry is not None for slot in high.job.slots)
+    assert seconds_for(world, high) == pytest.approx(1.01, abs=1e-4)
 
 
 @pytest.mark.parametrize(("priority", "wait"), [("high", 1e-4), ("normal", 0.002)])
@@ -207,3 +208,13 @@ def test_a_job_that_was_held_back_stops_counting_against_max_pending():
     world.call(), world.call(), world.call()
     world.run()
     world.check_outcomes()
+
+
+@pytest.mark.parametrize(
+    ("cost", "wakes", "seconds"), [(1e-6, 1, 8e-6), (0.001, 7, 0.002), (1.0, 8, 1.02)]
+)
+def test_a_solo_job_recruits_only_if_it_turns_out_slow(cost, wakes, seconds):
+    world = World(machine(8))
+    world._next_patrol = 0.02
+    assert seconds_for(world, world.fork(8, cost=cost, solo=True)) <= seconds * 1.001
+    assert wakes <= world.wakes <= (8 if wakes > 1 else 1)

@@ -11,7 +11,7 @@ from ..._sched import Route
 from ..._workers.thread import WorkerThread
 from ..pieces import PieceJob
 from .compiled import CompiledChain
-from .step import Step, blame, bounds
+from .step import Step, blame, edge
 
 _NO_STEP = Step(max, 1)  # An empty chain is still admitted, refused and cancelled like any other.
 
@@ -38,16 +38,19 @@ class Chain(PieceJob):
     ) -> None:
         """``steps`` are those of ``given`` that have pieces. Each is a phase."""
         self._steps, self._given = steps, given
-        self._cuts = [step._cut(route.plan.threads) for step in steps]
+        self._cuts = [step._cut(route) for step in steps]
         super().__init__(steps[0]._kernel, route, sink, [cut[0] for cut in self._cuts])
 
     def run_piece(self, context: Context, phase: int, index: int) -> None:
-        step, (_, size, longer) = self._steps[phase], self._cuts[phase]
-        context.run(step._kernel, *bounds(index, step._extent, size, longer), *step._args)
+        step = self._steps[phase]
+        context.run(step._kernel, *self._bounds(phase, index), *step._args)
+
+    def _bounds(self, phase: int, index: int) -> tuple[int, int]:
+        extent, (count, size) = self._steps[phase]._extent, self._cuts[phase]
+        return edge(index, extent, count, size), edge(index + 1, extent, count, size)
 
     def on_error(self, phase: int, index: int, error: BaseException, worker: WorkerThread) -> bool:
-        piece = bounds(index, self._steps[phase]._extent, *self._cuts[phase][1:])
-        worker.fail(self, blame(error, self._given, phase, piece))
+        worker.fail(self, blame(error, self._given, phase, self._bounds(phase, index)))
         return False
 
     def release(self) -> None:

@@ -15,7 +15,7 @@ from ..._sched import ForkJob, ForkSlot, Route, lead_over
 from ..._workers.thread import WorkerThread
 from ..pieces import run_fork
 from . import table
-from .step import Step, blame, bounds
+from .step import Step, blame, edge
 from .table import ALLOWANCE, COUNT, CURSOR, DONE, NEXT, ROW, STEP, STEPS
 
 _EMPTY_ROW = array("q", [0] * ROW)
@@ -76,13 +76,13 @@ class CompiledChain(ForkJob):
     ) -> None:
         """``steps`` are those of ``given`` that have pieces. A ``traced`` chunk is of one chain."""
         self.steps, self.given = steps, given
-        threads, widest = route.plan.threads, 1
+        cut_key, widest = -route.plan.threads if route.faster else route.plan.threads, 1
         words = self.words = _EMPTY_ROW[:]
         words[STEPS] = len(steps)
         for step in steps:
             cached = step._row
-            if cached is None or cached[0] != threads:
-                cached = self._row_of(step, threads)
+            if cached is None or cached[0] != cut_key:
+                cached = self._row_of(step, route, cut_key)
             row = cached[1]
             words += row
             if row[COUNT] > widest:
@@ -94,9 +94,9 @@ class CompiledChain(ForkJob):
         ForkJob.__init__(self, steps[0]._kernel, route, sink, widest)
         words += _EMPTY_ROW * len(self.slots)
 
-    def _row_of(self, step: Step, threads: int) -> tuple[int, array[int]]:
+    def _row_of(self, step: Step, route: Route, cut_key: int) -> tuple[int, array[int]]:
         entry, args = step._bound[0][:2] if step._bound else (0, 0)
-        row = threads, array("q", (entry, args, step._extent, *step._cut(threads), 0, 0))
+        row = cut_key, array("q", (entry, args, step._extent, *step._cut(route), 0, 0, 0))
         if entry:
             step._row = row
         else:
@@ -123,8 +123,9 @@ class CompiledChain(ForkJob):
     def blame(self, error: BaseException, slot: ForkSlot) -> BaseException:
         words = self.words
         row, own = ROW * (words[STEP] + 1), self.slot_rows + slot.index * ROW
-        cut = (words[row + column] for column in (table.EXTENT, table.SIZE, table.LONGER))
-        return blame(error, self.given, words[STEP], bounds(words[own + table.PIECE], *cut))
+        cut = [words[row + column] for column in (table.EXTENT, COUNT, table.SIZE)]
+        piece = [edge(words[own + table.PIECE] + side, *cut) for side in (0, 1)]
+        return blame(error, self.given, words[STEP], piece)
 
     # For the scheduler
 

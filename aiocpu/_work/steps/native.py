@@ -87,14 +87,15 @@ def _compile(kernel: Any, type_number: int) -> tuple[int, object]:
     return result.library.get_pointer_to_function(result.fndesc.llvm_func_name), compiled
 
 
-_bounds = register_jitable(step.bounds)
+_edge = register_jitable(step.edge)
 _is_quicker_to_leave = register_jitable(is_quicker_to_leave)
 
 
 @register_jitable
 def _run_piece(base: int, row: int, index: int) -> None:
     extent, size = load(base, row + table.EXTENT), load(base, row + table.SIZE)
-    start, stop = _bounds(index, extent, size, load(base, row + table.LONGER))
+    count = load(base, row + table.COUNT)
+    start, stop = _edge(index, extent, count, size), _edge(index + 1, extent, count, size)
     call_entry(base, load(base, row + table.ENTRY), load(base, row + table.ARGS), start, stop)
 
 

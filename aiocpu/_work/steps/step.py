@@ -18,11 +18,14 @@ from ..._checks import (
     whole_number,
 )
 from ..._reporting import add_note, awaitable_error
+from ..._sched import Route
 from ..._system import HAS_POSIX_CALLS
 
 Ts = TypeVarTuple("Ts")
 
 _PIECES_PER_THREAD = 8
+_MAX_PIECES = 2**15  # so that `edge` fits in 64 bits
+_EQUAL, _TAPERED = 0, -1  # The latter shrink towards the end, so that workers finish together.
 _MAX_EXTENT = 2**62
 _UNPACKED_BY_EACH_CALL = (list, set, bytearray, array, memoryview, mmap)
 _NOTE = "aiocpu: raised by step "
@@ -59,10 +62,10 @@ class Step:
         self._chunk_size = optional_number("chunk_size", chunk_size)
         # For a compiled chain: its entry, its arguments' address and their owner; and its row.
         self._bound: list[tuple[int, int, object]] = []
-        self._row: tuple[int, array[int]] | None = None  # for that many threads
+        self._row: tuple[int, array[int]] | None = None  # after its `cut_key`
         if self._extent > _MAX_EXTENT:
             raise ValueError(f"extent={brief(extent)} is too large. Pass at most 2**62.")
-        if chunk_size is not None and (count := self._cut(1)[0]) > MAX_ITEMS:
+        if self._chunk_size and (count := -(-self._extent // self._chunk_size)) > MAX_ITEMS:
             raise ValueError(
                 f"chunk_size={chunk_size} makes {count:,} pieces, and the limit is "
                 f"{MAX_ITEMS:,}. Pass a larger one, or omit it."
@@ -84,13 +87,14 @@ class Step:
     def chunk_size(self) -> int | None:
         return self._chunk_size
 
-    def _cut(self, threads: int) -> tuple[int, int, int]:
-        """The number of pieces, their size, and how many of the first are longer by one."""
+    def _cut(self, route: Route) -> tuple[int, int]:
+        """The number of pieces, and their size or kind."""
         extent, size = self._extent, self._chunk_size
         if size is not None:
-            return -(-extent // size), min(size, extent), 0
-        count = min(extent, threads * _PIECES_PER_THREAD)
-        return (count, *divmod(extent, count or 1))
+            return -(-extent // size), min(size, extent)
+        count = min(extent, route.plan.threads * _PIECES_PER_THREAD, _MAX_PIECES)
+        # Slow cores are spared by counting pieces, which must then be alike.
+        return count, _EQUAL if route.faster or route.plan.threads == 1 else _TAPERED
 
     def __reduce__(self) -> tuple[Any, ...]:
         """What was compiled holds addresses, which mean nothing to a copy."""
@@ -104,14 +108,18 @@ def _rebuild(kernel: Any, extent: int, args: tuple[Any, ...], chunk_size: int | 
     return Step(kernel, extent, *args, chunk_size=chunk_size)
 
 
-def bounds(index: int, extent: int, size: int, longer: int) -> tuple[int, int]:
-    """Where a piece starts and stops. numba compiles this too."""
-    start = index * size + min(index, longer)
-    return start, min(extent, start + size + (index < longer))
+def edge(index: int, extent: int, count: int, size: int) -> int:
+    """Where a piece starts, and the one before it stops. numba compiles this too."""
+    if size > 0:
+        return min(extent, index * size)
+    if size == _EQUAL:
+        return index * (extent // count) + min(index, extent % count)
+    share, (whole, rest) = index * (2 * count - index), divmod(extent - count, count * count)
+    return index + whole * share + rest * share // (count * count)
 
 
 def blame(
-    error: BaseException, steps: Sequence[Step], phase: int, piece: tuple[int, int] | None
+    error: BaseException, steps: Sequence[Step], phase: int, piece: Sequence[int] | None
 ) -> BaseException:
     """Note which step raised. ``phase`` counts only those that have pieces."""
     number = [i for i, step in enumerate(steps) if step._extent][phase]

@@ -12,7 +12,7 @@ STEPS = 2
 BELL = 3  # a descriptor that wakes the caller's loop. If it is 0, nobody stands by.
 
 # A step's row. Workers add to the last two, and the rest never change.
-ENTRY, ARGS, EXTENT, COUNT, SIZE, LONGER, CURSOR, ENDED = range(ROW)
+ENTRY, ARGS, EXTENT, COUNT, SIZE, CURSOR, ENDED = range(7)
 
 # A slot's row
 ALLOWANCE = 0  # nanoseconds that its chunk may last. The scheduler sets it.
