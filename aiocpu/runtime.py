@@ -456,8 +456,9 @@ class Runtime:
         error, like a cancellation, starts no further piece and waits for the running ones.
         """
         power, isolate, abandon = check_split_options("run_steps", options)
-        refuse_isolate(isolate, "run_steps")
-        route, outbox = self._session.locate(power)
+        if isolate:
+            refuse_isolate(isolate, "run_steps")
+        route, outbox = self._modes.for_job(power), self._session.outbox()
         traced = bool(self._session.pool().shared.recorders)
         await chain_job(steps, route, outbox, traced).run(abandon)
 

@@ -8,7 +8,6 @@ job on that route then takes the permit over, and neither side has woken, or nee
 from __future__ import annotations
 
 import abc
-from functools import partial
 from math import inf
 from typing import Any
 
@@ -53,7 +52,7 @@ class ForkExpress(Express):
                 if former.route is not route or (items := job.follow(slot, former)) is None:
                     continue
                 permit.slot = slot
-                effects.append(partial(job.tell, slot))
+                job.tell(slot)  # Not as an effect: it is one store, and may be missed.
                 permit.tallies[route.rank].chunks += 1
                 permit.surplus_items += items - 1
                 former.job.running -= 1

@@ -56,6 +56,12 @@ class Modes:
         return route
 
     def for_job(self, power: Power) -> Route:
+        scheduler = self.scheduler
+        if scheduler is not None and scheduler.refusal is None:  # `nested`, if it is cached
+            outer = self.entered.get() or scheduler.router.default
+            route = outer.children.get(power)
+            if route is not None and route.router is scheduler.router and not route.rotates:
+                return route
         route = self.nested(power)
         return self.rotated(route) if route.rotates else route
 
