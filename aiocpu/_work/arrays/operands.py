@@ -6,6 +6,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ class Operands:
     def __init__(self, fn: Callable[..., Any], given: Sequence[Any], axis: int) -> None:
         if not given:
             raise TypeError("map_array got nothing to map over. Pass at least one array after fn.")
-        ufunc = _ufunc_of(fn)
+        ufunc = None if type(fn) is FunctionType else _ufunc_of(fn)
         self.broadcasts = ufunc is not None
         self.arrays: list[Any] = list(given)
         self.are_plain = self.may_split = True
@@ -45,9 +46,9 @@ class Operands:
 
     def _line_up(self, given: Sequence[Any], axis: int) -> None:
         lengths, ranks = [], set()
-        for each, array in zip(given, self.arrays, strict=True):
+        for array in self.arrays:
             if not array.ndim:
-                raise _no_axis(each)
+                raise _no_axis(given[len(lengths)])
             self.leading.append((_ALL,) * _axis_index(axis, array.ndim))
             lengths.append(array.shape[axis])
             ranks.add(array.ndim)
@@ -105,7 +106,9 @@ class Operands:
 
     def bytes_to_read(self) -> int:
         """Or those that a ufunc writes, if its inputs broadcast to more."""
-        total = sum([getattr(array, "nbytes", 0) for array in self.arrays])
+        total = 0
+        for array in self.arrays:
+            total += getattr(array, "nbytes", 0)
         return max(total, self._broadcast_bytes)
 
     def sliced(self) -> list[tuple[Any, int]]:

@@ -67,6 +67,11 @@ class Outputs:
 
     def put(self, name: str, returned: Any, read: slice, span: slice, *, is_all: bool) -> None:
         """``returned`` is for the steps in ``read``, of which those in ``span`` are wanted."""
+        is_plain = is_all and type(returned) is np.ndarray and self._given is None
+        if is_plain and self._operands.length is not None and _is_new(returned):
+            self._check(name, returned, span.stop)
+            self._arrays = [returned]
+            return
         kind = type(returned) if isinstance(returned, tuple) and returned else None
         results = [returned] if kind is None else list(returned)
         has_length = self._operands.length is not None
@@ -140,15 +145,19 @@ class Outputs:
         return [self._allocate(result, is_all) if out is None else out for out, result in pairs]
 
     def _allocate(self, result: NDArray[Any], is_all: bool) -> NDArray[Any]:
+        if is_all and _is_new(result):
+            return result
         shape = list(result.shape)
         if not is_all:
             shape[self._axis] = self._operands.length
-        # A view may be of an input or of scratch space, and the caller is owed a new array.
-        elif result.base is None and result.flags.writeable:
-            return result
         strides: Sequence[int] = getattr(self._operands.arrays[0], "strides", ())
         is_fortran = len(strides) > 1 and abs(strides[0]) < abs(strides[-1])
         return np.empty(shape, result.dtype, order="F" if is_fortran else "C")
+
+
+def _is_new(result: NDArray[Any]) -> bool:
+    """A view may be of an input or of scratch space, and the caller is owed a new array."""
+    return result.base is None and result.flags.writeable
 
 
 def _count(kind: type | None, arrays: Sequence[object]) -> str:
