@@ -45,7 +45,8 @@ class Operands:
             self._broadcast(ufunc, axis)
 
     def _line_up(self, given: Sequence[Any], axis: int) -> None:
-        lengths, ranks = [], set()
+        lengths: list[int] = []
+        ranks = set()
         for array in self.arrays:
             if not array.ndim:
                 raise _no_axis(given[len(lengths)])
