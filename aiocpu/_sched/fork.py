@@ -114,7 +114,7 @@ class ForkJob(ParallelJob):
         return None
 
     def tell(self, slot: ForkSlot) -> None:
-        """Have that worker go on. Only once its permit holds the slot, and so keeps the job."""
+        """Have that worker go on, once its permit holds the slot, and so keeps the job alive."""
         raise NotImplementedError
 
     def release(self) -> None:

@@ -5,7 +5,7 @@ a row, of one function and size, and each wrong guess doubles that number. Threa
 """
 
 import functools
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 _MAX_REMEMBERED = 1024
@@ -34,6 +34,7 @@ def record_of(fn: Any, size: int) -> Record:
     """A closure made anew for each job is known by its code. Nothing is kept alive."""
     while type(fn) is functools.partial:
         fn = fn.func
+    fn = fn.__func__ if type(fn) is MethodType else fn
     key = id(fn.__code__ if type(fn) is FunctionType else fn), size
     record = _records.get(key)
     if record is None:

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import aiocpu
+from aiocpu._work.arrays.kinds import Stored, sliceable
 
 from ..support import require, same, started
 
@@ -321,6 +322,7 @@ async def test_stored_arrays_are_read_on_the_workers_in_whole_blocks(runtime, st
     x = RNG.random((rows, 300))
     stored = Recorded(store(x))
     same_as(await runtime.map_array(np.add, stored.source, x), 2 * x)
+    assert stored.source is x or isinstance(sliceable(stored.source, 1), Stored)
     same_as(await runtime.map_array(np.negative, stored), -x)
     block = np.ravel((stored.chunks or [1])[0])[0]
     assert sum(span.stop - span.start for span, _ in stored.reads) == rows

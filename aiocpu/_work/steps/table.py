@@ -11,7 +11,7 @@ STOPPED = 1  # by anyone, and only ever to 1
 STEPS = 2
 BELL = 3  # a descriptor that wakes the caller's loop. If it is 0, nobody stands by.
 
-# A step's row. Workers add to the last two, and the rest never change.
+# A step's row. Workers add to the last two. The rest are fixed before any piece runs.
 ENTRY, ARGS, EXTENT, COUNT, SIZE, CURSOR, ENDED = range(7)
 
 # A slot's row
