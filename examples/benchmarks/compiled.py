@@ -96,15 +96,17 @@ def fill_window(x: Array, out: Array, window: aiocpu.Window) -> None:
     fill(window.ranges[0].start, window.ranges[0].stop, x, out)
 
 
-def elements_per_second() -> float:
-    """With prange, so that the sizes below take the same time on any machine."""
-    x, out = np.random.default_rng(0).random((2, 100_000)) + 1
-    times = []
-    for _ in range(100):
-        start = time.perf_counter()
-        fill_with_prange(x, out, CORES)
-        times.append(time.perf_counter() - start)
-    return len(x) / percentile(times, 0.5)
+async def work_taking(runtime: aiocpu.Runtime, seconds: float, length: int, times: int) -> Work:
+    """Steps that prange takes about this long over. A machine's speed drifts, so ask often."""
+    count = 5000
+    for _ in range(3):
+        trial, taken = Work(runtime, length, count, times), []
+        for _ in range(sized(9, 1)):
+            start = time.perf_counter()
+            await trial.with_prange()
+            taken.append((time.perf_counter() - start) / length / times)
+        count = max(100, int(count * seconds / percentile(taken, 0.5)))
+    return Work(runtime, length, count, times)
 
 
 async def compare(title: str, work: Work) -> None:
@@ -174,19 +176,18 @@ async def latencies(runtime: aiocpu.Runtime, work: Work) -> None:
 
 
 async def main() -> None:
-    rate = elements_per_second()
     async with aiocpu.Runtime() as runtime:
         await empty_jobs(runtime, f"{CORES} cores")
         for microseconds in [100] if QUICK else [100, 150, 200, 1000, 10_000]:
             times = sized(max(3, 20_000 // microseconds), 1)
-            work = Work(runtime, 1, int(rate * microseconds * 1e-6), times)
+            work = await work_taking(runtime, microseconds * 1e-6, 1, times)
             await compare(f"one step of {microseconds:,} µs", work)
-        chain = Work(runtime, CHAIN, int(rate * 40e-6), sized(10, 1))
+        chain = await work_taking(runtime, 40e-6, CHAIN, sized(10, 1))
         await compare(f"{CHAIN} steps of 40 µs", chain)
         with busy_process():
             await compare(f"{CHAIN} steps beside a busy process", chain)
         await latencies(runtime, chain)
-        work = Work(runtime, CHAIN, int(rate * 0.001), 1)
+        work = await work_taking(runtime, 0.001, CHAIN, 1)
         for name, contender in (("aiocpu", work.as_steps), ("prange", work.with_prange)):
             async with loop_lag() as lags:
                 await contender()
