@@ -31,7 +31,7 @@ class Census:
         self.pin = router.layout.pin
         self.held_by = {held: permit for permit in dispatcher.permits for held in permit.helpers}
         self.permits = {p: _of_permit(p, p in self.held_by, now) for p in serving}
-        self.running = sum(permit.slot is not None for permit in dispatcher.permits)
+        self.running = sum(p.slot is not None and not p.is_late() for p in dispatcher.permits)
         self.rejected = rejected
         self.pending = sum(
             job.admission is Admission.BOUNDED and not (job.has_started or job.stopped)
@@ -69,4 +69,6 @@ def _of_permit(permit: Permit, is_held: bool, now: float) -> PermitCounts:
     busy = is_held or granted > 0
     seconds = permit.busy_seconds + (now - permit.busy_since if busy else 0.0)
     chunks = sum(tally.chunks for tally in permit.tallies)
+    if permit.is_late():  # Once an await has ended, nothing of its job counts as running.
+        busy, granted = False, 0
     return PermitCounts(busy, seconds, chunks, chunks + permit.surplus_items, granted)

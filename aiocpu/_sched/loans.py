@@ -13,9 +13,8 @@ def lend(permit: Permit, main: Lane) -> tuple[Permit, ...]:
     route = slot.route
     bits, room = lane.open_for(1)
     if lane.forks and not (lane.first.queues or lane.second.queues):
-        others = (other for other in route.permits if other is not permit)
-        late = [other for other in others if other.slot is not None and other.slot.job.finished]
-        bits |= sum(other.bit for other in late)  # They are idle in all but name.
+        late = [other for other in route.permits if other is not permit and other.is_late()]
+        bits |= sum(other.bit for other in late)
         room += len(late)
     lent = lane.lent() & (lane.idle | bits)
     bits &= ~lent

@@ -87,6 +87,11 @@ class Permit:
         self.tallies = (Tally(), Tally())  # for its lane's first and second level
         self.surplus_items = 0  # over one per chunk
 
+    def is_late(self) -> bool:
+        """Whether it is held only for a fork job that has finished, and so is as good as idle."""
+        slot = self.slot
+        return slot is not None and slot.is_parallel and bool(slot.job.finished)
+
     def count_wait(self, rank: int, waited: float) -> None:
         tally = self.tallies[rank]
         tally.waited += waited

@@ -70,6 +70,11 @@ class Gated:
         await until(lambda: self.arrived.sum() >= count)
 
 
+async def all_asleep(runtime):
+    permits = runtime._session.pool().workers
+    await until(lambda: all(permit.slot is None for permit in permits))
+
+
 def mixing(kernels, extent, length, chunk_size=None):
     """Steps, the arrays that they fill, and what those must come to."""
     values = np.zeros((length + 1, extent), np.int64)
@@ -106,7 +111,7 @@ async def test_chains_in_a_row_among_other_work_run_each_piece_once(kernels, run
 
     await chains(300)
     await asyncio.gather(chains(100), chains(100, priority="high"), chains(100, mode="low"))
-    await until(lambda: not runtime.stats().running)
+    await all_asleep(runtime)
     assert sum(worker.items for worker in runtime.stats().workers) == 600 * 12 + 12 * 2
 
 
@@ -151,7 +156,7 @@ async def test_a_stalled_piece_holds_up_the_next_step_and_nothing_else(kernels, 
 async def test_a_worker_that_never_comes_holds_nobody_up(kernels, runtime):
     steps, values, expected = mixing(kernels, 100, 5)
     await runtime.run_steps(*steps)
-    await until(lambda: not runtime.stats().running)
+    await all_asleep(runtime)
     late = runtime._session.pool().scheduler.router.default.permits[1]
     wake, late.wake = late.wake, lambda: None
     try:
@@ -265,7 +270,7 @@ async def test_a_compiled_chain_needs_no_gil(jitted, runtime):
     gated = Gated(jitted, 2, held=2)
     steps, values, expected = mixing(jitted, 500, 50)
     await runtime.run_steps(*steps)
-    await until(lambda: not runtime.stats().running)
+    await all_asleep(runtime)
     values[1:] = 0
     task = await started(runtime.run_steps(gated.step, *steps))
     await gated.reached(2)

@@ -341,8 +341,9 @@ class World:
                     assert own.isdisjoint(wanted), "high was passed"
             holder.seen = slot
         census = self.scheduler.census()
-        assert census.running == sum(permit.slot is not None for permit in self.holders)
-        assert all(counts.busy == (permit in held) for permit, counts in census.permits.items())
+        at_work = {p for p in held if p.slot is None or not p.slot.job.finished}
+        assert census.running == sum(permit.slot is not None for permit in at_work)
+        assert all(counts.busy == (permit in at_work) for permit, counts in census.permits.items())
         live = [c.job for c in self.callers if not (c.job.finished or c.job.stopped)]
         pending = {c.job for c, _ in waiting} | {job for job in live if isinstance(job, Fork)}
         pending |= {job for job in live if job in job.route.lane.short_handed}

@@ -52,7 +52,7 @@ def test_a_late_worker_holds_nobody_up(max_pending):
     prompt, late = holders_of(world, caller)
     while not caller.is_done:
         prompt.step()
-    assert late.permit.slot is not None
+    assert (late.permit.slot.job, world.scheduler.census().running) == (caller.job, 0)
     world.call(), world.call()  # Its permit is about to be free, so neither is refused.
     world.run()
     world.check()
