@@ -221,14 +221,18 @@ async def test_a_kernel_that_was_tiny_wakes_one_worker_until_it_needs_more(runti
     def call(action, **options):
         return runtime.parallel_for(lambda _: action(), 2, **options)
 
-    for _ in range(4):
+    async def prove_tiny():
         await call(int, threads=1)
+        (record,) = history._records.values()
+        while record.streak < record.needed:
+            await call(int, threads=1)
+
+    await prove_tiny()
     with monkeypatch.context() as patch:
         patch.setattr(runtime._session.pool().scheduler, "_patrol", lambda *_: [])
         await call(lambda: running.append(runtime.stats().running))
     assert running[0] == 1
-    for _ in range(9):
-        await call(int, threads=1)
+    await prove_tiny()
     assert sorted(await call(barrier.wait)) == [0, 1]
 
 

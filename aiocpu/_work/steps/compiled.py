@@ -56,7 +56,8 @@ class CompiledRunner:
         if failure is not None:
             worker.fail(slot.job, slot.job.blame(failure, slot))
             del failure  # Its traceback holds this frame.
-        done: int = slot.job.words[slot.job.slot_rows + slot.index * ROW + DONE]
+        words, own = slot.job.words, slot.job.slot_rows + slot.index * ROW
+        done, words[own + DONE] = words[own + DONE], 0
         return done
 
     def separate_calls(self, slot: ForkSlot) -> None:

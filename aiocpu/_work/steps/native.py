@@ -115,7 +115,6 @@ def _run_pieces(base: int, own: int) -> int:
     steps, faster = load(base, table.STEPS), load(base, own + table.FASTER)
     ratio = load(base, own + table.RATIO) / table.RATIO_SCALE
     store(base, own + table.HAS_WAITED, 0)
-    store(base, own + table.DONE, 0)
     began = idle_since = moved_at = nanoseconds()
     done, run, latest, last_taken = 0, 0, -1, -1
     while True:
