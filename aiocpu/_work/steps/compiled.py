@@ -58,7 +58,7 @@ class CompiledRunner:
             del failure  # Its traceback holds this frame.
         words, own = slot.job.words, slot.job.slot_rows + slot.index * ROW
         done, words[own + DONE] = words[own + DONE], 0
-        return done
+        return int(done)
 
     def separate_calls(self, slot: ForkSlot) -> None:
         """Compiled code has no state of its own."""
