@@ -303,15 +303,21 @@ async def test_an_error_comes_as_itself_after_the_items_before_it(runtime, is_as
 
 
 async def test_an_error_stops_the_earlier_stages_while_the_block_is_still_open(runtime, source):
-    cleaned = []
+    cleaned, is_holding = [], threading.Event()
 
     async def hold(item):
         try:
-            await asyncio.sleep(PATIENCE * 9 if item else 0)
+            if item:
+                is_holding.set()
+                await asyncio.sleep(PATIENCE * 9)
         finally:
             cleaned.append(item)
 
-    async with runtime.pipeline(source.items).map(hold).map(int):  # It fails on None.
+    def fail(item):
+        assert is_holding.wait(PATIENCE)
+        raise TypeError(item)
+
+    async with runtime.pipeline(source.items).map(hold).map(fail):
         await until(lambda: source.closed and cleaned == [0, 1])
 
 
