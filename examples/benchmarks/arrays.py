@@ -56,17 +56,32 @@ FUNCTIONS = {gelu: gelu_numexpr, softmax: softmax_numexpr, layer_norm: layer_nor
 
 
 @numba.njit(fastmath=True)
-def softmax_fused(start: int, stop: int, x: Array, out: Array) -> None:
-    for row in range(start, stop):
-        top, total = x[row, 0], np.float32(0)
-        for i in range(x.shape[1]):
-            top = x[row, i] if x[row, i] > top else top
-        for i in range(x.shape[1]):
-            out[row, i] = np.exp(x[row, i] - top)
-            total += out[row, i]
-        scale = np.float32(1) / total
-        for i in range(x.shape[1]):
-            out[row, i] *= scale
+def exp_by_series(x: np.float32) -> np.float32:
+    """For x <= 0. It vectorises, where numba's own exp calls the C library for each element."""
+    x = x if x > np.float32(-87) else np.float32(-87)
+    power = np.int32(x * np.float32(1.442695) - np.float32(0.5))
+    rest = x - np.float32(power) * np.float32(0.6931472)
+    series = np.float32(1 / 24) + rest * (np.float32(1 / 120) + rest * np.float32(1 / 720))
+    series = np.float32(1 / 2) + rest * (np.float32(1 / 6) + rest * series)
+    series = np.float32(1) + rest * (np.float32(1) + rest * series)
+    return series * np.int32((power + 127) << 23).view(np.float32)
+
+
+def fused_softmax(exp: Callable[[np.float32], np.float32]) -> Callable[..., None]:
+    @numba.njit(fastmath=True)
+    def kernel(start: int, stop: int, x: Array, out: Array) -> None:
+        for row in range(start, stop):
+            top, total = x[row, 0], np.float32(0)
+            for i in range(x.shape[1]):
+                top = x[row, i] if x[row, i] > top else top
+            for i in range(x.shape[1]):
+                out[row, i] = exp(x[row, i] - top)
+                total += out[row, i]
+            scale = np.float32(1) / total
+            for i in range(x.shape[1]):
+                out[row, i] *= scale
+
+    return kernel
 
 
 @numba.njit(fastmath=True)
@@ -84,7 +99,14 @@ def layer_norm_fused(start: int, stop: int, x: Array, out: Array) -> None:
             out[row, i] = (x[row, i] - mean) * scale
 
 
-FUSED = {softmax: softmax_fused, layer_norm: layer_norm_fused}
+FUSED = {
+    gelu: {},
+    softmax: {
+        "fused softmax": fused_softmax(exp_by_series),
+        "fused softmax with np.exp": fused_softmax(np.exp),
+    },
+    layer_norm: {"fused layer_norm": layer_norm_fused},
+}
 
 
 async def as_a_step(runtime: aiocpu.Runtime, kernel: Callable[..., None], x: Array) -> Array:
@@ -133,12 +155,13 @@ async def compare(
     if is_headline:
         contenders["slices, concatenated"] = partial(concatenated, pool, fn, x)
         contenders["numexpr"] = partial(offload, FUNCTIONS[fn], x)
-        if fn in FUSED:
-            contenders["a step"] = partial(as_a_step, runtime, FUSED[fn], x)
+        for name, kernel in FUSED[fn].items():
+            contenders[name] = partial(as_a_step, runtime, kernel, x)
     times = max(1, 4 * MB // x.nbytes)
     contenders = {name: partial(repeated, each, times) for name, each in contenders.items()}
     seconds = await race(contenders, fn(x), 3 if x.nbytes > 64 * MB else 21, agree)
-    numexpr_seconds, fused = seconds.pop("numexpr", 0), seconds.pop("a step", None)
+    numexpr_seconds = seconds.pop("numexpr", 0)
+    fused = {name: seconds.pop(name) for name in FUSED[fn] if is_headline}
     size = f"{x.nbytes // MB} MB" if x.nbytes >= MB else f"{x.nbytes // KB} KB"
     report(f"{fn.__name__} on {size}", seconds, times)
     if is_headline:
@@ -148,10 +171,8 @@ async def compare(
         extra = (tracemalloc.get_traced_memory()[1] - x.nbytes) / MB
         tracemalloc.stop()
         print(f"    numexpr {numexpr_ms:.4g} ms; our peak memory: the output + {extra:.1f} MB")
-    if fused is not None:
-        report(
-            f"fused {fn.__name__} on {size}", {"aiocpu": fused, "numexpr": numexpr_seconds}, times
-        )
+    for name, taken in fused.items():
+        report(f"{name} on {size}", {"aiocpu": taken, "numexpr": numexpr_seconds}, times)
 
 
 async def main() -> None:

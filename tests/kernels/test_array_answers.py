@@ -14,7 +14,7 @@ from hypothesis.extra.numpy import mutually_broadcastable_shapes
 import aiocpu
 from aiocpu._work.arrays.kinds import Stored, sliceable
 
-from ..support import require, same, started
+from ..support import require, run_script, same, started
 
 RNG = np.random.default_rng(0)
 same_as = functools.partial(np.testing.assert_array_equal, strict=True)
@@ -257,9 +257,17 @@ async def test_units_are_refused(runtime):
             await runtime.map_array(np.negative, x)
 
 
-async def test_a_tensor_is_converted_with_a_warning(runtime):
-    with pytest.warns(aiocpu.AiocpuWarning, match="Tensor"):
-        same_as(await runtime.map_array(same, library("torch").arange(3)), np.arange(3))
+def test_a_tensor_is_converted_with_a_warning():
+    require("torch")  # in another process, since its pools would change what other tests see
+    source = """
+        import asyncio, aiocpu, pytest, torch
+        async def main():
+            async with aiocpu.Runtime() as runtime:
+                with pytest.warns(aiocpu.AiocpuWarning, match="Tensor"):
+                    print(repr(await runtime.map_array(abs, torch.arange(3))))
+        asyncio.run(main())
+    """
+    assert run_script(source) == "array([0, 1, 2])"
 
 
 async def test_labels_are_dropped_with_a_warning_at_the_callers_line(runtime):

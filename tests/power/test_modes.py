@@ -67,7 +67,8 @@ async def test_cpus_outside_the_pool_are_refused(duo):
 
 @linux_only
 async def test_entering_a_mode_makes_no_affinity_call(duo, monkeypatch):
-    await duo.broadcast(int, priority="low")
+    for priority in ("normal", "low"):  # A worker's first call lifts its pin to meet libraries.
+        await duo.broadcast(int, priority=priority)
     calls = []
     monkeypatch.setattr(os, "sched_setaffinity", lambda *args: calls.append(args))
     for mode in ("high", "low", "full", "rand_high", "rand_low") * 3:
