@@ -9,9 +9,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from .._reporting import log_unheard
-from .._sched import Job
+from .._sched import Call, Job
 from .outbox import Outbox
-from .scopes import in_cancelled_scope, raise_if_cancelled, shielded
+from .scopes import raise_if_cancelled, shielded
 
 
 def running_loop() -> asyncio.AbstractEventLoop:
@@ -70,16 +70,18 @@ class StoppingWaiter(asyncio.Future[None]):
 
 
 async def submit_and_wait(
-    job: Any, submit: Callable[[Any], None], waiter: asyncio.Future[None], abandon: bool
+    job: Job, outbox: Outbox, waiter: asyncio.Future[None], abandon: bool
 ) -> None:
     """Return when the job has finished. If it fails, release it and raise its error."""
     try:
-        if in_cancelled_scope(job.sink.loop):
-            await raise_if_cancelled()
-        submit(job)
+        await raise_if_cancelled()
+        if type(job) is Call:
+            outbox.scheduler.submit_call(job)
+        else:
+            outbox.scheduler.submit(job)
         await waiter
     except BaseException as error:
-        await cancel_and_wait(job, job.sink, abandon or type(error) is GeneratorExit)
+        await cancel_and_wait(job, outbox, abandon or type(error) is GeneratorExit)
         raise
     if job.error is not None:
         job.release()

@@ -45,9 +45,7 @@ class Lane:
         # What waiting wide slots keep from new work of each level: idle bits, and room in `limit`.
         self.kept: list[tuple[int, int]] | None = None
         self.loans: dict[Permit, tuple[Permit, ...]] = {}  # idle ones, by the "auto" borrower's
-        self.forks: set[Any] = (
-            set()
-        )  # the fork jobs that have not finished, or still have a slot running
+        self.forks: set[Any] = set()  # the fork jobs that are unfinished, or have a late slot
         self.allowance: float | None = inf  # for their running chunks; None: to be told again
         # Jobs with dormant slots that they could use. True: those are held back, not yet to come.
         self.short_handed: dict[Any, bool] = {}

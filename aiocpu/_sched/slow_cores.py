@@ -33,7 +33,7 @@ def lead_over(slot: ParallelSlot, permit: Permit) -> tuple[int, float]:
     job, ratios = slot.job, []
     for other, ratio in slot.route.faster.get(permit, ()):
         theirs = other.slot
-        if theirs is not None and (theirs.job is job or theirs.job.finished):
+        if theirs is not None and (theirs.job is job or other.is_late()):
             ratios.append(ratio)
     if not (ratios and job.spares_slow_cores):
         return 0, 1.0

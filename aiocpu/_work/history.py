@@ -1,7 +1,7 @@
 """Remember which functions' small jobs were too tiny to be worth a second worker.
 
 A wrong guess delays the other workers by one piece, or one patrol. So it takes several tiny jobs in
-a row, of one function and size, and each wrong guess doubles that number. Threads may race here.
+a row, of one function and size, and an early wrong guess doubles that. Threads may race here.
 """
 
 import functools

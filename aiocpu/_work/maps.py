@@ -66,7 +66,7 @@ class MapJob(ItemJob):
         self._waiter.job = self
 
     async def run(self, abandon: bool) -> list[Any]:
-        await submit_and_wait(self, self.sink.scheduler.submit, self._waiter, abandon)
+        await submit_and_wait(self, self.sink, self._waiter, abandon)
         results = self.results
         self.release()
         return results

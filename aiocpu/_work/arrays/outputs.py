@@ -48,12 +48,13 @@ class Outputs:
         for number, array in enumerate(self._operands.arrays, 1):
             if not isinstance(array, np.ndarray):
                 continue
-            if not _is_same_view(array, out) and _overlaps(array, out):
+            is_same = _is_same_view(array, out)
+            if not is_same and _overlaps(array, out):
                 raise ValueError(
                     f"out overlaps input {number} without being exactly it, so one tile would "
                     "overwrite what another has yet to read. Pass that input itself, or a copy."
                 )
-            if halo and _overlaps(array, out):
+            if halo and is_same and out.size:
                 raise ValueError(
                     f"out is input {number}, so with halo={halo} one tile would overwrite what its "
                     "neighbour has yet to read. Pass another array, or omit out=."

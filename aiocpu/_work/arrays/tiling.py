@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 import threading
 from collections.abc import Callable
@@ -74,7 +75,7 @@ class Tiling:
         if self.count == 1 and self._progress is None:
             waiter = outbox.loop.create_future()
             call = Call(self, (0,), route, outbox, waiter, CALL_HERE)
-            await submit_and_wait(call, outbox.scheduler.submit_call, waiter, abandon)
+            await submit_and_wait(call, outbox, waiter, abandon)
             return self._outputs.result()
         turns = Inputs(self.count, list, int)
         if self._progress is None and is_small(self.count, route):
@@ -121,7 +122,7 @@ class Tiling:
         for array, axis in sliced:
             if isinstance(array, Stored):
                 grain = max(grain, array.grain(axis))
-                across = array.nbytes // max(1, np.prod(array.shape[:axis], dtype=object))
+                across = array.nbytes // max(1, math.prod(array.shape[:axis]))
             else:
                 across = abs(array.strides[axis]) * length
             if 0 < across < array.nbytes:
