@@ -1,6 +1,8 @@
 """An asyncio-native CPU runtime: pinned per-core workers, power modes, kernels and streams."""
 
 from . import asgi
+from ._blocking import Blocking
+from ._default import default_runtime, offload, set_default_runtime, to_thread
 from ._errors import (
     AiocpuError,
     AiocpuWarning,
@@ -13,7 +15,8 @@ from ._moved import register_former_homes as _register_former_homes
 from ._session.probing import probe
 from ._work.schedule import Chunk, KernelJob
 from ._work.steps.step import Step
-from ._workers.stats import QueueStats, Stats, WorkerStats
+from ._workers.observers import ChunkStats
+from ._workers.stats import BatcherStats, QueueStats, Stats, WorkerStats
 from ._workers.worker import Worker, current_worker, unpinned
 from .power import Plan, PowerMode, plan
 from .runtime import Runtime
@@ -29,7 +32,10 @@ __all__ = [
     "AiocpuError",
     "AiocpuWarning",
     "Batcher",
+    "BatcherStats",
+    "Blocking",
     "Chunk",
+    "ChunkStats",
     "Cpu",
     "KernelJob",
     "Overloaded",
@@ -51,7 +57,11 @@ __all__ = [
     "WorkerStats",
     "asgi",
     "current_worker",
+    "default_runtime",
+    "offload",
     "plan",
     "probe",
+    "set_default_runtime",
+    "to_thread",
     "unpinned",
 ]

@@ -66,6 +66,10 @@ def non_negative(name: str, value: Any) -> float:
     return math.inf if value > sys.float_info.max else float(value)
 
 
+def optional_seconds(name: str, value: Any) -> float | None:
+    return None if value is None else non_negative(name, value)
+
+
 def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
     """Return the choice that ``value`` spells, in any letter case."""
     if isinstance(value, str) and value.lower() in choices:
@@ -84,6 +88,17 @@ def name_of(fn: Any) -> str:
         BaseException
     ):  # A proxy may raise anything, and workers call this while reporting errors.
         return type(fn).__name__
+
+
+def full_name_of(fn: Any) -> str:
+    """A name that tells a function from its namesakes."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    try:
+        name, code = str(fn.__qualname__), getattr(inspect.unwrap(fn), "__code__", None)
+        return name if code is None else f"{name} ({code.co_filename}:{code.co_firstlineno})"
+    except BaseException:
+        return name_of(fn)
 
 
 def _code_flags(fn: Any) -> int:

@@ -15,15 +15,25 @@ from sys import get_asyncgen_hooks
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, TypeVarTuple, Unpack, overload
 
-from ._checks import ASYNC_FLAGS, brief, optional_number, require_sync, whole_number
+from ._blocking import Blocking
+from ._checks import (
+    ASYNC_FLAGS,
+    brief,
+    optional_number,
+    optional_seconds,
+    require_sync,
+    whole_number,
+)
 from ._cpulist import cpu_ids
 from ._errors import RuntimeClosed
 from ._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from ._loop.waiting import cancel_and_wait
 from ._placement.settings import NativeThreads, Settings, check_native_threads
 from ._sched import Call
-from ._session.modes import NOT_STARTED, Modes, PowerBlock
+from ._session.blocks import PowerBlock
+from ._session.modes import NOT_STARTED, Modes
 from ._session.options import (
+    ONLY_ABANDON,
     ArrayOptions,
     BatcherOptions,
     JobOptions,
@@ -36,6 +46,7 @@ from ._session.options import (
 )
 from ._session.session import Session
 from ._system.masks import confined
+from ._work.arrays.lazy import tiling
 from ._work.executor import RuntimeExecutor
 from ._work.kernels import Kernel, WindowLike, refuse_isolate
 from ._work.maps import broadcast_job, map_job
@@ -44,6 +55,7 @@ from ._work.schedule import KernelJob
 from ._work.steps.chain import chain_job
 from ._work.steps.step import Step
 from ._workers import stats
+from ._workers.observers import ChunkStats, Observer, observing
 from ._workers.pool import Pool
 from ._workers.runners import CALL_HERE
 from ._workers.trace import tracing
@@ -58,8 +70,6 @@ if TYPE_CHECKING:
     import concurrent.futures
 
     from numpy.typing import ArrayLike, NDArray
-
-    from ._work.arrays.tiling import Tiling
 
 __all__ = ["Runtime"]
 
@@ -83,7 +93,11 @@ class _Keep(enum.Enum):
 class Runtime:
     """A pool of pinned workers, one per core, that coroutines can await.
 
-    Constructing starts nothing; use ``async with``, or `start` and `aclose`.
+    Constructing starts nothing; use ``async with``, ``with``, or `start` and `aclose`.
+
+    ``max_pending`` and ``max_queue_wait`` refuse work with `Overloaded`. With ``spill_after``, work
+    that has waited that many seconds behind running calls gets a thread of its own. ``diagnose``
+    logs the functions that hold the GIL or seem stuck.
 
     The methods that run work share these options. ``mode``, ``threads``, ``priority`` and
     ``native_threads`` are as in `power`, for this call; kernels and `broadcast` lack the last, as
@@ -105,17 +119,27 @@ class Runtime:
         initializer: Callable[[], object] | None = None,
         rotate_every: int = 10,
         max_pending: int | None = None,
+        spill_after: float | None = None,
+        max_queue_wait: float | None = None,
+        diagnose: bool = False,
     ) -> None:
         settings = Settings().updated(mode=mode, threads=threads, cpus=cpus, smt=smt, pin=pin)
         settings = replace(
             settings,
             reserve=whole_number("reserve", reserve, 0),
             native_threads=check_native_threads(native_threads),
+            max_queue_wait=optional_seconds("max_queue_wait", max_queue_wait),
         )
         if initializer is not None:
             require_sync(initializer, "initializer")
+        self._observers: list[Observer] = []
         make_pool = functools.partial(
-            Pool, initializer, optional_number("max_pending", max_pending, 0)
+            Pool,
+            initializer,
+            optional_number("max_pending", max_pending, 0),
+            optional_seconds("spill_after", spill_after),
+            self._observers,
+            diagnose=bool(diagnose),
         )
         self._modes = Modes(whole_number("rotate_every", rotate_every))
         self._entered_route = self._modes.entered.get
@@ -125,9 +149,10 @@ class Runtime:
     # Life
 
     async def start(self) -> Self:
-        """Probe the machine, then start and pin the workers. Starting again does nothing.
+        """Probe the machine, then start and pin the workers. If they run already, do nothing.
 
-        If it fails or is cancelled, the runtime is closed and no thread is left.
+        A closed runtime starts afresh. If starting fails or is cancelled, the runtime is closed and
+        no thread is left.
         """
         await self._session.start()
         return self
@@ -150,6 +175,18 @@ class Runtime:
             self._session.close_unattended()  # The block is being collected, with its dead loop.
         else:
             await self._session.close(abort=isinstance(error, CancelledError | KeyboardInterrupt))
+
+    def __enter__(self) -> Self:
+        self._session.start_blocking()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._session.close_blocking(abort=isinstance(error, CancelledError | KeyboardInterrupt))
+
+    @property
+    def blocking(self) -> Blocking:
+        """`run`, `parallel_map`, `parallel_for`, `map_array` and `run_steps`, without an await."""
+        return Blocking(self._session)
 
     async def reconfigure(
         self,
@@ -181,6 +218,7 @@ class Runtime:
 
     @property
     def topology(self) -> Topology:
+        self._start_if_never_started()
         if self._session.topology is None:
             raise RuntimeClosed(NOT_STARTED)
         return self._session.topology
@@ -188,16 +226,34 @@ class Runtime:
     @property
     def plan(self) -> Plan:
         """The plan in force for the calling task. Reading it never rotates a RAND mode."""
+        self._start_if_never_started()
         return self._modes.plan_of(self._modes.in_force())
 
     def stats(self) -> stats.Stats:
-        """A snapshot of each worker and each priority's queue."""
-        return stats.snapshot(self._session.pool())
+        """A snapshot of each worker, each priority's queue and each open batcher."""
+        self._start_if_never_started()
+        batchers = [read() for read in self._session.batchers.copy().values()]
+        return stats.snapshot(self._session.pool(), tuple(filter(None, batchers)))
+
+    def observe(
+        self, callback: Callable[[ChunkStats], object]
+    ) -> contextlib.AbstractContextManager[None]:
+        """In the block, call ``callback`` on the worker after each chunk. It must be quick.
+
+        The block may begin before the runtime starts, and outlast restarts.
+        """
+        require_sync(callback, "callback")
+        return observing(self._observers, callback)
 
     def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Record each chunk that ends in the block, and on leaving write Chrome trace JSON."""
-        pool = self._session.pool()
-        return tracing(pool.shared.recorders, pool.main_thread_names, path)
+        self._session.wake()
+        return tracing(self._observers, self._session.pool().main_thread_names, path)
+
+    def _start_if_never_started(self) -> None:
+        """Looking at the default runtime is a use of it, but does not undo a close."""
+        if self._modes.scheduler is None:
+            self._session.wake()
 
     # Power
 
@@ -209,21 +265,24 @@ class Runtime:
         cpus: Iterable[int] | str | None = None,
         priority: Priority | None = None,
         native_threads: NativeThreads | None = None,
+        max_queue_wait: float | None = None,
     ) -> PowerBlock:
         """Run this task's calls, and those of the tasks it starts, in ``mode``. Yields the plan.
 
         Omitted arguments are inherited; ``threads=0`` means all of the mode's cores. HIGH and LOW
         (and their RAND forms) imply the priority of that name. ``native_threads`` gives each call
-        that many cores, which it waits for, or with "auto" those that are idle as it starts.
+        that many cores, which it waits for, or with "auto" those that are idle as it starts. A job
+        that has not started within ``max_queue_wait`` seconds raises `Overloaded`, and never runs.
         """
         block = _blank(PowerBlock)
-        power = check_power(mode, threads, cpus, priority, native_threads)
-        PowerBlock.__init__(block, self._modes, power)
+        power = check_power(mode, threads, cpus, priority, native_threads, max_queue_wait)
+        PowerBlock.__init__(block, self._session, power)
         return block
 
     @contextlib.contextmanager
     def confine(self) -> Iterator[Plan]:
         """Hold the calling thread to the plan's cores, for native code that it runs or starts."""
+        self._session.wake()
         plan, pool = self.plan, self._session.pool()
         with confined(pool.scheduler.router.layout.unpinned.intersection(plan.cpus)) as failure:
             if failure is not None:
@@ -243,11 +302,14 @@ class Runtime:
         # This is `Session.locate`, `Call()` and `submit_and_wait`, unrolled for the common case.
         outbox = self._session.last_outbox()
         if outbox is None or outbox.run_token is not get_asyncgen_hooks()[0]:
+            if self._session.needs_start:
+                await self._session.start(for_a_call=True)
             outbox = self._session.outbox()
         scheduler = outbox.scheduler
         route = self._entered_route() or scheduler.router.default
         call = _blank(Call)
-        if options or route.rotates or route.router is not scheduler.router:
+        has_options = options and options != ONLY_ABANDON
+        if has_options or route.rotates or route.router is not scheduler.router:
             power, isolate, _ = check_options("run", options)
             route, call.runner = self._modes.for_job(power), call_runner(isolate=isolate)
         else:
@@ -392,7 +454,10 @@ class Runtime:
         item and waits for the running ones; ``return_exceptions`` puts errors in the list instead.
         """
         how = check_options("parallel_map", options)
-        job = map_job(self._session, fn, iterables, chunk_size, return_exceptions, progress, how)
+        if self._session.needs_start:
+            await self._session.start(for_a_call=True)
+        route, outbox = self._session.locate(how.power)
+        job = map_job(fn, iterables, route, outbox, chunk_size, return_exceptions, progress, how)
         return await job.run(how.abandon)
 
     async def broadcast(
@@ -403,6 +468,8 @@ class Runtime:
         The calls need not overlap in time. Errors and cancellation are as for `parallel_map`.
         """
         how = check_split_options("broadcast", options)
+        if self._session.needs_start:
+            await self._session.start(for_a_call=True)
         return await broadcast_job(self._session, fn, args, how).run(how.abandon)
 
     # Kernels
@@ -427,6 +494,8 @@ class Runtime:
         power, isolate, abandon = check_split_options("parallel_for", options)
         refuse_isolate(isolate, "parallel_for")
         checked = Kernel(kernel, window, axis, strategy, chunk_size, tile)
+        if self._session.needs_start:
+            await self._session.start(for_a_call=True)
         return await checked.job(*self._session.locate(power)).run(abandon)
 
     def schedule(
@@ -447,7 +516,7 @@ class Runtime:
         power, isolate, abandon = check_split_options("schedule", options)
         refuse_isolate(isolate, "schedule")
         checked = Kernel(kernel, window, axis, strategy, chunk_size, tile)
-        return KernelJob(checked, lambda: self._session.locate(power), abandon)
+        return KernelJob(checked, self._session, power, abandon)
 
     async def run_steps(self, *steps: Step, **options: Unpack[SplitOptions]) -> None:
         """Run the steps in order, each split over the mode's cores and ended before the next.
@@ -458,9 +527,10 @@ class Runtime:
         power, isolate, abandon = check_split_options("run_steps", options)
         if isolate:
             refuse_isolate(isolate, "run_steps")
+        if self._session.needs_start:
+            await self._session.start(for_a_call=True)
         route, outbox = self._modes.for_job(power), self._session.outbox()
-        traced = bool(self._session.pool().shared.recorders)
-        await chain_job(steps, route, outbox, traced).run(abandon)
+        await chain_job(steps, route, outbox, bool(self._observers)).run(abandon)
 
     @overload
     async def map_array(
@@ -508,8 +578,10 @@ class Runtime:
         power, isolate, abandon = check_split_options("map_array", options)
         refuse_isolate(isolate, "map_array")
         require_sync(fn)
-        tiling = _tiling()(fn, arrays, axis, out, chunk_size, halo, progress)
-        return await tiling.run(*self._session.locate(power), abandon)
+        tiles = tiling()(fn, arrays, axis, out, chunk_size, halo, progress)
+        if self._session.needs_start:
+            await self._session.start(for_a_call=True)
+        return await tiles.run(*self._session.locate(power), abandon)
 
     # Streams and executors
 
@@ -549,10 +621,3 @@ def _checked_topology(topology: Topology | None) -> Topology | None:
             "Topology.read(), Topology.synthetic() or Topology.from_dict()."
         )
     return topology
-
-
-@functools.cache
-def _tiling() -> type[Tiling]:
-    from ._work.arrays.tiling import Tiling  # It imports NumPy, which many programs never need.
-
-    return Tiling

@@ -23,7 +23,7 @@ ROWS = [
     {"_session"},
     {"_work"},
     {"streams"},
-    {"runtime", "asgi", "_cli", "_moved", "", "__main__"},
+    {"runtime", "_blocking", "_default", "asgi", "integrations", "_cli", "_moved", "", "__main__"},
 ]
 FILES = {
     ".".join(("aiocpu", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(
@@ -94,7 +94,8 @@ def test_the_scheduler_has_no_asyncio_no_clock_and_no_threads():
 
 def test_the_outside_world_stays_out_of_the_machinery():
     machinery = {"_sched", "_native", "_workers", "_loop", "_isolate", "_session", "_work"}
-    assert not [(n, t) for n, t in OWN if place(n) in ("asgi", "_cli") and place(t) in machinery]
+    outside = ("asgi", "integrations", "_cli")
+    assert not [(n, t) for n, t in OWN if place(n) in outside and place(t) in machinery]
 
 
 def test_no_folder_holds_over_a_quarter_of_the_package():

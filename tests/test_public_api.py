@@ -17,8 +17,8 @@ import aiocpu
 from .support import PROJECT, run_script
 
 # Users get these from the runtime, so their constructors are private.
-NOT_CONSTRUCTED = {"Batcher", "Chunk", "KernelJob", "Pipeline", "Worker"}
-PROTOCOLS = {"__aenter__", "__await__", "__call__"}
+NOT_CONSTRUCTED = {"Batcher", "Blocking", "Chunk", "KernelJob", "Pipeline", "Worker"}
+PROTOCOLS = {"__aenter__", "__await__", "__call__", "__enter__"}
 OPTIONS = {
     "mode": None,
     "threads": None,
@@ -32,7 +32,7 @@ OPTIONS = {
 def signature(function):
     full = inspect.signature(function)
     bare = [p.replace(annotation=p.empty) for p in full.parameters.values() if p.name != "self"]
-    if bare and bare[-1].kind is bare[-1].VAR_KEYWORD:  # Spell out the options that it takes.
+    if bare and bare[-1].name == "options":  # Spell them out.
         (shared,) = typing.get_args(
             eval(function.__annotations__[bare.pop().name], function.__globals__)
         )

@@ -23,7 +23,7 @@ from .._errors import WorkerCrashed
 from .._placement.settings import NativeThreads
 from .._sched import Slot
 from .._system import set_mask
-from .._workers.thread import WorkerThread
+from .._workers.local import LocalHost
 from .remote_errors import unpack_error
 from .wire import Parts, can_pack, pack, receive, send, unpack
 
@@ -115,7 +115,7 @@ class Companion:
         return self._process.pid
 
     @staticmethod
-    def of(worker: WorkerThread) -> Companion:
+    def of(worker: LocalHost) -> Companion:
         """The worker's companion, started on first use and replaced if it has died."""
         companion = cast("Companion | None", worker.companion)
         if companion is not None and companion._process.poll() is not None:
@@ -128,7 +128,7 @@ class Companion:
 
     def run(
         self,
-        worker: WorkerThread,
+        worker: LocalHost,
         slot: Slot,
         shipment: Shipment,
         items: Parts,
@@ -141,7 +141,7 @@ class Companion:
         if worker.pin.mask != self._mask:
             self._mask = worker.pin.mask
             set_mask(self._mask, self._process.pid)
-        cpu, cpus = slot.route.places[worker.permit].cpu, worker.grant.cpus
+        cpu, cpus = worker.grant.cpu, worker.grant.cpus
         self._is_narrow &= len(cpus) == 1
         needs_sizing = slot.route.sizes_libraries and not self._is_narrow
         surroundings = (cpu, cpus, needs_sizing, worker.pin.holds, worker.pin.unpinned, sys.path[:])

@@ -9,8 +9,8 @@ from typing import Any
 
 from .._checks import name_of
 from .._sched import Call, SplitSlot
+from .._workers.local import LocalHost
 from .._workers.runners import CallRunner, ItemJob, ItemRunner
-from .._workers.thread import WorkerThread
 from .companion import Companion, Shipment, unpicklable
 from .wire import Parts, can_pack, pack
 
@@ -24,7 +24,7 @@ def require_support() -> None:
 
 
 class IsolatedCallRunner(CallRunner):
-    def run(self, call: Call, worker: WorkerThread) -> int:
+    def run(self, call: Call, worker: LocalHost) -> int:
         if call.is_cancelled():
             return 0
         shipment = Shipment(call.fn)
@@ -61,7 +61,7 @@ class IsolatedItemRunner(ItemRunner):
         self._busy: dict[SplitSlot, Companion] = {}
 
     def call_items(
-        self, job: ItemJob, slot: SplitSlot, items: list[Any], worker: WorkerThread
+        self, job: ItemJob, slot: SplitSlot, items: list[Any], worker: LocalHost
     ) -> None:
         shipment = self._shipment
         assert shipment is not None

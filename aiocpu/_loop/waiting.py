@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from .._errors import Overloaded
 from .._reporting import log_unheard
 from .._sched import Call, Job
 from .outbox import Outbox
@@ -91,8 +92,7 @@ async def submit_and_wait(
 async def cancel_and_wait(job: Job, outbox: Outbox, abandon: bool) -> None:
     """The caller is leaving. Unless abandoning the job, wait for its running calls."""
     outbox.scheduler.cancel(job)
-    if job.error is not None:
-        log_unheard(job.fn, job.take_error())
+    report_unheard(job)
     if is_orphan(outbox.loop):
         return
     try:
@@ -101,6 +101,12 @@ async def cancel_and_wait(job: Job, outbox: Outbox, abandon: bool) -> None:
     finally:
         if not is_orphan(outbox.loop):
             _release_once_finished(job, outbox)
+
+
+def report_unheard(job: Job) -> None:
+    """Its caller is leaving. To one who has given up anyway, a refusal is no news."""
+    if job.error is not None and not isinstance(error := job.take_error(), Overloaded):
+        log_unheard(job.fn, error)
 
 
 def _next_delivery(job: Job, outbox: Outbox) -> asyncio.Future[None]:

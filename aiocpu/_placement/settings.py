@@ -55,6 +55,7 @@ class Settings:
     pin: str | None = None
     reserve: int = 0
     native_threads: NativeThreads | None = 1
+    max_queue_wait: float | None = None
     notes: Mapping[str, str] = field(default_factory=dict)  # by setting: the variable that set it
 
     def updated(self, **given: Any) -> "Settings":

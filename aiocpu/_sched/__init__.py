@@ -6,14 +6,19 @@ These names are the wall: the rest of the package imports nothing else from here
 from .census import Census
 from .fork import TINY_PIECE_SECONDS, ForkJob, ForkSlot, PhasedJob
 from .job import Admission, Call, Job, Reservation, Runner, Sink, Slot
-from .permits import Permit
-from .routes import ONE_CORE_EACH, Request, Route, remember
-from .scheduler import Scheduler
+from .permits import NestedPermit, Permit
+from .relief import BLOCKED_LOAD, IDLE_SECONDS, REVIEW_SECONDS
+from .routes import ONE_CORE_EACH, PRIORITIES, Request, Route, remember
+from .scheduler import Scheduler, Spilling
 from .slow_cores import is_quicker_to_leave, lead_over
 from .split import SplitJob, SplitSlot
 
 __all__ = [
+    "BLOCKED_LOAD",
+    "IDLE_SECONDS",
     "ONE_CORE_EACH",
+    "PRIORITIES",
+    "REVIEW_SECONDS",
     "TINY_PIECE_SECONDS",
     "Admission",
     "Call",
@@ -21,6 +26,7 @@ __all__ = [
     "ForkJob",
     "ForkSlot",
     "Job",
+    "NestedPermit",
     "Permit",
     "PhasedJob",
     "Request",
@@ -30,6 +36,7 @@ __all__ = [
     "Scheduler",
     "Sink",
     "Slot",
+    "Spilling",
     "SplitJob",
     "SplitSlot",
     "is_quicker_to_leave",

@@ -2,15 +2,17 @@
 
 from .._errors import AiocpuError, Overloaded, RuntimeClosed
 from .dispatch import Dispatcher
-from .job import Admission, Call, Job, Reservation
+from .guard import Effects
+from .job import Admission, Call, Job, Reservation, Slot
 from .parallel import ParallelJob
+from .relief import Relief
 
 
 class AdmissionControl:
-    def __init__(self, dispatcher: Dispatcher, max_pending: int | None) -> None:
+    def __init__(self, dispatcher: Dispatcher, max_pending: int | None, relief: Relief | None):
         self._dispatcher = dispatcher
+        self._relief = relief
         self.max_pending = max_pending
-        self.rejected = 0
         self.is_sealed = False  # whether reserved work is refused too
         self.reservations: dict[Reservation, None] = {}
 
@@ -21,21 +23,31 @@ class AdmissionControl:
         """
         if refusal is not None and (self.is_sealed or job.admission is not Admission.RESERVED):
             return RuntimeClosed(refusal)
-        if self.max_pending is None or job.admission is not Admission.BOUNDED:
+        route, limit = job.route, self.max_pending if job.admission is Admission.BOUNDED else None
+        if (limit is None and route.max_wait is None) or job.admission is Admission.UNBOUNDED:
             return None
         assert isinstance(job, Call | ParallelJob)
         slots = job.slots if isinstance(job, ParallelJob) else (job,)
         if not slots or any(map(self._dispatcher.can_start, slots)):
             return None
         pending = self._dispatcher.pending
-        if len(pending) >= self.max_pending + self._about_to_free(job):
-            self.rejected += 1
-            return Overloaded(
-                f"every worker is busy and {len(pending)} jobs are waiting, which is "
-                f"max_pending={self.max_pending}. Retry later, or raise max_pending."
-            )
-        pending.add(job)
+        is_relieved = self._is_relieved_at_once(slots[0])
+        if limit is not None:
+            ahead = pending.ahead_of(route)
+            if not is_relieved and ahead >= limit + self._about_to_free(job):
+                route.level.rejected += 1
+                return Overloaded(
+                    f"every worker is busy and {ahead} jobs of this priority or a higher one are "
+                    f"waiting, which is max_pending={limit}. Retry later, or raise max_pending."
+                )
+            pending.counted[route.urgency].add(job)
+        if route.max_wait is not None and not is_relieved:
+            pending.set_deadline(job, self._dispatcher.clock() + route.max_wait)
         return None
+
+    def _is_relieved_at_once(self, slot: Slot) -> bool:
+        route = self._dispatcher.router.successor(slot.route)
+        return self._relief is not None and self._relief.has_room(route, self._dispatcher.clock())
 
     @staticmethod
     def _about_to_free(job: Job) -> int:
@@ -43,8 +55,23 @@ class AdmissionControl:
         jobs = [slot.job for permit in job.route.permits if (slot := permit.slot) is not None]
         return sum(other.finished or other.sink.is_answered for other in jobs)
 
+    def expire(self, effects: Effects) -> None:
+        """Fail the jobs that have waited too long. It comes before whatever may start a job."""
+        dispatcher = self._dispatcher
+        now = dispatcher.clock()
+        while (job := dispatcher.pending.first_overdue(now)) is not None:
+            dispatcher.in_hand = job
+            if not job.stopped:
+                job.route.level.rejected += 1
+                job.error = Overloaded(
+                    f"no worker was free within max_queue_wait={job.route.max_wait} seconds, so "
+                    "this job was dropped before it began. Retry later, or raise max_queue_wait."
+                )
+            dispatcher.cancel(job, effects)
+            dispatcher.in_hand = None
+
     def is_drained(self) -> bool:
         """Whether no accepted work is left."""
-        if self._dispatcher.main.busy or self._dispatcher.low.busy:
+        if any(permit.slot is not None for permit in self._dispatcher.permits):
             return False
         return self.is_sealed or not any(r.is_outstanding() for r in self.reservations)

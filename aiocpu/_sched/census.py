@@ -14,6 +14,7 @@ class PermitCounts(NamedTuple):
     chunks: int
     items: int
     native_threads: int
+    running_seconds: float
 
 
 class LevelCounts(NamedTuple):
@@ -21,18 +22,20 @@ class LevelCounts(NamedTuple):
     chunks: int
     wait_seconds: float
     max_wait_seconds: float
+    rejected: int
 
 
 class Census:
-    def __init__(self, dispatcher: Dispatcher, lined: Route | None, rejected: int) -> None:
+    def __init__(self, dispatcher: Dispatcher, lined: Route | None) -> None:
         self._dispatcher, self._lined = dispatcher, lined
         now, router = dispatcher.clock(), dispatcher.router
         serving = (*router.main.values(), *router.low.values())
+        serving += tuple(permit for permit in dispatcher.permits if permit.is_relief)
         self.pin = router.layout.pin
-        self.held_by = {held: permit for permit in dispatcher.permits for held in permit.helpers}
+        self.held_by = {held: p for p in dispatcher.permits if p.bit for held in p.helpers}
         self.permits = {p: _of_permit(p, p in self.held_by, now) for p in serving}
-        self.running = sum(p.slot is not None and not p.is_late() for p in dispatcher.permits)
-        self.rejected = rejected
+        threads = [permit for permit in dispatcher.permits if permit.bit or permit.is_relief]
+        self.running = sum(permit.slot is not None and not permit.is_late() for permit in threads)
         self.pending = sum(
             job.admission is Admission.BOUNDED and not (job.has_started or job.stopped)
             for job in list(dispatcher.splits)
@@ -60,6 +63,7 @@ class Census:
             chunks=running + sum(tally.chunks for tally in tallies),
             wait_seconds=sum(tally.waited for tally in tallies),
             max_wait_seconds=max(tally.longest_wait for tally in tallies),
+            rejected=level.rejected,
         )
 
 
@@ -71,4 +75,5 @@ def _of_permit(permit: Permit, is_held: bool, now: float) -> PermitCounts:
     chunks = sum(tally.chunks for tally in permit.tallies)
     if permit.is_late():  # Once an await has ended, nothing of its job counts as running.
         busy, granted = False, 0
-    return PermitCounts(busy, seconds, chunks, chunks + permit.surplus_items, granted)
+    running = max(0.0, now - permit.chunk_began()) if granted else 0.0
+    return PermitCounts(busy, seconds, chunks, chunks + permit.surplus_items, granted, running)

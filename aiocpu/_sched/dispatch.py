@@ -21,7 +21,8 @@ from .fork import ForkJob, ForkSlot
 from .guard import Effects
 from .job import Call, Job, Slot
 from .parallel import CHUNK_SECONDS, ParallelJob, ParallelSlot
-from .permits import Lane, Permit
+from .pending import Pending
+from .permits import Lane, NestedPermit, Permit
 from .queues import Level
 from .routes import Router
 
@@ -36,11 +37,12 @@ class Dispatcher:
         self.main = Lane("main", self.levels["high"], self.levels["normal"])
         self.low = Lane("low", Level(), self.levels["low"])
         self.lanes = (self.main, self.low)
-        self.permits: tuple[Permit, ...] = ()  # retired ones too, while they have a slot
+        self.permits: tuple[Permit, ...] = ()  # guests too, and retired ones that have a slot
+        self.nested: list[NestedPermit] = []  # some of those
         self.has_wide_slots = False  # whether any may be queued
-        self._in_hand: Job | None = None  # between its queue and its permit, for `repair`
+        self.in_hand: Job | None = None  # between its queue and its permit, for `repair`
         self.splits: dict[ParallelJob, None] = {}  # those with items queued or running
-        self.pending: set[Job] = set()  # what counts against max_pending, if there is one
+        self.pending = Pending()
 
     # Offering slots
 
@@ -85,6 +87,7 @@ class Dispatcher:
                 break
             slot.account = shares.resumed(slot.account, now)
             if starts:
+                slot.queued_at = now
                 slot.claim(now)
                 self.pending.discard(job)
                 self._grant_at_once(slot, now, effects)
@@ -177,10 +180,10 @@ class Dispatcher:
             if slot is None:
                 return
             if slot.route.fits(bits, room):
-                self._in_hand = slot.job
+                self.in_hand = slot.job
                 self._start(slot, is_contested, now)
                 self._grant(slot, bits, now, effects, awake, now - slot.queued_at)
-                self._in_hand = None
+                self.in_hand = None
             else:
                 turns.keep_for(slot, bits, now)
 
@@ -200,8 +203,46 @@ class Dispatcher:
             slot.running = 1
         if is_contested or route.width > 1:
             turns.count(route, is_contested)
-        if self.pending:
-            self.pending.discard(slot.job)
+        self.pending.discard(slot.job)
+
+    # Guests
+
+    def give_to_guest(self, slot: Any, guest: Permit, now: float, effects: Effects) -> None:
+        """Take a slot out of its queue, whoever's turn it is. If it has no work, that is all."""
+        self.in_hand = slot.job
+        if slot.is_parallel and not slot.has_work():
+            slot.route.level.remove(slot, slot.route.bits)
+            slot.go_dormant()
+        else:
+            self._start(slot, False, now)
+            effects.append(guest.wake)
+            guest.count_wait(slot.route.rank, now - slot.queued_at)
+            guest.busy_since, guest.slot = now, slot
+        self.in_hand = None
+
+    def offer_nested(self, guest: NestedPermit, effects: Effects) -> None:
+        """The first slot is the guest's, even if other permits are idle."""
+        job, now = guest.job, self.clock()
+        self.permits += (guest,)
+        self.nested.append(guest)
+        route = job.route = self.router.successor(job.route)
+        if not isinstance(job, ParallelJob):
+            job.running, job.queued_at = 1, now
+            guest.busy_since, guest.slot = now, job
+            return
+        if job.dormant and job.dormant[0].has_work():
+            slot = job.dormant.pop(0)
+            slot.route = route if slot.route.seat is None else route.at_seat(slot.route.seat)
+            slot.claim(now)
+            guest.busy_since, guest.slot = now, slot
+        self.offer_parallel(job, effects)
+
+    def serve_nested(self, now: float, effects: Effects) -> None:
+        """A job that a worker waits for never waits for a worker, so it cannot deadlock."""
+        for guest in self.nested:
+            for slot in getattr(guest.job, "slots", ()) if guest.slot is None else ():
+                if slot.entry is not None and guest.slot is None:
+                    self.give_to_guest(slot, guest, now, effects)
 
     # The chunk boundary
 
@@ -221,7 +262,7 @@ class Dispatcher:
                 job.dormant.append(slot)
                 delivers |= self.finish_if_ended(job)
             elif is_current and self._goes_on(slot, permit):
-                slot.account = shares.NO_ACCOUNT
+                slot.account, slot.queued_at = shares.NO_ACCOUNT, now
                 slot.claim(now)
                 if has_more:
                     self.offer_dormant(job, now, effects, job.wakes_at_once)
@@ -242,10 +283,16 @@ class Dispatcher:
         lane = permit.lane
         if lane.first.queues or lane.second.queues or not slot.has_work():
             return False
+        if permit.is_relief and lane.idle & slot.route.bits:  # It can have a core to itself.
+            return False
         return not (slot.route.faster and slow_cores.should_rest(slot, permit))
 
     def _pass_on(self, permit: Permit, is_current: bool, now: float, effects: Effects) -> None:
         lane = permit.lane
+        if not permit.bit:
+            permit.slot, permit.helpers, permit.took_at = None, (), now
+            permit.busy_seconds += now - permit.busy_since
+            return self.dispatch(lane, now, effects, None)
         if not (lane.first.queues or lane.second.queues):
             return self._make_idle(permit, now)
         # With no other permit to fill, this one need not pass through the idle set.
@@ -254,7 +301,7 @@ class Dispatcher:
             if slot is not None and slot.route.width == 1:
                 self._start(slot, is_contested, now)
                 permit.count_wait(slot.route.rank, now - slot.queued_at)
-                permit.slot = slot
+                permit.took_at, permit.slot = now, slot
                 return None
         self._make_idle(permit, now)
         return self.dispatch(lane, now, effects, permit)
@@ -277,7 +324,7 @@ class Dispatcher:
         job = slot.job
         route = slot.route = self.router.successor(slot.route)
         if route.level.queues:
-            rivals, backlog = route.level.rivals_for(permit.bit, now, now - slot.claimed_at)
+            rivals, backlog = route.level.rivals_for(permit.host.bit, now, now - slot.claimed_at)
             rivals /= min(len(route.permits), route.lane.limit)
             slot.account = shares.charged(slot.account, slot.claimed_at, now, rivals, backlog)
         else:

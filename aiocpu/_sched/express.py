@@ -22,6 +22,7 @@ from .fork import ForkSlot
 from .guard import Effects, Guard
 from .job import Admission, Call, Job
 from .permits import Permit
+from .relief import Relief
 from .routes import Route
 from .upkeep import Upkeep
 
@@ -35,11 +36,13 @@ class Express(abc.ABC):
         self,
         dispatcher: Upkeep,
         max_pending: int | None,
+        relief: Relief | None,
         post: Callable[[Callable[[], object]], object],
     ) -> None:
         self.max_pending = max_pending
         self.refusal: str | None = None  # why new work is refused, once closing
         self._dispatcher = dispatcher
+        self._relief = relief
         self.clock = dispatcher.clock
         self._post = post
         self._guard = Guard(self._repair, post)
@@ -103,8 +106,17 @@ class Express(abc.ABC):
         route, limit = call.route, self.max_pending
         if self._lined not in (None, route) or route.lane.forks:  # Those must be told to make way.
             return False
-        waiting = len(route.line) + len(self._dispatcher.pending)
-        if limit is not None and (waiting >= limit or call.admission is not Admission.BOUNDED):
+        if route.max_wait is not None:
+            return False
+        # A review shuts the line, so none waits there unseen.
+        if (relief := self._relief) is not None and (
+            not relief.is_reviewed or relief.allowed(route, call.queued_at)
+        ):
+            return False
+        if limit is not None and (
+            call.admission is not Admission.BOUNDED
+            or len(route.line) + self._dispatcher.pending.ahead_of(route) >= limit
+        ):
             return False
         self._lined = route
         route.line.append(call)
@@ -132,7 +144,8 @@ class Express(abc.ABC):
         if call is not None:
             call.running = 1  # Its runner then looks at `stopped`; `cancel` does the reverse.
             permit.slot = call
-            waited = self.clock() - call.queued_at
+            now = permit.took_at = self.clock()
+            waited = now - call.queued_at
             tally.waited += waited
             if waited > tally.longest_wait:
                 tally.longest_wait = waited
@@ -177,7 +190,7 @@ class Express(abc.ABC):
         for call in calls:
             route.level.add_call(call, route.bits)
         if self.max_pending is not None:
-            dispatcher.pending.update(calls)
+            dispatcher.pending.counted[route.urgency].update(calls)
         calls.clear()
         self._lined = None
 
@@ -186,6 +199,8 @@ class Express(abc.ABC):
         dispatcher = self._dispatcher
         if dispatcher.has_wide_slots:
             dispatcher.settle(effects)
+        if self._relief is not None or dispatcher.nested:
+            self._serve_guests(effects)
         for lane in dispatcher.lanes:
             is_wanted = lane.first.queues or lane.second.queues or lane.short_handed
             if lane.forks and (is_wanted or lane.allowance != inf):
@@ -197,6 +212,9 @@ class Express(abc.ABC):
 
     @abc.abstractmethod
     def submit(self, job: Job) -> None: ...
+
+    @abc.abstractmethod
+    def _serve_guests(self, effects: Effects) -> None: ...
 
     @abc.abstractmethod
     def _finish_chunk_in_general(self, permit: Permit, items: int) -> None: ...

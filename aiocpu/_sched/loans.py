@@ -8,15 +8,21 @@ from .fork import ForkSlot
 from .permits import Lane, Permit
 
 
-def lend(permit: Permit, main: Lane) -> tuple[Permit, ...]:
+def lend(permit: Permit, main: Lane, unused: int = 0) -> tuple[Permit, ...]:
+    """``unused`` are the bits of busy permits on whose cores every other chunk is blocked."""
     slot, lane = permit.slot, permit.lane
     route = slot.route
     bits, room = lane.open_for(1)
-    if lane.forks and not (lane.first.queues or lane.second.queues):
-        late = [other for other in route.permits if other is not permit and other.is_late()]
-        bits |= sum(other.bit for other in late)
-        room += len(late)
-    lent = lane.lent() & (lane.idle | bits)
+    if (lane.forks or unused) and not (lane.first.queues or lane.second.queues):
+        if lane.forks:
+            unused |= sum(other.bit for other in route.permits if other.is_late())
+        unused &= route.bits & ~permit.bit
+        bits |= unused
+        room += unused.bit_count()
+    if not permit.bit:  # A guest's own core may be among those, and takes a part of the quota.
+        bits &= ~permit.host.bit
+        room -= 1
+    lent = lane.lent() & (lane.idle | bits) if lane.loans else 0
     bits &= ~lent
     if lane is not main:  # A team is as slow as its slowest member, and low threads give way.
         quiet = main.idle & ~main.lent()

@@ -63,15 +63,22 @@ class Permit:
     """Its holder runs `slot` while there is one, and leaves when it is retired and has none."""
 
     __slots__ = (
-        *("bit", "busy_seconds", "busy_since", "cpu", "cpu_seconds", "helpers", "lane"),
-        *("on_cancel", "retired", "slot", "stands_by", "surplus_items", "tallies", "wake"),
+        *("bit", "busy_seconds", "busy_since", "cpu", "cpu_seconds", "helpers", "host"),
+        *("is_blocked", "lane", "load", "on_cancel", "retired", "slot", "stands_by"),
+        *("surplus_items", "tallies", "took_at", "wake"),
     )
+
+    is_relief = False
 
     # The holder sets these. They are called without the lock, and may be called needlessly.
     wake: Callable[[], object]  # `slot` or `retired` has been set
     on_cancel: Callable[[Any], object]  # this job, of which it runs a chunk, has been cancelled
+    is_blocked: Callable[[], bool]  # whether its chunk is asleep, and so has no use for a core
 
     def __init__(self, lane: Lane, bit: int, cpu: int) -> None:
+        """With no ``bit`` it is a *guest*, which no route lists and no quota counts."""
+        self.host = self  # A guest's is the permit whose core it shares.
+        self.on_cancel, self.is_blocked = id, bool
         self.lane = lane
         self.bit = bit
         self.cpu = cpu
@@ -82,6 +89,8 @@ class Permit:
         self.stands_by = False  # whether its slot may be replaced, once that job has finished
         self.busy_since = 0.0  # of the present run of chunks, which `busy_seconds` lacks
         self.busy_seconds = 0.0
+        self.took_at = 0.0  # when it last went from one slot straight to another
+        self.load = 1.0  # the share of a core that it used, at the last review
         self.tallies = (Tally(), Tally())  # for its lane's first and second level
         self.surplus_items = 0  # over one per chunk
 
@@ -90,8 +99,29 @@ class Permit:
         slot = self.slot
         return slot is not None and slot.is_parallel and bool(slot.job.finished)
 
+    def chunk_began(self) -> float:
+        claimed_at: float = getattr(self.slot, "claimed_at", 0.0)
+        return max(self.busy_since, self.took_at, claimed_at)
+
     def count_wait(self, rank: int, waited: float) -> None:
         tally = self.tallies[rank]
         tally.waited += waited
         if waited > tally.longest_wait:
             tally.longest_wait = waited
+
+
+class ReliefPermit(Permit):
+    """A guest with a thread of its own. Its `helpers` are only shared, like its `host`."""
+
+    __slots__ = ()
+    is_relief = True
+
+
+class NestedPermit(Permit):
+    """A guest on its host's own thread, whose chunk waits for `job`. It is given no other."""
+
+    __slots__ = ("job",)
+
+    def __init__(self, host: Permit, job: Any) -> None:
+        super().__init__(job.route.lane, 0, host.cpu)
+        self.host, self.job = host.host, job

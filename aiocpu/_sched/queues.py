@@ -59,9 +59,10 @@ class RunQueue:
 class Level:
     """One priority: its queues, by the bits of the permits that may serve them."""
 
-    __slots__ = ("queues",)
+    __slots__ = ("queues", "rejected")
 
     def __init__(self) -> None:
+        self.rejected = 0  # jobs that were given `Overloaded`
         self.queues: dict[int, RunQueue] = {}  # never holds an empty queue
 
     def add_call(self, call: Any, bits: int) -> None:

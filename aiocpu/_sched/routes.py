@@ -19,6 +19,8 @@ from .permits import Permit
 # As a request's `native_threads`: for work that is split over the cores already.
 ONE_CORE_EACH = 0
 
+PRIORITIES = ("high", "normal", "low")
+
 _MAX_CACHED = 256
 _NOT_EXPRESS = object()
 _IMPLIED_PRIORITY: dict[PowerMode | None, str] = {
@@ -38,6 +40,7 @@ class Request(NamedTuple):
     priority: str = "normal"
     shift: int | None = None
     native_threads: NativeThreads | None = None
+    max_queue_wait: float | None = None
 
     def within(
         self,
@@ -46,6 +49,7 @@ class Request(NamedTuple):
         cpus: tuple[int, ...] | None,
         priority: str | None,
         native_threads: NativeThreads | None,
+        max_queue_wait: float | None,
     ) -> Request:
         """A nested request, which inherits what it omits."""
         return Request(
@@ -55,14 +59,15 @@ class Request(NamedTuple):
             priority or _IMPLIED_PRIORITY.get(mode, self.priority),
             None if mode else self.shift,
             self.native_threads if native_threads is None else native_threads,
+            self.max_queue_wait if max_queue_wait is None else max_queue_wait,
         )
 
 
 class Route:
     __slots__ = (
         *("_seats", "at_once", "bits", "children", "express_key", "faster", "is_auto", "lane"),
-        *("level", "line", "line_is_open", "permits", "places", "plan", "rank", "request"),
-        *("rotates", "router", "seat", "sizes_libraries", "spread", "width"),
+        *("level", "line", "line_is_open", "max_wait", "permits", "places", "plan", "rank"),
+        *("request", "rotates", "router", "seat", "sizes_libraries", "spread", "urgency", "width"),
     )
 
     def __init__(self, router: Router, request: Request) -> None:
@@ -81,6 +86,10 @@ class Route:
         self.lane = self.permits[0].lane
         self.rank = 0 if request.priority == "high" else 1  # of its level, in its lane
         self.level = (self.lane.first, self.lane.second)[self.rank]
+        self.urgency = PRIORITIES.index(request.priority)
+        wait = request.max_queue_wait
+        wait = layout.settings.max_queue_wait if wait is None else wait
+        self.max_wait = None if wait == math.inf else wait
         asked = _native_threads(request.native_threads, layout.settings.native_threads)
         self.sizes_libraries = asked is not None
         self.is_auto = asked == "auto"

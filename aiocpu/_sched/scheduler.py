@@ -1,23 +1,23 @@
-"""The operations that take the lock. The two `express` modules have short cuts through some."""
+"""The operations that take the lock. `guests` has more, and `express` short cuts through some."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._errors import RuntimeClosed
 from .._placement.layout import Layout
-from . import loans
 from .admission import AdmissionControl
 from .census import Census
-from .express_forks import ForkExpress
 from .fork import ForkJob
 from .guard import REENTERED, Effects, Operation
+from .guests import Guests
 from .job import Job, Reservation
 from .parallel import ParallelJob
 from .permits import Lane, Permit
+from .relief import Relief
 from .routes import Router
 from .split import SplitJob
 from .upkeep import Upkeep
@@ -25,7 +25,13 @@ from .upkeep import Upkeep
 Chore = Callable[[], object]
 
 
-class Scheduler(ForkExpress):
+class Spilling(NamedTuple):
+    after: float
+    hire: Callable[[Permit], object]  # is posted to find a relief permit a holder, and wake it
+    start_reviews: Chore  # is posted when `review` has something to do
+
+
+class Scheduler(Guests):
     """Any thread may call any method, also from a signal handler or a finalizer."""
 
     router: Router  # This, `refusal` and `max_pending` may be read without the lock.
@@ -38,14 +44,20 @@ class Scheduler(ForkExpress):
         post: Callable[[Chore], object],
         start_patrols: Chore,
         on_drained: Chore,
+        spilling: Spilling | None = None,
     ) -> None:
         """``post`` must be re-entrant, and run its chores in order on a thread without signals.
 
         It is given ``start_patrols`` when `patrol` has something to do, and ``on_drained`` when
         closing has nothing left to wait for. Both may come more than once.
         """
-        super().__init__(Upkeep(clock), max_pending, post)
-        self._admission = AdmissionControl(self._dispatcher, max_pending)
+        dispatcher, relief = Upkeep(clock), None
+        if spilling is not None:
+            hire = spilling.hire
+            relief = Relief(dispatcher, spilling.after, lambda p: post(functools.partial(hire, p)))
+            self._start_reviews = functools.partial(post, spilling.start_reviews)
+        super().__init__(dispatcher, max_pending, relief, post)
+        self._admission = AdmissionControl(dispatcher, max_pending, relief)
         self._start_patrols = functools.partial(post, start_patrols)
         self._on_drained = functools.partial(post, on_drained)
         self._spare: Callable[[Job], bool] = lambda job: True  # what `abort` leaves alone
@@ -53,6 +65,8 @@ class Scheduler(ForkExpress):
     def _run(self, operation: Operation, subject: object = None) -> Any:
         def with_lanes_shut(subject: object, effects: Effects) -> Any:
             self._shut_lanes()
+            if self._dispatcher.pending.deadlines:
+                self._admission.expire(effects)
             result = operation(subject, effects)
             self._open_lanes(effects)
             return result
@@ -109,6 +123,8 @@ class Scheduler(ForkExpress):
             self._ask_for_patrols(effects)
         else:
             dispatcher.offer_call(job, effects)
+            if dispatcher.pending.deadlines:
+                self._ask_for_patrols(effects)
         return None
 
     def _submit_deferred(self, job: Job) -> None:
@@ -125,18 +141,6 @@ class Scheduler(ForkExpress):
     def _unreserve(self, reservation: Reservation, effects: Effects) -> None:
         self._admission.reservations.pop(reservation, None)
         self._check_drained(effects)
-
-    # Loans, on the holder of a permit whose slot's route is "auto"
-
-    def borrow(self, permit: Permit) -> tuple[Permit, ...]:
-        """Idle permits whose cores the chunk may use too. They stay free for other work."""
-        if not (permit.lane.idle & permit.slot.route.bits or permit.lane.forks):
-            return ()
-        with self._guard.lock:
-            return loans.lend(permit, self._dispatcher.main)
-
-    def end_loan(self, permit: Permit) -> None:
-        permit.lane.loans.pop(permit, None)
 
     # On a running slot's worker
 
@@ -157,6 +161,8 @@ class Scheduler(ForkExpress):
                 guard.repair(effects)
             if self._lined is not None:
                 self._shut_lanes()
+            if self._dispatcher.pending.deadlines:
+                self._admission.expire(effects)
             delivers = self._dispatcher.finish_chunk(permit, items, effects)
             if self.refusal is not None:
                 self._check_drained(effects)
@@ -218,8 +224,8 @@ class Scheduler(ForkExpress):
         if self.refusal is not None:
             self._check_drained(effects)
             return dispatcher.live_jobs()
-        self._is_patrolled = bool(dispatcher.splits)
-        return list(dispatcher.splits) or None
+        self._is_patrolled = bool(dispatcher.splits or dispatcher.pending.deadlines)
+        return list(dispatcher.splits) if self._is_patrolled else None
 
     def _ask_for_patrols(self, effects: Effects) -> None:
         if not self._is_patrolled:
@@ -277,7 +283,9 @@ class Scheduler(ForkExpress):
         return Router(layout, self._permits(main, layout), self._permits(low, layout), offset)
 
     def _permits(self, lane: Lane, layout: Layout) -> dict[int, Permit]:
-        known = [permit for permit in self._dispatcher.permits if permit.lane is lane]
+        known = [
+            permit for permit in self._dispatcher.permits if permit.lane is lane and permit.bit
+        ]
         serving = {permit.cpu: permit for permit in known if not permit.retired}
         taken = {permit.bit for permit in known}
         free_bits = (1 << i for i in itertools.count() if 1 << i not in taken)
@@ -291,6 +299,8 @@ class Scheduler(ForkExpress):
 
     def _install(self, router: Router, effects: Effects) -> None:
         self.router = router
+        if self._relief is not None:
+            self._relief.forget()
         self._dispatcher.install(router, effects)
 
     def retire_all(self) -> None:
@@ -301,13 +311,15 @@ class Scheduler(ForkExpress):
         self._shut_lanes()
         self._dispatcher.repair([job for job in casualties if isinstance(job, Job)], effects)
         effects.append(self._start_patrols)
+        if self._relief is not None:
+            effects.append(self._start_reviews)
         self._check_drained(effects)
 
     # Looking
 
     def census(self) -> Census:
         def count(*_: object) -> Census:
-            return Census(self._dispatcher, self._lined, self._admission.rejected)
+            return Census(self._dispatcher, self._lined)
 
         census: Census = self._guard.run(count, None)
         return count() if census is REENTERED else census

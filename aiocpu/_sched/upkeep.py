@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from . import slow_cores
 from .dispatch import Dispatcher
@@ -50,12 +50,10 @@ class Upkeep(Dispatcher):
     def install(self, router: Router, effects: Effects) -> None:
         """Switch configuration. A running slot moves at its next boundary, the rest at once."""
         wanted = (*router.main.values(), *router.low.values())
-        self.retire(set(self.permits).difference(wanted), effects)
-        for permit in self.permits:
-            if permit.retired and permit.slot is None:
-                for total, tally in zip(permit.lane.former_tallies, permit.tallies, strict=True):
-                    total.add(tally)
-        self.permits = (*wanted, *(p for p in self.permits if p.retired and p.slot is not None))
+        leaving = set(self.permits).difference(wanted, self.nested)
+        self.retire(leaving, effects)
+        self.drop([permit for permit in leaving if permit.slot is None])
+        self.permits = (*wanted, *(p for p in self.permits if p.retired or not p.bit))
         self.router = router
         for level in self.levels.values():
             queued = sorted(level.slots(), key=lambda slot: slot.queued_at)
@@ -83,8 +81,17 @@ class Upkeep(Dispatcher):
             permit.lane.idle &= ~permit.bit
             effects.append(permit.wake)
 
+    def drop(self, permits: Collection[Permit]) -> None:
+        """Forget permits that will have no further slot, but not what they have done."""
+        leaving = set(self.permits).intersection(permits)
+        self.permits = tuple(permit for permit in self.permits if permit not in leaving)
+        self.nested = [permit for permit in self.nested if permit not in leaving]
+        for permit in leaving:
+            for total, tally in zip(permit.lane.former_tallies, permit.tallies, strict=True):
+                total.add(tally)
+
     def _recount(self, lane: Lane) -> None:
-        permits = [permit for permit in self.permits if permit.lane is lane]
+        permits = [permit for permit in self.permits if permit.lane is lane and permit.bit]
         busy: set[Permit] = set()
         for permit in permits:
             if permit.slot is None:
@@ -100,8 +107,9 @@ class Upkeep(Dispatcher):
         Only the jobs of the torn operations, and one that was being started in their place, can
         have lost a slot or items. They fail. A fork job's slots hold nothing, so it is mended.
         """
-        if self._in_hand is not None:
-            casualties = [*casualties, self._in_hand]
+        if self.in_hand is not None:
+            casualties = [*casualties, self.in_hand]
+        self.pending.drop_blanks()
         for lane in self.lanes:
             self._recount(lane)
             lane.allowance = None
@@ -128,4 +136,4 @@ class Upkeep(Dispatcher):
             job.stopped = True  # First, in case a worker is just taking it from the line.
             job.running = len(self._running(job))
             self.cancel(job, effects)
-        self._in_hand = None
+        self.in_hand = None

@@ -1,15 +1,14 @@
-"""The power mode in force: a context variable per runtime, and the blocks that set it."""
+"""The power mode in force: a context variable per runtime."""
 
 from __future__ import annotations
 
 import itertools
-import warnings
-from contextvars import ContextVar, Token
+from contextvars import ContextVar
 
 from .._checks import brief
 from .._cpulist import format_cpu_list
-from .._errors import AiocpuWarning, RuntimeClosed
-from .._sched import Route, Scheduler, remember
+from .._errors import RuntimeClosed
+from .._sched import Route, Scheduler, Slot, remember
 from ..power import _ROTATING, Plan
 from .options import INHERITED, Power
 
@@ -41,6 +40,10 @@ class Modes:
         outer = self.in_force()
         if self.scheduler is not None and self.scheduler.refusal is not None:
             raise RuntimeClosed(self.scheduler.refusal)
+        return self._within(outer, power)
+
+    @staticmethod
+    def _within(outer: Route, power: Power) -> Route:
         if power is INHERITED:
             return outer
         route = outer.children.get(power)
@@ -65,6 +68,14 @@ class Modes:
         route = self.nested(power)
         return self.rotated(route) if route.rotates else route
 
+    def for_nested_job(self, power: Power, outer: Slot | None) -> Route:
+        """It is a part of accepted work, so closing does not refuse it."""
+        route = self.in_force()
+        if outer is not None and self.entered.get() is None:
+            route = route.router.route(outer.route.request._replace(native_threads=None))
+        route = self._within(route, power)
+        return self.rotated(route) if route.rotates else route
+
     def for_block(self, power: Power) -> Route:
         """Naming a RAND mode fixes its shift for the block; as the default, it moves job by job."""
         route = self.nested(power)
@@ -83,44 +94,3 @@ class Modes:
         if route.rotates:
             route = self._shifted(route, self._entries[route.plan.requested])
         return route.plan
-
-
-class PowerBlock:
-    """What `Runtime.power` returns: a context manager for ``async with`` or plain ``with``."""
-
-    __slots__ = ("_modes", "_power", "_token")
-
-    def __init__(self, modes: Modes, power: Power) -> None:
-        self._modes = modes
-        self._power = power
-        self._token: Token[Route | None] | None = None
-
-    def __enter__(self) -> Plan:
-        if self._token is not None:
-            raise RuntimeError("this power block is already entered. Call runtime.power() again.")
-        modes = self._modes
-        route = modes.in_force().children.get(self._power)
-        if route is None or route.rotates or modes.scheduler is None or modes.scheduler.refusal:
-            route = modes.for_block(self._power)
-        self._token = modes.entered.set(route)
-        return modes.plan_of(route) if route.rotates else route.plan
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        try:
-            if self._token is not None:
-                self._modes.entered.reset(self._token)
-        except ValueError:
-            warnings.warn(
-                "a runtime.power() block was left from another task than the one that entered it, "
-                "as happens to an abandoned generator, so its mode stays in force there. "
-                "In generators, pass mode= to each call instead.",
-                AiocpuWarning,
-                stacklevel=2,
-            )
-        self._token = None
-
-    async def __aenter__(self) -> Plan:
-        return self.__enter__()
-
-    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
-        self.__exit__(kind, error, traceback)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from .._checks import one_of, optional_number
+from .._checks import one_of, optional_number, optional_seconds
 from .._cpulist import cpu_ids
 from .._placement.settings import NativeThreads, check_native_threads
 from .._sched import ONE_CORE_EACH
@@ -49,15 +49,20 @@ class MapOptions(JobOptions, total=False):
     progress: Callable[[int], object] | None
 
 
-# What a block or a job asks for, checked: mode, threads, CPUs, priority and native threads.
-# None inherits.
+# What a block or a job asks for, checked: mode, threads, CPUs, priority, native threads and the
+# longest wait. None inherits.
 Power = tuple[
-    PowerMode | None, int | None, tuple[int, ...] | None, str | None, NativeThreads | None
+    PowerMode | None,
+    int | None,
+    tuple[int, ...] | None,
+    str | None,
+    NativeThreads | None,
+    float | None,
 ]
 
-INHERITED: Power = (None, None, None, None, None)
+INHERITED: Power = (None, None, None, None, None, None)
 _ONLY_A_MODE: dict[object, Power] = {None: INHERITED} | {
-    m: (m, None, None, None, None) for m in PowerMode
+    m: (m, None, None, None, None, None) for m in PowerMode
 }
 
 
@@ -68,7 +73,8 @@ class Options(NamedTuple):
 
 
 _DEFAULTS = Options()
-_SPLIT_DEFAULTS = Options((None, None, None, None, ONE_CORE_EACH))
+_SPLIT_DEFAULTS = Options((None, None, None, None, ONE_CORE_EACH, None))
+ONLY_ABANDON = {"abandon_on_cancel": True}  # as `to_thread` asks
 _BY_MODE: dict[str, Options] = {mode: Options(_ONLY_A_MODE[mode]) for mode in PowerMode}
 
 
@@ -78,8 +84,10 @@ def check_power(
     cpus: Iterable[int] | str | None,
     priority: str | None,
     native_threads: object = None,
+    max_queue_wait: float | None = None,
 ) -> Power:
-    if threads is None and cpus is None and priority is None and native_threads is None:
+    is_plain = threads is None and cpus is None and priority is None and native_threads is None
+    if is_plain and max_queue_wait is None:
         try:
             return _ONLY_A_MODE[mode]
         except (KeyError, TypeError):
@@ -92,7 +100,7 @@ def check_power(
         priority = one_of("priority", priority, ("high", "normal", "low"))
     ids = None if cpus is None else cpu_ids("cpus", cpus)
     native = None if native_threads is None else check_native_threads(native_threads)
-    return mode, threads, ids, priority, native
+    return mode, threads, ids, priority, native, optional_seconds("max_queue_wait", max_queue_wait)
 
 
 def check_options(
@@ -119,4 +127,4 @@ def check_split_options(method: str, given: Mapping[str, Any]) -> Options:
     if not given:
         return _SPLIT_DEFAULTS
     power, isolate, abandon = check_options(method, given, SplitOptions.__optional_keys__)
-    return Options((*power[:4], ONE_CORE_EACH), isolate, abandon)
+    return Options((*power[:4], ONE_CORE_EACH, None), isolate, abandon)

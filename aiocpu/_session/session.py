@@ -1,9 +1,10 @@
-"""Start, reconfigure and close a runtime's pool from the loop, safely under cancellation."""
+"""Start, reconfigure and close a runtime's pool, safely under cancellation and Ctrl-C."""
 
 from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -17,14 +18,34 @@ from .._loop.waiting import running_loop, wait_for_thread, waiter_for
 from .._placement.layout import Layout
 from .._placement.settings import Settings
 from .._sched import Route
-from .._system.locking import call_locked
+from .._system.locking import call_locked, wait_for
 from .._system.masks import process_mask
 from .._workers.control import CLOSED
+from .._workers.local import LocalHost
 from .._workers.pool import Pool
+from .._workers.stats import BatcherStats
 from ..topology import Topology
 from .modes import NOT_STARTED, Modes
 from .options import Power
 from .probing import read_again, read_blocking
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+class _Life:
+    """One pool, from its start to its close."""
+
+    def __init__(self, session: Session, pool: Pool) -> None:
+        self.pool = pool
+        self.outboxes = Outboxes(pool.scheduler)
+        self.starting: concurrent.futures.Future[None] | None = None
+        self.close_unattended = weakref.finalize(session, _close_unattended, pool, self.outboxes)
+        self.close_unattended.atexit = False
+
+    def end(self) -> None:
+        if self.pool.closed.done():
+            self.pool.control.thread.join()  # It has only to return.
+            self.close_unattended()
 
 
 class Session:
@@ -39,75 +60,143 @@ class Session:
         self.settings = settings
         self.topology = topology
         self.modes = modes
-        self.last_outbox: Callable[[], Outbox | None] = lambda: None  # a weak reference
+        self.batchers: dict[object, Callable[[], BatcherStats | None]] = {}  # those that are open
+        self.last_outbox: Callable[[], Outbox | None] = _no_outbox  # a weak reference
+        self.needs_start = False  # whether the next use is to start it
+        self._starts_on_demand = self._closed = self._has_run = False
         self._make_pool = make
         self._lock = threading.RLock()
-        self._pool: Pool | None = None
-        self._outboxes: Outboxes | None = None
-        self._starting: concurrent.futures.Future[None] | None = None
-        self._finalizer: weakref.finalize[..., Session] | None = None
-        self._closed = False
+        self._life: _Life | None = None
+        _sessions.add(self)
 
     # For jobs
 
     def pool(self) -> Pool:
-        if self._pool is None or self.modes.scheduler is None:
+        return self._started_life().pool
+
+    def this_worker(self) -> LocalHost | None:
+        """The calling thread, if it is one of the pool's. Its initializer is refused."""
+        life = self._life
+        if life is None or (worker := life.pool.own_worker()) is None:
+            return None
+        if not worker.is_ready:
+            life.pool.refuse_own_worker()
+        return worker
+
+    def _started_life(self) -> _Life:
+        life = self._life
+        if life is None or self.modes.scheduler is not life.pool.scheduler:
             raise RuntimeClosed(CLOSED if self._closed else NOT_STARTED)
-        return self._pool
+        return life
 
     def outbox(self) -> Outbox:
         """The running loop's. A worker that calls in has a new loop, and is caught here."""
         outbox = self.last_outbox()
         if outbox is not None and outbox.run_token is get_asyncgen_hooks()[0]:
             return outbox
-        loop, pool, outboxes = running_loop(), self.pool(), self._outboxes
-        assert outboxes is not None
-        outbox = outboxes.get(loop)
+        loop, life = running_loop(), self._started_life()
+        pool, outbox = life.pool, life.outboxes.get(loop)
         if outbox is None:
             pool.refuse_own_worker()
             if pool.scheduler.refusal is not None:
                 raise RuntimeClosed(pool.scheduler.refusal)
-            outbox = outboxes.add(loop)
+            outbox = life.outboxes.add(loop)
+        if loop.get_debug():
+            pool.diagnose()
         outbox.note_running_here()
         self.last_outbox = weakref.ref(outbox)
+        if self._closed or life is not self._life:  # Set, then look; closing does the reverse.
+            self.last_outbox = _no_outbox
         return outbox
 
     def locate(self, power: Power) -> tuple[Route, Outbox]:
         """Where a job may run, and how it gets back to the caller's loop."""
         return self.modes.for_job(power), self.outbox()
 
-    # Starting and changing
+    # Starting
 
-    async def start(self) -> None:
+    def start_on_demand(self, is_wanted: bool) -> None:
+        def change() -> None:
+            self._starts_on_demand = is_wanted
+            life = self._life
+            is_up = life and self.modes.scheduler and not (self._closed or life.pool.forked)
+            self.needs_start = is_wanted and not is_up
+
+        call_locked(self._lock, change)
+
+    async def start(self, *, for_a_call: bool = False) -> None:
+        """A start ``for_a_call`` is everyone's, so cancelling that call does not undo it."""
         running_loop()
-        is_first = self._pool is None
+        former = self._life
         try:
             await raise_if_cancelled()
-            is_first, pool, starting = call_locked(self._lock, self._start_once)
-            if pool.scheduler.refusal is not None:
-                raise RuntimeClosed(pool.scheduler.refusal)
+            life, starting = call_locked(self._lock, self._start_once)
             if not starting.done():
                 await waiter_for(starting)
-            starting.result()
-            self.modes.scheduler = pool.scheduler
-            _raise_pin_warning(pool)
+            self._finish_start(life, starting)
         except BaseException as error:
-            if is_first and not isinstance(error, GeneratorExit):
+            if not isinstance(error, GeneratorExit) and self._is_to_undo(former, for_a_call):
                 await self.close(abort=True)
             raise
 
-    def _start_once(self) -> tuple[bool, Pool, concurrent.futures.Future[None]]:
-        if self._closed:
-            raise RuntimeClosed(CLOSED)
-        is_first = self._starting is None
-        if self._pool is None or self._starting is None:
-            self._pool = self._pool or self._make_pool()
-            self._outboxes = Outboxes(self._pool.scheduler)
-            self._finalizer = weakref.finalize(self, _close_unattended, self._pool, self._outboxes)
-            self._finalizer.atexit = False
-            self._pool.start()
-            self._starting = self._pool.control.call(lambda: self._configure({}, None))
-        return is_first, self._pool, self._starting
+    def start_blocking(self, *, for_a_call: bool = False) -> None:
+        former = self._life
+        try:
+            life, starting = call_locked(self._lock, self._start_once)
+            wait_for(starting)
+            self._finish_start(life, starting)
+        except BaseException:
+            if self._is_to_undo(former, for_a_call):
+                self.close_blocking(abort=True)
+            raise
+
+    def wake(self) -> None:
+        """Before work that is submitted without an await."""
+        if self.needs_start:
+            self.start_blocking(for_a_call=True)
+
+    def _start_once(self) -> tuple[_Life, concurrent.futures.Future[None]]:
+        life = self._life
+        if life is None or life.pool.forked or life.pool.closed.done():
+            if life is not None:
+                life.close_unattended()
+            self.modes.scheduler, self.last_outbox, self._closed = None, _no_outbox, False
+            life = self._life = _Life(self, self._make_pool())
+        elif self._closed or life.pool.scheduler.refusal is not None:
+            raise RuntimeClosed("this runtime is being closed. It can start again after that.")
+        elif self.modes.scheduler is None:
+            life.pool.refuse_own_worker()  # Its initializer would wait for itself.
+        if life.starting is None:
+            life.pool.start()
+            life.starting = life.pool.control.call(self._configure_at_start)
+        return life, life.starting
+
+    def _configure_at_start(self) -> None:
+        if self._has_run and self.topology is not None:  # The machine may have changed since.
+            self._configure({}, read_again(self.topology), lenient=True)
+        else:
+            self._configure({}, None)
+        self._has_run = True
+
+    def _finish_start(self, life: _Life, starting: concurrent.futures.Future[None]) -> None:
+        def publish() -> None:
+            if life is self._life:
+                self.modes.scheduler = life.pool.scheduler
+                self.needs_start &= self._closed
+
+        starting.result()
+        call_locked(self._lock, publish)
+        _raise_pin_warning(life.pool)
+
+    def _is_to_undo(self, former: _Life | None, for_a_call: bool) -> bool:
+        life = self._life
+        if life is None or life.pool.own_worker() is not None:
+            return False
+        starting = life.starting
+        has_failed = starting is not None and starting.done() and starting.exception() is not None
+        return has_failed or not (for_a_call or life is former)
+
+    # Changing
 
     async def reconfigure(self, changes: dict[str, Any], topology: Topology | None) -> None:
         self.settings.updated(**changes)  # Refuse bad values before anything else happens.
@@ -122,8 +211,10 @@ class Session:
 
     async def _on_control(self, chore: Callable[[], None]) -> None:
         running_loop()
+        if self.needs_start:
+            await self.start(for_a_call=True)
         pool = self.pool()
-        pool.refuse_own_worker()
+        pool.refuse_own_worker(unless_relieved=False)
         if pool.scheduler.refusal is not None:
             raise RuntimeClosed(pool.scheduler.refusal)
         done = pool.control.call(chore)
@@ -136,58 +227,85 @@ class Session:
     def _configure(
         self, changes: dict[str, Any], topology: Topology | None, *, lenient: bool = False
     ) -> None:
-        assert self._pool is not None
-        settings = self.settings.updated(**changes)
+        assert self._life is not None
+        pool, settings = self._life.pool, self.settings.updated(**changes)
         # Settings that a refresh has already had to bend must not fail an unrelated change.
         lenient |= self.modes.scheduler is not None and topology is None and "cpus" not in changes
         topology = topology or self.topology or read_blocking()
-        self._pool.trouble.deferred = True
-        self._pool.configure(Layout(topology, settings, process_mask(), lenient=lenient))
+        pool.trouble.deferred = True
+        pool.configure(Layout(topology, settings, process_mask(), lenient=lenient))
         self.settings, self.topology = settings, topology
 
     # Closing
 
     async def close(self, *, abort: bool = False) -> None:
-        if self._pool is not None:
-            if self._pool.forked:
-                return
+        if self._life is not None and not self._life.pool.forked:
             running_loop()
-            self._pool.refuse_own_worker()
-        pool = call_locked(self._lock, self._mark_closed)
-        if pool is None:
+        if (life := call_locked(self._lock, self._mark_closed)) is None:
             return
+        pool = life.pool
         try:
             if not abort:
                 pool.close()
                 if not pool.closed.done():
                     await waiter_for(pool.closed)
         except asyncio.CancelledError:
-            await self._end_threads(pool)
+            await _end_threads(life)
             raise
-        await self._end_threads(pool)
+        await _end_threads(life)
 
-    def _mark_closed(self) -> Pool | None:
-        self._closed = True
-        if self._pool is not None:
-            self._pool.start()  # in case starting was interrupted
-        return self._pool
-
-    async def _end_threads(self, pool: Pool) -> None:
+    def close_blocking(self, *, abort: bool = False) -> None:
+        if (life := call_locked(self._lock, self._mark_closed)) is None:
+            return
+        pool = life.pool
         try:
+            if not abort:
+                pool.close()
+                if asyncio._get_running_loop() is not None:  # Its batchers can submit no more.
+                    pool.abort(spare=lambda job: True)
+                wait_for(pool.closed)
+        finally:
             if not pool.closed.done():
                 pool.abort()
-                await wait_for_thread(pool.closed)
-        finally:
-            if pool.closed.done():
-                pool.control.thread.join()  # It has only to return.
-                if self._finalizer is not None:
-                    self._finalizer()
+                wait_for(pool.closed)
+            life.end()
+
+    def _mark_closed(self) -> _Life | None:
+        life = self._life
+        if life is not None and life.pool.forked:
+            return None
+        if life is not None:
+            life.pool.refuse_own_worker(unless_relieved=False)
+            life.pool.start()  # in case starting was interrupted
+        self._closed, self.needs_start = True, self._starts_on_demand
+        self.last_outbox = _no_outbox
+        return life
 
     def close_unattended(self) -> None:
         """Close without waiting. What is left to do is done when the pool has closed."""
-        self._closed = True
-        if self._finalizer is not None:
-            self._finalizer()
+        self._closed, self.needs_start = True, self._starts_on_demand
+        self.last_outbox = _no_outbox
+        if self._life is not None:
+            self._life.close_unattended()
+
+    def _after_fork(self) -> None:
+        self._lock, self.last_outbox = threading.RLock(), _no_outbox
+        self.batchers.clear()
+        if self._starts_on_demand:
+            self.modes.scheduler, self.needs_start = None, True
+
+
+def _no_outbox() -> None:
+    return None
+
+
+async def _end_threads(life: _Life) -> None:
+    try:
+        if not life.pool.closed.done():
+            life.pool.abort()
+            await wait_for_thread(life.pool.closed)
+    finally:
+        life.end()
 
 
 def _close_unattended(pool: Pool, outboxes: Outboxes) -> None:
@@ -199,3 +317,12 @@ def _close_unattended(pool: Pool, outboxes: Outboxes) -> None:
 def _raise_pin_warning(pool: Pool) -> None:
     pool.trouble.deferred = False
     pool.trouble.warn()
+
+
+def _renew_after_fork() -> None:
+    for session in _sessions:
+        session._after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_after_fork)

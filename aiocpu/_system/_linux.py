@@ -1,12 +1,13 @@
 """Linux. Python builds on some C libraries lack a few of its calls, which then count as refused."""
 
 import contextlib
+import ctypes
 import os
 import signal
 import socket
 import time
 from collections.abc import Collection
-from functools import partial
+from functools import cache, partial
 
 from . import _portable, lineage
 from .bell import Bell
@@ -14,6 +15,8 @@ from .bell import Bell
 # Any lower and bulk work shows in requests' p95; any higher and a starved thread that holds the
 # GIL stalls the loop for longer. docs/performance.md has the measurements.
 NICE_INCREMENT = 13
+
+HAS_THREAD_CLOCKS = True
 
 _PR_SET_PDEATHSIG = 1
 
@@ -54,6 +57,37 @@ def cpu_seconds(number: int, *, is_process: bool) -> float:
         return 0.0
 
 
+def is_running(thread_id: int) -> bool:
+    """Whether a thread of any process is on a core, or waits for one."""
+    return _read_with_gil(thread_id, b"stat").rpartition(b") ")[2].startswith(b"R")
+
+
+def has_children(thread_id: int) -> bool:
+    return bool(_read_with_gil(thread_id, b"children"))
+
+
+def sleep_with_gil(seconds: float) -> None:
+    _libc_with_gil().usleep(int(seconds * 1e6))
+
+
+def _read_with_gil(thread_id: int, name: bytes) -> bytes:
+    """Giving the GIL up would change the states of threads, and getting it back can take 5 ms."""
+    libc, buffer = _libc_with_gil(), ctypes.create_string_buffer(96)
+    path = b"/proc/%d/task/%d/%s" % (thread_id, thread_id, name)
+    if (descriptor := libc.open(path, os.O_RDONLY | os.O_CLOEXEC)) < 0:
+        return b""
+    try:
+        libc.read(descriptor, buffer, ctypes.c_size_t(len(buffer)))
+        return buffer.value
+    finally:
+        libc.close(descriptor)
+
+
+@cache
+def _libc_with_gil() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)
+
+
 def library_bytes() -> int | None:
     """How much library code is mapped, which changes when a library is loaded."""
     size = lineage.read_status("self").get(b"VmLib")
@@ -82,8 +116,6 @@ def open_bell() -> Bell | None:
 
 def die_with(parent: int) -> None:
     """End this process when ``parent`` does, even in the middle of a call."""
-    import ctypes
-
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         os._exit(1)

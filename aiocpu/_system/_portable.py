@@ -9,6 +9,8 @@ from functools import partial
 
 from .bell import Bell
 
+HAS_THREAD_CLOCKS = False
+
 
 def get_mask(thread_id: int = 0) -> set[int] | None:
     return None
@@ -24,6 +26,18 @@ def lower_priority() -> tuple[int, int] | None:
 
 def cpu_seconds(number: int, *, is_process: bool) -> float:
     return 0.0
+
+
+def is_running(thread_id: int) -> bool:
+    return True
+
+
+def has_children(thread_id: int) -> bool:
+    return False
+
+
+def sleep_with_gil(seconds: float) -> None:
+    pass
 
 
 def library_bytes() -> int | None:

@@ -1,10 +1,22 @@
-"""Hold a lock on a thread that Ctrl-C can interrupt."""
+"""Hold a lock, or wait, on a thread that Ctrl-C can interrupt."""
 
+import concurrent.futures
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+# The longest wait without a look for Ctrl-C, which wakes no thread on Windows or in a notebook.
+SIGNAL_SECONDS = 0.1
+
+
+def wait_for(future: "concurrent.futures.Future[Any]") -> None:
+    done = threading.Lock()  # Not the future's own, which an interrupt could leave held.
+    done.acquire()
+    future.add_done_callback(lambda _: done.release())
+    while not done.acquire(timeout=SIGNAL_SECONDS):
+        pass
 
 
 def call_locked(lock: "threading.RLock", fn: Callable[[], T]) -> T:

@@ -19,8 +19,8 @@ from .._reporting import log
 from .._sched import Call, Scheduler
 from .._session.options import Power
 from .._session.session import Session
+from .._workers.local import LocalHost
 from .._workers.runners import CALL_HERE, CallRunner
-from .._workers.thread import WorkerThread
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -112,7 +112,7 @@ def _cancel_with_future(
 
 
 class _FutureRunner(CallRunner):
-    def run(self, call: Call, worker: WorkerThread) -> int:
+    def run(self, call: Call, worker: LocalHost) -> int:
         assert isinstance(call.sink, _FutureSink)
         worker.has_afterwork = True
         return CALL_HERE.run(call, worker) if call.sink.start() else 0
@@ -135,6 +135,7 @@ class RuntimeExecutor(concurrent.futures.Executor):
     ) -> concurrent.futures.Future[R]:
         if callable(fn):  # By the Executor contract, anything else fails in the future.
             require_sync(fn)
+        self._session.wake()
         pool = self._session.pool()
         pool.refuse_own_worker()
         route = self._session.modes.for_job(self._power)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._checks import MAX_ITEMS, brief, one_of, optional_number, require_sync
-from .._loop.outbox import Outbox
 from .._sched import Route
 from .._workers.runners import ItemRunner
 from ..window import Window, _axis_index, _Grid
+from .blocked import Waiting
 from .inputs import Inputs
 from .maps import MapJob, SmallMapJob, is_small
 
@@ -64,24 +64,24 @@ class Kernel:
         parts = route.plan.threads * (1 if self._static else _PARTS_PER_THREAD)
         return _Grid.of_parts(self._window, parts, self._axis)
 
-    def job(self, route: Route, outbox: Outbox) -> MapJob | SmallMapJob:
+    def job(self, route: Route, sink: Waiting) -> MapJob | SmallMapJob:
         grid = self.grid(route)
         if self._static or not is_small(len(grid), route):
-            return self.chunked_job(grid, route, outbox)
+            return self.chunked_job(grid, route, sink)
         size = hash(self._window._ranges)
         return SmallMapJob(
-            self._fn, _pieces(grid), route, outbox, describe=_by_window(grid), size=size
+            self._fn, _pieces(grid), route, sink, describe=_by_window(grid), size=size
         )
 
     def chunked_job(
         self,
         grid: _Grid,
         route: Route,
-        outbox: Outbox,
+        sink: Waiting,
         on_arrival: Callable[[MapJob, bool], object] | None = None,
     ) -> MapJob:
         return MapJob(
-            *(self._fn, _pieces(grid), route, outbox, ItemRunner()),
+            *(self._fn, _pieces(grid), route, sink, ItemRunner()),
             static=self._static,
             on_arrival=on_arrival,
             describe=_by_window(grid),

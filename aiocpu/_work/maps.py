@@ -15,9 +15,10 @@ from .._reporting import add_note, awaitable_error, log_unheard
 from .._sched import Job, Route, SplitSlot
 from .._session.options import Options
 from .._session.session import Session
+from .._workers.local import LocalHost
 from .._workers.runners import ItemJob, ItemRunner
-from .._workers.thread import WorkerThread
 from ..window import Window
+from .blocked import Waiting
 from .history import record_of
 from .inputs import Inputs, snapshot
 from .pieces import PieceJob
@@ -30,14 +31,14 @@ Describe = Callable[[int], str | None]  # names an item, for an error's note
 
 
 class MapJob(ItemJob):
-    sink: Outbox
+    sink: Waiting
 
     def __init__(
         self,
         fn: Callable[..., Any],
         inputs: Inputs,
         route: Route,
-        outbox: Outbox,
+        sink: Waiting,
         runner: ItemRunner,
         *,
         chunk_size: int | None = None,
@@ -46,7 +47,7 @@ class MapJob(ItemJob):
         on_arrival: Callable[[MapJob, bool], object] | None = None,
         describe: Describe | None = None,
     ) -> None:
-        """``on_arrival`` is called on the loop when there is news."""
+        """``on_arrival`` is called by whoever waits, when there is news."""
         total, items_of, _, own_list = inputs
         # Writing results over the items halves the memory, and the passes over it.
         self.results: list[Any] = [None] * total if own_list is None else own_list
@@ -55,18 +56,24 @@ class MapJob(ItemJob):
         self._describe: Describe | None = describe or _by_number(inputs)
         width = min(route.at_once, -(-total // (chunk_size or 1)))
         self._on_arrival = on_arrival
-        self._waiter = StoppingWaiter(loop=outbox.loop)
-        receipt = self._waiter if on_arrival is None else self._arrive
+        self._waiter: StoppingWaiter | None = None
+        receipt = None if on_arrival is None else self.arrive
         super().__init__(
-            *(fn, route, outbox, receipt, runner, total, width),
+            *(fn, route, sink, receipt, runner, total, width),
             chunk_size=chunk_size,
             static=static,
             makes_news=on_arrival is not None,
         )
-        self._waiter.job = self
+
+    @property
+    def outcome(self) -> list[Any]:
+        return self.results
 
     async def run(self, abandon: bool) -> list[Any]:
-        await submit_and_wait(self, self.sink, self._waiter, abandon)
+        assert isinstance(self.sink, Outbox)
+        waiter = self._waiter = StoppingWaiter(loop=self.sink.loop)
+        waiter.job, self.receipt = self, self.receipt or waiter
+        await submit_and_wait(self, self.sink, waiter, abandon)
         results = self.results
         self.release()
         return results
@@ -78,7 +85,7 @@ class MapJob(ItemJob):
         if span:
             self.results[span.start : span.stop : span.step] = results
 
-    def on_error(self, slot: SplitSlot, error: BaseException, worker: WorkerThread) -> bool:
+    def on_error(self, slot: SplitSlot, error: BaseException, worker: LocalHost) -> bool:
         error = awaitable_error(error, self.fn)
         if self._capture and isinstance(error, Exception):
             slot.out.append(error)
@@ -86,26 +93,27 @@ class MapJob(ItemJob):
         _fail(self, slot.span[len(slot.out)], self._describe, error, worker)
         return False
 
-    def _arrive(self) -> None:
+    def arrive(self) -> None:
         is_last = self.finished  # Read first: if it is set, no news can follow what is taken now.
         if self._on_arrival is not None:
             self._on_arrival(self, is_last)
-        if is_last:
+        if is_last and self._waiter is not None:
             resolve(self._waiter)
 
-    def fail_on_loop(self, error: BaseException) -> None:
+    def fail_on_arrival(self, error: BaseException) -> None:
         """What was called on an arrival raised. Until the caller wakes, that fails the job."""
         if self.sink.scheduler.cancel(self, error):
             return
-        if self.finished and not self.stopped and not self._waiter.done():
+        if self.finished and not self.stopped and not (self._waiter and self._waiter.done()):
             self.error = error
         else:
             log_unheard(self.fn, error)
 
     def release(self) -> None:
         super().release()
-        self.receipt = self._waiter
-        self._waiter.job = self._on_arrival = None
+        self.receipt, self._on_arrival = int, None  # A late delivery needs a receipt.
+        if self._waiter is not None:
+            self._waiter.job = None
         self.results = []
         self._items_of = _no_items
         self._describe = None
@@ -117,7 +125,7 @@ class SmallMapJob(PieceJob):
         fn: Callable[..., Any],
         inputs: Inputs,
         route: Route,
-        outbox: Outbox,
+        sink: Waiting,
         *,
         star: bool = False,
         capture: bool = False,
@@ -130,7 +138,7 @@ class SmallMapJob(PieceJob):
         self._star = star
         self._capture = capture
         self._describe: Describe | None = describe or _by_number(inputs)
-        PieceJob.__init__(self, fn, route, outbox, (inputs.total,))
+        PieceJob.__init__(self, fn, route, sink, (inputs.total,))
         if size is not None:
             record = self.record = record_of(fn, size)
             if record.streak >= record.needed:
@@ -140,7 +148,7 @@ class SmallMapJob(PieceJob):
         item, fn = self._item_at(index), self.fn
         self.outcome[index] = context.run(fn, *item) if self._star else context.run(fn, item)
 
-    def on_error(self, phase: int, index: int, error: BaseException, worker: WorkerThread) -> bool:
+    def on_error(self, phase: int, index: int, error: BaseException, worker: LocalHost) -> bool:
         error = awaitable_error(error, self.fn)
         if self._capture and isinstance(error, Exception):
             self.outcome[index] = error
@@ -161,7 +169,7 @@ def is_small(total: int, route: Route) -> bool:
 
 
 def _fail(
-    job: Job, index: int, describe: Describe | None, error: BaseException, worker: WorkerThread
+    job: Job, index: int, describe: Describe | None, error: BaseException, worker: LocalHost
 ) -> None:
     if not job.stopped and describe is not None and (item := describe(index)):
         add_note(error, f"aiocpu: raised by {name_of(job.fn)} on {item}")
@@ -186,9 +194,10 @@ def glimpse(item: object) -> str:
 
 
 def map_job(
-    session: Session,
     fn: Callable[..., Any],
     iterables: tuple[Any, ...],
+    route: Route,
+    sink: Waiting,
     chunk_size: int | None,
     return_exceptions: bool,
     progress: Callable[[int], object] | None,
@@ -198,15 +207,14 @@ def map_job(
     if progress is not None:
         require_sync(progress, "progress")
     chunk_size = optional_number("chunk_size", chunk_size)
-    route, outbox = session.locate(options.power)
     inputs, star = snapshot(iterables), len(iterables) > 1
     is_plain = progress is None and chunk_size is None and not options.isolate
     if is_plain and is_small(inputs.total, route):
         return SmallMapJob(
-            fn, inputs, route, outbox, star=star, capture=return_exceptions, size=inputs.total
+            fn, inputs, route, sink, star=star, capture=return_exceptions, size=inputs.total
         )
     return MapJob(
-        *(fn, inputs, route, outbox, item_runner(fn, isolate=options.isolate, star=star)),
+        *(fn, inputs, route, sink, item_runner(fn, isolate=options.isolate, star=star)),
         chunk_size=chunk_size,
         capture=return_exceptions,
         on_arrival=None if progress is None else Progress(progress).report,
@@ -217,11 +225,11 @@ def broadcast_job(
     session: Session, fn: Callable[..., Any], args: tuple[Any, ...], options: Options
 ) -> MapJob:
     require_sync(fn)
-    route, outbox = session.locate(options.power)
+    route, sink = session.locate(options.power)
     inputs = Inputs(route.plan.threads, lambda span: [args] * len(span), lambda index: args)
     runner = item_runner(fn, isolate=options.isolate, star=True)
     return MapJob(
-        *(fn, inputs, route, outbox, runner),
+        *(fn, inputs, route, sink, runner),
         static=True,
         describe=lambda index: f"CPU {route.plan.cpus[index]}",
     )
@@ -244,4 +252,4 @@ class Progress:
                 self._context.run(self._callback, done)
         except BaseException as error:
             self._has_failed = True
-            job.fail_on_loop(awaitable_error(error, self._callback))
+            job.fail_on_arrival(awaitable_error(error, self._callback))

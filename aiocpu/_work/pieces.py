@@ -9,7 +9,7 @@ from typing import Any
 from .._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from .._loop.waiting import StoppingWaiter, cancel_and_wait
 from .._sched import TINY_PIECE_SECONDS, ForkSlot, PhasedJob
-from .._workers.thread import WorkerThread
+from .._workers.local import LocalHost
 from .history import Record
 
 
@@ -41,7 +41,7 @@ async def run_fork(job: Any, abandon: bool) -> Any:
 
 
 class PieceRunner:
-    def run(self, slot: ForkSlot, worker: WorkerThread) -> int:
+    def run(self, slot: ForkSlot, worker: LocalHost) -> int:
         job: PieceJob = slot.job
         copy_context, done, began = job.context.copy, 0, perf_counter()
         for phase, index in job.take_pieces(slot, worker.permit, worker.shared.scheduler):
@@ -73,6 +73,6 @@ class PieceJob(PhasedJob):
     def run_piece(self, context: Context, phase: int, index: int) -> None:
         raise NotImplementedError
 
-    def on_error(self, phase: int, index: int, error: BaseException, worker: WorkerThread) -> bool:
+    def on_error(self, phase: int, index: int, error: BaseException, worker: LocalHost) -> bool:
         """Return whether the job goes on."""
         raise NotImplementedError

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import AsyncIterator, Callable, Generator
+from collections.abc import AsyncIterator, Generator
 from typing import Any, Generic, TypeVar
 
 from .._checks import MAX_LISTED
-from .._loop.outbox import Outbox
 from .._loop.scopes import raise_if_cancelled
 from .._loop.waiting import Wakeup, cancel_and_wait, is_orphan, wait_shielded
 from .._reporting import log_unheard
-from .._sched import Route
+from .._session.options import Power
+from .._session.session import Session
 from ..window import Window, _Grid
 from .kernels import Kernel
 from .maps import MapJob
@@ -63,11 +63,9 @@ class KernelJob(Generic[R]):
     _grid: _Grid
     _results: list[R]
 
-    def __init__(
-        self, kernel: Kernel, locate: Callable[[], tuple[Route, Outbox]], abandon: bool
-    ) -> None:
+    def __init__(self, kernel: Kernel, session: Session, power: Power, abandon: bool) -> None:
         self._kernel: Kernel | None = kernel
-        self._locate = locate
+        self._session, self._power = session, power
         self._abandon = abandon
         self._started = self._ended = self._error_seen = False
         self._error: BaseException | None = None
@@ -79,7 +77,10 @@ class KernelJob(Generic[R]):
         kernel, self._kernel = self._kernel, None
         if kernel is None:
             raise RuntimeError("this job has already run. Call runtime.schedule() again.")
-        route, outbox = self._locate()
+        if self._session.needs_start:
+            await self._session.start(for_a_call=True)
+        route, outbox = self._session.locate(self._power)
+        self._outbox = outbox
         await raise_if_cancelled()
         self._changed = Wakeup(outbox.loop)
         self._grid = kernel.grid(route)
@@ -89,7 +90,7 @@ class KernelJob(Generic[R]):
         try:
             outbox.scheduler.submit(self._job)
         except BaseException:
-            await cancel_and_wait(self._job, self._job.sink, self._abandon)
+            await cancel_and_wait(self._job, self._outbox, self._abandon)
             raise
         self._started = True
         return self
@@ -110,7 +111,7 @@ class KernelJob(Generic[R]):
             raise self._reason()
 
     async def _cancel_and_wait(self) -> None:
-        self._job.sink.scheduler.cancel(self._job)
+        self._outbox.scheduler.cancel(self._job)
         if is_orphan(self._changed.loop):
             self._error = self._error or self._job.error
         elif self._abandon:

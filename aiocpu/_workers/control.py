@@ -15,7 +15,7 @@ from .._system.masks import widen_this_thread
 
 T = TypeVar("T")
 
-CLOSED = "this runtime is closed. Make the call before aclose(), or start a new Runtime."
+CLOSED = "this runtime is closed. Make the call before aclose(), or start it again."
 
 
 def start_thread(target: Callable[[], object], name: str) -> threading.Thread:

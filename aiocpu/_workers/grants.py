@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
+from .._native.pools import POOLS
 from .._native.team import Leader, Team
 from .._placement.layout import Place
 from .._sched import Permit, Route, Scheduler
@@ -36,6 +37,7 @@ class Grant:
     ) -> None:
         """``delegate`` is given for a low worker, as for `Team`."""
         self.team = Team(holder, delegate)
+        self.cpu = holder.pin.home.cpu
         self.cpus: tuple[int, ...] = ()  # one for each of the chunk's cores
         self.is_watched = delegate is not None  # whether `end` must follow every chunk
         self.is_managing = False  # False: the chunk is neither pinned nor sized
@@ -59,9 +61,9 @@ class Grant:
     def begin(self, route: Route) -> bool:
         """Return whether this holds for one chunk only. Else it does for the route's next ones."""
         self.settle_if_due()
-        permit, place = self._permit, route.places[self._permit]
+        permit, place = self._permit, route.places[self._permit.host]
         extras = self._scheduler.borrow(permit) if route.is_auto else permit.helpers
-        self.cpus = (place.cpu.id,)
+        self.cpu, self.cpus = place.cpu, (place.cpu.id,)
         if extras:
             others = [route.places[extra] for extra in extras]
             self.cpus = tuple(sorted([place.cpu.id, *[other.cpu.id for other in others]]))
@@ -87,6 +89,12 @@ class Grant:
         if self._is_low and self._footprint is not None:
             self._footprint.note_function(self._permit.slot.job.fn)
         return self.team.end_chunk()
+
+    def give_up(self) -> None:
+        """From any thread: end the chunk's loan and its claim. If late, that frees the next's."""
+        self._scheduler.end_loan(self._permit)
+        if self.team in POOLS.claims:
+            POOLS.release(self.team)
 
     @contextlib.contextmanager
     def lifted(self, *, fully: bool) -> Iterator[None]:

@@ -10,13 +10,17 @@ from time import perf_counter
 
 from .._native.catalog import CATALOG
 from .._native.pools import POOLS
-from .._placement.layout import Layout
-from .._sched import Job, Permit, Scheduler
+from .._placement.layout import Layout, Place
+from .._sched import Job, Permit, Scheduler, Spilling
 from .._system.offset import WakeOffset
 from .control import CLOSED, Control
+from .diagnosis import Diagnosis
+from .local import LocalHost, Shared
+from .observers import Observer
 from .pinning import Pin, PinTrouble
+from .relief import ReliefThread, Reviews
 from .strays import SWEEP_SECONDS, SWEEPER
-from .thread import Shared, WorkerThread
+from .thread import WorkerThread
 from .worker import this_thread
 
 _FORKED = (
@@ -37,22 +41,36 @@ class Pool:
         self,
         initializer: Callable[[], object] | None,
         max_pending: int | None,
+        spill_after: float | None = None,
+        observers: list[Observer] | None = None,
+        *,
+        diagnose: bool = False,
     ) -> None:
+        self.spills = spill_after is not None
         self.trouble = PinTrouble()
         self.closed: concurrent.futures.Future[None] = concurrent.futures.Future()
         self.forked = False
         self.workers: dict[Permit, WorkerThread] = {}  # replaced whole, by the control thread
         self._offset: WakeOffset | None = None
         self._is_sweeping = False
+        self._diagnosis: list[Diagnosis] = []
         self.control = Control()
+        spilling = None
+        if spill_after is not None:
+            spilling = Spilling(spill_after, self._hire, lambda: self._reviews.start())
         self.scheduler = Scheduler(
             perf_counter,
             max_pending,
             post=self.control.post,
             start_patrols=lambda: self.control.set_alarm(_PATROL_SECONDS, self._patrol),
             on_drained=self._shut_down,
+            spilling=spilling,
         )
         self.shared = Shared(self.scheduler, self.control, initializer, self._ask_for_sweeps)
+        self.shared.observers = [] if observers is None else observers
+        self._reviews = Reviews(self.shared, self._list_workers)
+        if diagnose:
+            self.diagnose()
 
     def start(self) -> None:
         """Start the control thread, unless it has been. Nothing else works before this."""
@@ -60,23 +78,30 @@ class Pool:
             _open_pools.add(self)
             self.control.start()
 
-    def own_worker(self) -> WorkerThread | None:
+    def own_worker(self) -> LocalHost | None:
         """The calling thread, if it is one of this pool's."""
         host = this_thread.host
-        return host if isinstance(host, WorkerThread) and host.shared is self.shared else None
+        return host if isinstance(host, LocalHost) and host.shared is self.shared else None
 
     def main_thread_names(self) -> list[str]:
-        return [w.name for p, w in self.workers.items() if not (w.is_low or p.retired)]
+        return [w.name for p, w in self.workers.items() if p.bit and not (w.is_low or p.retired)]
 
-    def refuse_own_worker(self) -> None:
+    def _list_workers(self) -> list[WorkerThread]:
+        return list(self.workers.values())
+
+    def refuse_own_worker(self, *, unless_relieved: bool = True) -> None:
         worker = self.own_worker()
         # Between calls, a worker may run an executor's done-callbacks, which are free to submit.
-        if worker is not None and (worker.current is not None or not worker.is_ready):
-            raise RuntimeError(
-                f"{worker.name} is one of this runtime's own workers, and waiting for the pool "
-                "from inside it could deadlock. Call the function directly, or submit from the "
-                "loop."
-            )
+        if worker is None or (
+            worker.is_ready and (worker.current is None or (unless_relieved and self.spills))
+        ):
+            return
+        can_nest = unless_relieved and worker.is_ready
+        raise RuntimeError(
+            f"{worker.name} is one of this runtime's own workers, and waiting for the pool from "
+            f"inside it could deadlock. {'Use runtime.blocking, or do' if can_nest else 'Do'} "
+            "this from the loop."
+        )
 
     # On the control thread
 
@@ -107,6 +132,22 @@ class Pool:
         self.scheduler.install(router)
         for permit, worker in serving.items():
             worker.rehome(homes[permit.cpu], layout.unpinned)
+
+    def _hire(self, permit: Permit) -> None:
+        if permit not in self.workers and permit.slot is not None:
+            layout = self.scheduler.router.layout
+            home = Place(permit.slot.route.places[permit.host].cpu, layout.unpinned, False)
+            pin = Pin(home, layout.unpinned, self.trouble)
+            worker = ReliefThread(self.shared, permit, pin, self._part_with)
+            self.workers = self.workers | {permit: worker}
+        if permit in self.workers:
+            self.workers[permit].spawn_or_ring()
+
+    def _part_with(self, permit: Permit) -> None:
+        if (worker := self.workers.get(permit)) is not None:
+            _join([worker])
+            self.workers = {p: w for p, w in self.workers.items() if p is not permit}
+            self.scheduler.dismiss(permit)
 
     def _patrol(self) -> None:
         began = perf_counter()
@@ -139,6 +180,7 @@ class Pool:
             if self._offset is not None:
                 self._offset.close()
             self.shared.initializer = None
+            self.stop_diagnosing()
         finally:
             _open_pools.discard(self)
             self.control.end()
@@ -150,6 +192,18 @@ class Pool:
         if not self._is_sweeping:
             self._is_sweeping = True
             self.control.post(lambda: self.control.set_alarm(SWEEP_SECONDS, self._sweep))
+
+    def diagnose(self) -> None:
+        """Until it closes. Threads may race here, and the first to append wins."""
+        if not self._diagnosis and self.scheduler.refusal is None:
+            self._diagnosis.append(diagnosis := Diagnosis(self.control, self._list_workers))
+            if self._diagnosis[0] is diagnosis:
+                self.shared.observers.append(diagnosis)
+
+    def stop_diagnosing(self) -> None:
+        """The observers outlive the pool."""
+        if self._diagnosis and self._diagnosis[0] in self.shared.observers:
+            self.shared.observers.remove(self._diagnosis[0])
 
     def close(self) -> None:
         """Refuse new work. `closed` resolves once the accepted work and the threads have ended."""
@@ -199,6 +253,7 @@ def _close_at_exit() -> None:
 def _disown_after_fork() -> None:
     for pool in _open_pools:
         pool.forked = True
+        pool.stop_diagnosing()
         pool.scheduler.refuse_after_fork(_FORKED)
         if pool._offset is not None:
             pool._offset.close()

@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from .._sched import Call, SplitJob, SplitSlot
-from .thread import WorkerThread
+from .local import LocalHost
 
 # A context copy per item costs about 0.1 µs, which only matters for items faster than this.
 _TINY_SECONDS = 2e-6
@@ -17,7 +17,7 @@ _ENOUGH_TO_JUDGE = 32
 
 
 class CallRunner:
-    def run(self, call: Call, worker: WorkerThread) -> int:
+    def run(self, call: Call, worker: LocalHost) -> int:
         if call.receipt.cancelled() or call.stopped:  # `Call.is_cancelled`, unrolled
             return 0
         args = call.args
@@ -45,7 +45,7 @@ class ItemJob(SplitJob, abc.ABC):
         """On the worker: a chunk has ended with these results."""
 
     @abc.abstractmethod
-    def on_error(self, slot: SplitSlot, error: BaseException, worker: WorkerThread) -> bool:
+    def on_error(self, slot: SplitSlot, error: BaseException, worker: LocalHost) -> bool:
         """The item after those in ``slot.out`` raised. Return whether its chunk goes on."""
 
 
@@ -63,7 +63,7 @@ class ItemRunner:
         self._stateful = False
         self._sharing: set[int] = set()  # the slots whose items share a context now
 
-    def run(self, slot: SplitSlot, worker: WorkerThread) -> int:
+    def run(self, slot: SplitSlot, worker: LocalHost) -> int:
         job = slot.job
         assert isinstance(job, ItemJob)
         items = job.items_of(slot.span)
@@ -76,7 +76,7 @@ class ItemRunner:
         return len(slot.out)
 
     def call_items(
-        self, job: ItemJob, slot: SplitSlot, items: list[Any], worker: WorkerThread
+        self, job: ItemJob, slot: SplitSlot, items: list[Any], worker: LocalHost
     ) -> None:
         remaining = iter(items)
         shared = self._tiny and not self._stateful
@@ -100,7 +100,7 @@ class ItemRunner:
                 self._stateful = True
             self._tiny = perf_counter() - slot.began < done * _TINY_SECONDS
 
-    def _call_each(self, slot: SplitSlot, items: Iterator[Any], worker: WorkerThread) -> Context:
+    def _call_each(self, slot: SplitSlot, items: Iterator[Any], worker: LocalHost) -> Context:
         fn, out, star = slot.job.fn, slot.out, self.star
         context = slot.job.context
         copy = context.copy

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from .._checks import name_of
+from .._sched import Permit
 from .pool import Pool
 
 
@@ -21,9 +23,10 @@ class WorkerStats:
     chunks: int
     items: int
     native_threads: int = 0  # the cores granted to the chunk that it is running, if any
-    held_by: str | None = (
-        None  # the worker whose wide call holds this one's core, and makes it busy
-    )
+    held_by: str | None = None  # the worker whose wide call holds this one's core
+    function: str | None = None  # the name of the one that it is running
+    running_seconds: float = 0.0  # of the chunk that it is running
+    relief: bool = False  # whether it is one of `spill_after`'s threads, which come and go
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +37,18 @@ class QueueStats:
     chunks: int  # chunks started
     wait_seconds: float  # their total time in the queue; divide by `chunks` for the mean
     max_wait_seconds: float
+    rejected: int = 0  # jobs that raised Overloaded
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatcherStats:
+    """One batcher, since it was entered."""
+
+    name: str  # of its function
+    pending: int  # items waiting now
+    rejected: int  # items that raised Overloaded
+    batches: int  # that have run
+    items: int  # in those batches
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,9 +58,10 @@ class Stats:
     running: int  # chunks running now
     pending: int  # jobs of which nothing has started; what `max_pending` bounds
     rejected: int  # calls refused with Overloaded
+    batchers: tuple[BatcherStats, ...] = ()  # those that are open
 
 
-def snapshot(pool: Pool) -> Stats:
+def snapshot(pool: Pool, batchers: tuple[BatcherStats, ...]) -> Stats:
     census = pool.scheduler.census()
     threads = pool.workers
     holders = {held: threads[p].name for held, p in census.held_by.items() if p in threads}
@@ -58,6 +74,8 @@ def snapshot(pool: Pool) -> Stats:
             pinned=worker.pin.holds,
             mask=tuple(sorted(worker.pin.mask)),
             held_by=holders.get(permit),
+            function=_function_on(permit) if counts.native_threads else None,
+            relief=permit.is_relief,
             **counts._asdict(),
         )
         for permit, counts in census.permits.items()
@@ -68,5 +86,12 @@ def snapshot(pool: Pool) -> Stats:
         queues={name: QueueStats(**counts._asdict()) for name, counts in census.levels.items()},
         running=census.running,
         pending=census.pending,
-        rejected=census.rejected,
+        rejected=sum(counts.rejected for counts in census.levels.values()),
+        batchers=batchers,
     )
+
+
+def _function_on(permit: Permit) -> str | None:
+    slot = permit.slot
+    fn = None if slot is None else slot.job.fn
+    return None if slot is None or slot.job.finished else name_of(fn)  # `fn` goes once it has.

@@ -8,78 +8,47 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import queue
 import threading
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from sys import modules
 from time import perf_counter
-from typing import Protocol
 
 from .._placement.layout import Place
-from .._reporting import awaitable_error, log, log_unheard
-from .._sched import Job, Permit, Route, Scheduler, Slot
-from .._system import cpu_seconds
-from .control import Control, start_thread
+from .._reporting import awaitable_error, log
+from .._sched import Permit, Route, Slot
+from .._system import cpu_seconds, is_running
+from .control import start_thread
 from .grants import Grant
-from .hooks import CancelHooks
+from .local import LocalHost, Shared
 from .pinning import Pin
 from .strays import SWEEPER
-from .trace import Recorder
-from .worker import Host, Worker, this_thread
+from .worker import this_thread
 
 _DELEGATE_SECONDS = 1.0
+_VERDICT_SECONDS = 0.001  # Asking the OS about a thread takes as long as a small call.
 
 
-@dataclass
-class Shared:
-    """What the threads of one pool have in common."""
-
-    scheduler: Scheduler
-    control: Control
-    initializer: Callable[[], object] | None
-    ask_for_sweeps: Callable[[], None]
-    recorders: list[Recorder] = field(default_factory=list)
-
-
-class Companion(Protocol):
-    @property
-    def pid(self) -> int: ...
-
-    def close(self) -> None: ...
-
-    def disown(self) -> None: ...
-
-
-class WorkerThread(Host):
+class WorkerThread(LocalHost):
     def __init__(self, shared: Shared, permit: Permit, pin: Pin) -> None:
-        super().__init__()
-        self.shared = shared
-        self.permit = permit
-        self.pin = pin
-        self.is_low = permit.lane.name == "low"
-        self.name = f"aiocpu-{permit.cpu}-low" if self.is_low else f"aiocpu-{permit.cpu}"
+        self.is_low = self._starts_on_first_use = permit.lane.name == "low"
+        super().__init__(shared, permit, pin, f"aiocpu-{permit.cpu}{'-low' if self.is_low else ''}")
         self.thread: threading.Thread | None = None
         self.started = threading.Event()  # A main thread then `is_ready`, or has a `start_error`.
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._sleep: Callable[[], None] = self._bell.get
+        self._finish_chunk: Callable[[Permit, int], None] = shared.scheduler.finish_chunk
         self._module_count = -1
+        self._verdict = 0.0, False  # of `_is_blocked`, after its time
         self.prepared_for: Route | None = None  # Anyone may clear it, to have the next chunk check.
         # Written by the worker's own thread.
         self.is_ready = False
         self.start_error: BaseException | None = None
-        self.current: Slot | None = None
-        self._told_to_stop: Callable[[], Job | None] = lambda: None  # the last job that was
-        self.has_afterwork = False  # hooks, a grant to end, or callbacks; `alert` sets it too
-        self.hooks: CancelHooks | None = None
-        self.companion: Companion | None = None
-        self.last_chain_ended = self.stands_by_from = 0.0  # of compiled chains
+        self.companion = None
         delegate = self._delegate if self.is_low else None
         self.grant = Grant(self, shared.scheduler, shared.ask_for_sweeps, delegate)
-        permit.wake = functools.partial(shared.control.post, self._spawn_or_ring)
-        permit.on_cancel = self._fire_hooks
-        permit.cpu_seconds = self._cpu_seconds
+        permit.wake = functools.partial(shared.control.post, self.spawn_or_ring)
+        permit.cpu_seconds, permit.is_blocked = self._cpu_seconds, self._is_blocked
 
     # Starting
 
@@ -88,14 +57,14 @@ class WorkerThread(Host):
         self.thread = start_thread(self._main, self.name)
         self.permit.wake = functools.partial(self._bell.put, None)
 
-    def _spawn_or_ring(self) -> None:
-        """A low thread starts on first use."""
+    def spawn_or_ring(self) -> None:
+        """On the control thread, for one that starts on first use."""
         while self.thread is None and self.permit.slot is not None:
             try:
                 self.spawn()
             except RuntimeError as error:
                 self.fail(self.permit.slot.job, error)
-                self.shared.scheduler.finish_chunk(self.permit, 0)
+                self._finish_chunk(self.permit, 0)
         self._bell.put(None)
 
     def dismiss(self) -> None:
@@ -106,7 +75,7 @@ class WorkerThread(Host):
     def _main(self) -> None:
         this_thread.host = self
         try:
-            if not self.is_low:
+            if not self._starts_on_first_use:
                 self._initialize()
         except BaseException as error:
             self.start_error = awaitable_error(error, self.shared.initializer)
@@ -136,8 +105,8 @@ class WorkerThread(Host):
     # Serving
 
     def _serve(self) -> None:
-        permit, recorders, sleep = self.permit, self.shared.recorders, self._bell.get
-        scheduler = self.shared.scheduler
+        permit, observers = self.permit, self.shared.observers
+        sleep, finish_chunk = self._sleep, self._finish_chunk
         while True:
             slot = permit.slot
             if slot is None:
@@ -148,7 +117,7 @@ class WorkerThread(Host):
                 elif permit.slot is None:  # Look again: once it is retired, no slot can follow.
                     return
                 continue
-            began = perf_counter() if recorders else 0.0
+            began = self.announce_begin() if observers else 0.0
             try:
                 self.current = slot  # Set, then look; `alert` does the reverse.
                 if slot.route is not self.prepared_for or len(modules) != self._module_count:
@@ -158,13 +127,13 @@ class WorkerThread(Host):
                 self.fail(slot.job, error)
                 items, self.has_afterwork = int(self.current is not None), True
             self.current = None
-            if self.has_afterwork or recorders:
+            if self.has_afterwork or observers:
                 self._do_afterwork(began, items)
             del slot
-            scheduler.finish_chunk(permit, items)
+            finish_chunk(permit, items)
 
     def _prepare(self, slot: Slot) -> None:
-        if not self.is_ready:  # A low thread. If this fails its job, the next one tries again.
+        if not self.is_ready:  # If this fails its job, the next one tries again.
             self.current = None
             self._initialize()
             self.current = slot
@@ -195,9 +164,8 @@ class WorkerThread(Host):
         self.has_afterwork = grant.is_watched
         if self.hooks is not None:
             self.drop_hooks()
-        if self.shared.recorders and (items or not self.permit.slot.job.finished):
-            for recorder in self.shared.recorders.copy():
-                recorder.add(self.name, self.permit, grant.cpus, began, perf_counter(), items)
+        if self.shared.observers:
+            self.announce_end(began, items)
         try:
             if not grant.end():
                 self.prepared_for = None
@@ -207,15 +175,11 @@ class WorkerThread(Host):
         if job.sink.runs_callbacks:
             job.sink.deliver(job.receipt)
 
-    def fail(self, job: Job, error: BaseException) -> None:
-        """The job's function raised. An error that no caller will see is logged."""
-        self.drop_hooks()
-        error = awaitable_error(error, job.fn)
-        if not self.shared.scheduler.cancel(job, error):
-            # An error is the expected way out of a call that was told to stop, and the siblings of
-            # a failed item usually fail for the same reason.
-            is_expected = job.error is not None or self._told_to_stop() is job
-            log_unheard(job.fn, error, logging.DEBUG if is_expected else logging.WARNING)
+    def after_import(self) -> None:
+        if len(modules) != self._module_count:
+            self._module_count = len(modules)
+            self.alert()
+            self.grant.team.refit()
 
     # From any thread
 
@@ -249,63 +213,24 @@ class WorkerThread(Host):
             if self.permit.slot is None:
                 pin.move(home)
 
-    # For the function that is running
+    def is_running(self) -> bool:
+        """Whether it, or its companion, is on a core or waits for one."""
+        thread_id, companion = self.pin.thread_id, self.companion
+        return (
+            not thread_id or is_running(thread_id) or bool(companion and is_running(companion.pid))
+        )
 
-    def worker(self) -> Worker | None:
-        slot = self.current
-        if slot is None:
-            return None
-        cpu, cpus = slot.route.places[self.permit].cpu, self.grant.cpus
-        return Worker._at(self, slot.job, slot.index, slot.count, cpu, cpus, self.pin.holds)
+    def _is_blocked(self) -> bool:
+        """One that waits for the GIL may pass for blocked. Its cores are then shared too soon."""
+        looked_at, is_blocked = self._verdict
+        if (now := perf_counter()) - looked_at > _VERDICT_SECONDS:
+            is_blocked = not self.is_running()
+            self._verdict = now, is_blocked
+        if is_blocked:
+            self.give_up_extra_cores()
+        return is_blocked
 
-    def lift_pin(self, *, fully: bool = False) -> contextlib.AbstractContextManager[None]:
-        if self.current is None:  # The initializer is not pinned yet.
-            return contextlib.nullcontext()
-        return self.grant.lifted(fully=fully)
-
-    def lifts_imports(self) -> bool:
-        grant = self.grant
-        return self.current is not None and grant.is_managing and not grant.is_fully_lifted
-
-    def after_import(self) -> None:
-        if len(modules) != self._module_count:
-            self._module_count = len(modules)
-            self.alert()
-            self.grant.team.refit()
-
-    def before_fork(self) -> None:
-        self.grant.before_fork()
-
-    def after_fork_in_child(self) -> None:
-        self.grant.after_fork_in_child()
-
-    def is_cancelled(self, job: Job | None) -> bool:
-        cancelled = job is not None and job.is_cancelled()
-        if job is not None and cancelled:
-            self._told_to_stop = weakref.ref(job)
-        return cancelled
-
-    def on_cancel(self, job: Job | None, callback: Callable[[], object]) -> None:
-        slot = self.current
-        if slot is None or slot.job is not job:
-            raise RuntimeError(
-                "on_cancel() was called on the Worker of a call that has ended. "
-                "Call current_worker() again in each call."
-            )
-        slot.runner.separate_calls(slot)
-        self.has_afterwork = True
-        hooks = self.hooks = self.hooks or CancelHooks(job)
-        hooks.add(callback)
-        if job.is_cancelled():  # Add, then look; a canceller stops the job, then looks for hooks.
-            hooks.fire()
-
-    def _fire_hooks(self, job: Job) -> None:
-        if (hooks := self.hooks) is not None and hooks.job is job:
-            hooks.fire()
-
-    def drop_hooks(self) -> None:
-        if self.hooks is not None:
-            self.hooks.clear()
-            if self.hooks.has_fired:
-                self._told_to_stop = weakref.ref(self.hooks.job)
-            self.hooks = None
+    def give_up_extra_cores(self) -> None:
+        """Its chunk is blocked. If that is "auto", it keeps no other call narrow from now on."""
+        if (slot := self.current) is not None and slot.route.is_auto:
+            self.grant.give_up()

@@ -15,7 +15,8 @@ from typing import IO, Any, NamedTuple
 
 from .._checks import name_of
 from .._reporting import logger
-from .._sched import Job, Permit
+from .._sched import Job
+from .observers import EndedChunk, Observer
 
 MAX_BARS = 200_000
 
@@ -33,7 +34,7 @@ class Bar(NamedTuple):
     items: int
 
 
-class Recorder:
+class Recorder(Observer):
     """Keeps the newest MAX_BARS bars."""
 
     def __init__(self) -> None:
@@ -44,16 +45,8 @@ class Recorder:
         self._job_numbers: weakref.WeakKeyDictionary[Job, int] = weakref.WeakKeyDictionary()
         self._next_number = itertools.count(1)
 
-    def add(
-        self,
-        worker: str,
-        permit: Permit,
-        cpus: tuple[int, ...],
-        began: float,
-        ended: float,
-        items: int,
-    ) -> None:
-        job, route = permit.slot.job, permit.slot.route
+    def on_end(self, chunk: EndedChunk) -> None:
+        job, route = chunk.slot.job, chunk.slot.route
         function = name_of(job.fn)
         with self._lock:
             number = self._job_numbers.get(job)
@@ -62,16 +55,16 @@ class Recorder:
             self._seen += 1
             self._bars.append(
                 Bar(
-                    worker=worker,
-                    cpu=route.places[permit].cpu.id,
-                    cpus=cpus,
-                    began=max(began, self.origin),
-                    ended=ended,
+                    worker=chunk.worker,
+                    cpu=chunk.cpu,
+                    cpus=chunk.cpus,
+                    began=max(chunk.began, self.origin),
+                    ended=chunk.ended,
                     function=function,
                     job=number,
                     mode=route.plan.requested.value,
                     priority=route.request.priority,
-                    items=items,
+                    items=chunk.items,
                 )
             )
 
@@ -112,13 +105,13 @@ class Recorder:
 
 @contextlib.contextmanager
 def tracing(
-    recorders: list[Recorder], workers: Callable[[], list[str]], path: str | os.PathLike[str]
+    observers: list[Observer], workers: Callable[[], list[str]], path: str | os.PathLike[str]
 ) -> Iterator[None]:
     # Opened first, so that a bad path is found before the work rather than after it.
     with open(path, "w", encoding="utf-8") as file:
-        recorders.append(recorder := Recorder())
+        observers.append(recorder := Recorder())
         try:
             yield
         finally:
-            recorders.remove(recorder)
+            observers.remove(recorder)
             recorder.write(file, workers())

@@ -11,8 +11,8 @@ from .._checks import name_of
 from .._loop.outbox import Outbox
 from .._loop.waiting import Wakeup
 from .._sched import Admission, Call, Route
+from .._workers.local import LocalHost
 from .._workers.runners import CallRunner
-from .._workers.thread import WorkerThread
 from ._waiting_room import Ticket
 
 
@@ -43,7 +43,7 @@ class Batch(Call):
 
 
 class _BatchRunner(CallRunner):
-    def run(self, call: Call, worker: WorkerThread) -> int:
+    def run(self, call: Call, worker: LocalHost) -> int:
         assert isinstance(call, Batch)
         # The last moment at which a cancelled item can be left out.
         tickets = call.tickets = [ticket for ticket in call.tickets if not ticket.waiter.done()]

@@ -19,6 +19,7 @@ from .._reporting import awaitable_error, log_unheard
 from .._sched import Route
 from .._session.options import Options
 from .._session.session import Session
+from .._workers.stats import BatcherStats
 from ._batch_call import Batch
 from ._waiting_room import Ticket, WaitingRoom
 
@@ -59,12 +60,25 @@ class Batcher(Generic[T, R]):
         self._deadline: float | None = None
         self._overdue: Ticket | None = None
         self._was_entered = self._is_open = self._is_hurrying = False
+        self._rejected = self._batches_run = self._items_run = 0
+
+    def stats(self) -> BatcherStats:
+        """A snapshot of its counters. Any thread may take one."""
+        return BatcherStats(
+            name=name_of(self._fn),
+            pending=self._waiting(),
+            rejected=self._rejected,
+            batches=self._batches_run,
+            items=self._items_run,
+        )
 
     async def __aenter__(self) -> Self:
         if self._was_entered:
             raise RuntimeError(
                 "this batcher has been entered before. Call runtime.batcher() again."
             )
+        if self._session.needs_start:
+            await self._session.start(for_a_call=True)
         self._route = self._session.modes.for_block(self._options.power)
         self._outbox = self._session.outbox()
         self._scheduler = self._outbox.scheduler
@@ -73,6 +87,7 @@ class Batcher(Generic[T, R]):
         self._context = contextvars.copy_context()
         self._changed = Wakeup(self._outbox.loop)
         self._scheduler.reserve(self._reservation)
+        self._session.batchers[self._reservation] = self._reservation.stats
         self._was_entered = self._is_open = True
         return self
 
@@ -90,6 +105,7 @@ class Batcher(Generic[T, R]):
         finally:
             closed = RuntimeClosed("the batcher's block was cancelled before this item's result.")
             self._scheduler.unreserve(self._reservation)
+            self._session.batchers.pop(self._reservation, None)
             for batch in list(self._batches):
                 self._scheduler.cancel(batch, closed)
             if not is_orphan(loop):
@@ -128,6 +144,7 @@ class Batcher(Generic[T, R]):
             raise RuntimeError("this batcher was entered on another loop. Open one on each loop.")
         is_bounded = self._max_pending is not None and self._scheduler.refusal is None
         if is_bounded and (waiting := self._waiting()) >= (self._max_pending or 0):
+            self._rejected += 1
             raise Overloaded(
                 f"{waiting} items are waiting for {name_of(self._fn)}, which is "
                 f"max_pending={self._max_pending}. Retry later, or raise max_pending."
@@ -139,7 +156,7 @@ class Batcher(Generic[T, R]):
         return Ticket(item, key, loop.time(), loop.create_future())
 
     def _waiting(self) -> int:
-        queued = (batch for batch in self._batches if not (batch.running or batch.finished))
+        queued = (batch for batch in self._batches.copy() if not (batch.running or batch.finished))
         in_batches = sum(not t.waiter.done() for batch in queued for t in batch.tickets)
         return len(self._room.tickets) + in_batches
 
@@ -161,6 +178,8 @@ class Batcher(Generic[T, R]):
         room, loop = self._room, self._outbox.loop
         self._route = self._scheduler.router.successor(self._route)
         deadline = None
+        if self._route.max_wait is not None:
+            self._expire(self._route.max_wait)
         while len(self._batches) < self._route.at_once and (oldest := room.first()):
             max_wait = room.limits.max_wait
             due_at = math.inf if max_wait is None else oldest.arrived + max_wait
@@ -174,7 +193,26 @@ class Batcher(Generic[T, R]):
                 self._fail(room.oldest(room.limits.size), error)
             else:
                 self._start(chosen)
+        if deadline is None and self._route.max_wait is not None and (oldest := room.first()):
+            deadline = max(self._expires_at(oldest, self._route.max_wait), loop.time() + 0.001)
         self._set_timer(deadline)
+
+    def _expires_at(self, ticket: Ticket, limit: float) -> float:
+        """The time spent gathering a batch is not time spent waiting for a worker."""
+        gathering = self._room.limits.max_wait or 0.0
+        return ticket.arrived + limit + (gathering if gathering < math.inf else 0.0)
+
+    def _expire(self, limit: float) -> None:
+        """Refuse the items that have waited too long behind this batcher's own batches."""
+        while len(self._batches) >= self._route.at_once and (oldest := self._room.first()):
+            if self._outbox.loop.time() <= self._expires_at(oldest, limit):
+                return
+            self._rejected += 1
+            refusal = Overloaded(
+                f"no worker was free for {name_of(self._fn)} within max_queue_wait={limit} "
+                "seconds, so this item was dropped. Retry later, or raise max_queue_wait."
+            )
+            self._fail([oldest], refusal)
 
     def _set_timer(self, deadline: float | None) -> None:
         if self._timer is not None and deadline != self._deadline:
@@ -220,6 +258,11 @@ class Batcher(Generic[T, R]):
         heard = [t.resolve(result, error) for t, result in zip(batch.tickets, results, strict=True)]
         if error is not None and not any(heard):
             log_unheard(self._fn, error)
+        if batch in self._batches and batch.running:
+            self._batches_run += bool(batch.tickets)
+            self._items_run += len(batch.tickets)
+        elif isinstance(error, Overloaded):
+            self._rejected += sum(heard)
         self._batches.discard(batch)
         batch.ended.wake()
         self._advance()
@@ -244,6 +287,10 @@ class _Reservation:
             and bool(batcher._room.tickets)
             and batcher._outbox.loop.is_running()
         )
+
+    def stats(self) -> BatcherStats | None:
+        batcher = self._batcher()
+        return None if batcher is None else batcher.stats()
 
     def hurry(self) -> None:
         if (batcher := self._batcher()) is not None:

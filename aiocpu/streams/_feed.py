@@ -8,8 +8,8 @@ from typing import Any
 from .._loop.outbox import Outbox
 from .._reporting import awaitable_error
 from .._sched import Admission, Route, SplitSlot
+from .._workers.local import LocalHost
 from .._workers.runners import ItemJob, ItemRunner
-from .._workers.thread import WorkerThread
 
 
 class Failure:
@@ -53,7 +53,7 @@ class FeedJob(ItemJob):
     def items_of(self, span: range) -> list[Any]:
         return list(map(self.inputs.__getitem__, span))
 
-    def on_error(self, slot: SplitSlot, error: BaseException, worker: WorkerThread) -> bool:
+    def on_error(self, slot: SplitSlot, error: BaseException, worker: LocalHost) -> bool:
         if self.stopped:
             worker.fail(self, error)
             return False

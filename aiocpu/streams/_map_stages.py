@@ -16,8 +16,9 @@ from typing import Any
 from .._loop.outbox import Outbox
 from .._loop.waiting import cancel_and_wait, wait_for_tasks
 from .._reporting import awaitable_error, log
-from .._session.modes import Modes, PowerBlock
+from .._session.blocks import PowerBlock
 from .._session.options import Power
+from .._session.session import Session
 from .._work.maps import glimpse
 from .._work.runners import item_runner
 from ._feed import Failure, FeedJob
@@ -37,10 +38,10 @@ class MapSpec:
 class _MapStage(Stage):
     _inputs: dict[int, Any]  # items that have entered, and whose results are not yet in `ready`
 
-    def __init__(self, name: str, buffer: int, spec: MapSpec, modes: Modes) -> None:
+    def __init__(self, name: str, buffer: int, spec: MapSpec, session: Session) -> None:
         super().__init__(name, buffer, spec.concurrency)
         self._spec = spec
-        self._modes = modes
+        self._session = session
         self._capacity = self.buffer + min(spec.concurrency, MAX_BUFFER)
         self._early: dict[int, tuple[range, list[Any]]] = {}  # done out of turn, by first number
         self._next = 0
@@ -94,7 +95,7 @@ class ThreadedStage(_MapStage):
         spec = self._spec
         self.job = FeedJob(
             spec.fn,
-            self._modes.for_job(spec.power),
+            self._session.modes.for_job(spec.power),
             outbox,
             item_runner(spec.fn, isolate=spec.isolate),
             concurrency=spec.concurrency,
@@ -129,8 +130,8 @@ class ThreadedStage(_MapStage):
 class AsyncStage(_MapStage):
     """A task is started for an item, and goes on to others for as long as any are ready."""
 
-    def __init__(self, name: str, buffer: int, spec: MapSpec, modes: Modes) -> None:
-        super().__init__(name, buffer, spec, modes)
+    def __init__(self, name: str, buffer: int, spec: MapSpec, session: Session) -> None:
+        super().__init__(name, buffer, spec, session)
         self._inputs = {}
         self._entered = 0
         self._tasks: set[asyncio.Task[None]] = set()
@@ -139,7 +140,7 @@ class AsyncStage(_MapStage):
 
     def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:
         # The tasks keep the mode, for whatever the function asks of the runtime.
-        with PowerBlock(self._modes, self._spec.power):
+        with PowerBlock(self._session, self._spec.power):
             self._context = contextvars.copy_context()
 
     async def run(self) -> None:

@@ -119,9 +119,9 @@ class Pipeline(Generic[T_co]):
         power = check_options("map", options, StageOptions.__optional_keys__).power
         skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
         spec = MapSpec(fn, whole_number("concurrency", concurrency), ordered, skip, isolate, power)
-        modes, name = self._origin.session.modes, name or name_of(fn)
+        session, name = self._origin.session, name or name_of(fn)
         if not is_async(fn):
-            return self._then(name, partial(ThreadedStage, spec=spec, modes=modes))
+            return self._then(name, partial(ThreadedStage, spec=spec, session=session))
         if is_async_generator(fn):
             raise TypeError(
                 f"{name_of(fn)} is an async generator, and a stage gives one result per item. "
@@ -132,7 +132,7 @@ class Pipeline(Generic[T_co]):
                 f"{name_of(fn)} is async and runs on the loop, so isolate=True cannot apply. "
                 "Pass a plain function, or drop isolate=True."
             )
-        return self._then(name, partial(AsyncStage, spec=spec, modes=modes))
+        return self._then(name, partial(AsyncStage, spec=spec, session=session))
 
     def batch(
         self,
@@ -164,6 +164,8 @@ class Pipeline(Generic[T_co]):
                 "Build another with runtime.pipeline(...)."
             )
         session = self._origin.session
+        if session.needs_start:
+            await session.start(for_a_call=True)
         session.modes.nested(INHERITED)  # Refuse a closed runtime before all else.
         outbox = session.outbox()
         await raise_if_cancelled()

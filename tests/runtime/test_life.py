@@ -57,15 +57,13 @@ async def test_an_unstarted_or_closed_runtime_refuses(pair, use):
         await use(runtime)
 
 
-async def test_start_and_close_are_idempotent_and_final(pair):
+async def test_start_and_close_are_idempotent(pair):
     runtime = aiocpu.Runtime(topology=pair)
     await asyncio.gather(runtime.start(), runtime.start())
     assert len(own_threads()) == 3
     await asyncio.gather(runtime.aclose(), runtime.aclose())
     await runtime.aclose()
     assert not own_threads()
-    with pytest.raises(aiocpu.RuntimeClosed):
-        await runtime.start()
 
 
 async def test_closing_refuses_new_calls_and_drains_accepted_ones(solo, gate):

@@ -7,7 +7,16 @@ from collections import Counter, deque
 from aiocpu import PowerMode, Topology
 from aiocpu._placement.layout import Layout
 from aiocpu._placement.settings import Settings
-from aiocpu._sched import Admission, Call, PhasedJob, Request, Scheduler, SplitJob
+from aiocpu._sched import (
+    Admission,
+    Call,
+    NestedPermit,
+    PhasedJob,
+    Request,
+    Scheduler,
+    Spilling,
+    SplitJob,
+)
 
 from ..support import with_capacities
 
@@ -69,6 +78,9 @@ class Caller:
         self.heard = []
         self.grants = []  # each chunk's CPUs
         self.seconds = 0.0
+        self.load = 1.0  # the share of a core that its items use
+        self.nests = None  # the caller whose job its first item waits for
+        self.submitted_at = self.started_at = None
         self.has_left = self.is_done = self.loop_is_closed = False
 
     def cancelled(self):
@@ -103,6 +115,7 @@ class Holder:
         self._steps = self._serve()
         permit.wake = self._wake
         permit.on_cancel = lambda job: None
+        permit.is_blocked = lambda: permit.slot is not None and not permit.slot.job.sink.load
 
     def _wake(self):
         self.world.wakes += not self.is_awake
@@ -116,6 +129,14 @@ class Holder:
         lent = {permit for holder in world.holders.values() for permit in holder.loan}
         busy = {p for p in world.busy() if p.slot is None or not p.slot.job.finished}
         self.loan = world.scheduler.borrow(self.permit)
+        if world.spill_after is not None:  # A blocked chunk may have lost its core and its loan.
+            blocked = {p for p, h in world.holders.items() if p.is_blocked()}
+            busy -= blocked
+            lent = {p for h in world.holders.values() if h.permit not in blocked for p in h.loan}
+            lent = lent - set(self.loan) | {
+                p for o, loan in route.lane.loans.items() if o is not self.permit for p in loan
+            }
+        assert self.permit.host not in self.loan
         assert set(self.loan) <= set(route.permits) - busy - lent, "a core was lent twice"
         assert len(self.loan) < route.plan.threads
         if self.loan:
@@ -132,6 +153,18 @@ class Holder:
             assert len(job.sink.ended) >= earlier, "a phase began before the last had ended"
             yield earlier + index
 
+    def _wait_for(self, caller):
+        world, guest = self.world, NestedPermit(self.permit, caller.job)
+        holder = world.holders[guest] = Holder(world, guest)
+        holder.is_awake = True
+        world.callers.append(caller)
+        world.scheduler.submit_nested(guest)
+        while not guest.retired:
+            yield 0.001
+            assert world.now < 1000, "a nested job never ends"
+            if caller.job.finished:
+                world.scheduler.dismiss(guest)
+
     def _serve(self):
         while True:
             slot = self.permit.slot
@@ -140,7 +173,9 @@ class Holder:
                 yield 0.0
                 continue
             caller, done = slot.job.sink, 0
-            extras = self._borrow() if slot.route.is_auto else self.permit.helpers
+            is_nested = type(self.permit) is NestedPermit
+            extras = self._borrow() if slot.route.is_auto and not is_nested else self.permit.helpers
+            place = slot.route.places[slot.route.permits[0] if is_nested else self.permit.host]
             caller.grants.append(sorted(permit.cpu for permit in (self.permit, *extras)))
             if isinstance(slot, Call):
                 items = [] if slot.is_cancelled() else [0]
@@ -152,9 +187,11 @@ class Holder:
                 assert not caller.is_done, "an item started after its job had finished"
                 caller.ran[item] += 1
                 caller.seconds += caller.cost(item)
-                yield (
-                    caller.cost(item) * 1024 / (slot.route.places[self.permit].cpu.capacity or 1024)
-                )
+                if caller.started_at is None:
+                    caller.started_at = self.world.now
+                    if caller.nests is not None:
+                        yield from self._wait_for(caller.nests)
+                yield caller.cost(item) * 1024 / (place.cpu.capacity or 1024)
                 assert not caller.is_done, "a job finished while an item ran"
                 done += 1
                 caller.ended.append(item)
@@ -167,12 +204,17 @@ class Holder:
                 done *= self.permit.slot is slot
             self.seen, self.loan = None, ()
             self.world.scheduler.end_loan(self.permit)
-            self.world.scheduler.finish_chunk(self.permit, done)
+            scheduler = self.world.scheduler
+            finish = scheduler.finish_chunk if self.permit.bit else scheduler.finish_guest_chunk
+            finish(self.permit, done)
             yield 0.0
 
 
 class World:
-    def __init__(self, topology, max_pending=None):
+    def __init__(self, topology, max_pending=None, spill_after=None):
+        self.spill_after = spill_after
+        self._next_review = math.inf
+        spilling = Spilling(spill_after, self._hire, self._start_reviews)
         self.now = 0.0
         self.wakes = self._most_late = 0
         self.chores = deque()
@@ -186,8 +228,24 @@ class World:
             post=self.chores.append,
             start_patrols=lambda: setattr(self, "wants_patrols", True),
             on_drained=lambda: setattr(self, "is_drained", True),
+            spilling=None if spill_after is None else spilling,
         )
         self.configure(topology)
+
+    def _hire(self, permit):
+        self.holders[permit] = self.holders.get(permit) or Holder(self, permit)
+        permit.wake()
+
+    def _start_reviews(self):
+        if self._next_review == math.inf:
+            self._review(None)
+
+    def _review(self, loads):
+        delay = self.scheduler.review(loads)
+        self._next_review = math.inf if delay is None else self.now + delay
+
+    def relieved(self):
+        return [permit for permit in self.holders if permit.is_relief and permit.slot is not None]
 
     def configure(self, topology, **settings):
         router = self.scheduler.draft(Layout(topology, Settings(**settings), None), 0)
@@ -197,12 +255,15 @@ class World:
 
     # Work
 
-    def route(self, priority="normal", mode=None, threads=None, native_threads=None):
-        request = Request(mode and PowerMode(mode), threads, None, priority, 0, native_threads)
+    def route(self, priority="normal", mode=None, threads=None, native_threads=None, wait=None):
+        request = Request(
+            mode and PowerMode(mode), threads, None, priority, 0, native_threads, wait
+        )
         return self.scheduler.router.route(request)
 
-    def new_call(self, cost=0.001, route=None):
+    def new_call(self, cost=0.001, route=None, load=1.0, nests=None):
         caller = Caller(cost)
+        caller.load, caller.nests = load, nests
         caller.job = Call(int, (), route or self.route(), caller, caller, Runner())
         return caller
 
@@ -223,6 +284,7 @@ class World:
         return caller
 
     def submit(self, caller):
+        caller.submitted_at = self.now
         if isinstance(caller.job, Fork):
             self.scheduler.submit_fork(caller.job)
         elif isinstance(caller.job, Call):
@@ -263,7 +325,11 @@ class World:
         if not awake:
             return False
         holder = min(awake, key=lambda holder: holder.busy_until)
-        if self.wants_patrols and self._next_patrol < holder.busy_until:
+        next_patrol = self._next_patrol if self.wants_patrols else math.inf
+        if self._next_review < min(holder.busy_until, next_patrol):
+            self.now = max(self.now, self._next_review)
+            self._review({p: p.slot.job.sink.load for p in self.holders if p.slot is not None})
+        elif next_patrol < holder.busy_until:
             self.now = max(self.now, self._next_patrol)
             self._next_patrol = self.now + 0.02
             self.wants_patrols = self.scheduler.patrol()
@@ -280,7 +346,8 @@ class World:
     # What must always hold
 
     def busy(self):
-        held = [p for permit in self.holders if permit.slot for p in (permit, *permit.helpers)]
+        running = [permit for permit in self.holders if permit.slot and permit.bit]
+        held = [p for permit in running for p in (permit, *permit.helpers)]
         assert len(held) == len(set(held)), "two chunks hold one permit"
         return set(held)
 
@@ -330,6 +397,15 @@ class World:
             slot = permit.slot
             if slot is not None and holder.seen is None:
                 assert holder.is_awake, "a worker sleeps on its work"
+                self._check_start(slot.job.sink)
+            if slot is not None and holder.seen is None and permit.is_relief:
+                assert not permit.retired, "a retired worker was given work"
+                assert slot.route.seat is None, "a piece for one worker went to another"
+                assert (
+                    len({permit.host, *permit.helpers} & set(slot.route.permits))
+                    == slot.route.width
+                )
+            elif slot is not None and holder.seen is None and permit.bit:
                 assert not permit.retired, "a retired worker was given work"
                 assert slot.route.router is self.scheduler.router, "a stale route was accepted"
                 own = {permit, *permit.helpers}
@@ -342,6 +418,7 @@ class World:
             holder.seen = slot
         census = self.scheduler.census()
         at_work = {p for p in held if p.slot is None or not p.slot.job.finished}
+        at_work |= {p for p in self.relieved() if not p.slot.job.finished}
         assert census.running == sum(permit.slot is not None for permit in at_work)
         assert all(counts.busy == (permit in at_work) for permit, counts in census.permits.items())
         live = [c.job for c in self.callers if not (c.job.finished or c.job.stopped)]
@@ -354,14 +431,47 @@ class World:
         limit = self.scheduler.max_pending
         late = sum(permit.slot is not None and permit.slot.job.finished for permit in held)
         self._most_late = max(self._most_late, late)  # Admission counts those as free.
-        assert limit is None or census.pending <= limit + self._most_late
+        unstarted = Counter(
+            job.route.urgency
+            for job in pending
+            if not (isinstance(job, Feed) or getattr(job, "has_started", False))
+        )
+        assert limit is None or max(unstarted.values(), default=0) <= limit + self._most_late
+        self._check_guests(waiting)
         for caller in self.callers:
             assert caller.is_done == caller.job.finished, "a job finished and was not delivered"
 
+    def _check_start(self, caller):
+        limit = caller.job.route.max_wait
+        if limit is not None and not (caller.grants or isinstance(caller.job, Feed)):
+            began = min(
+                p.chunk_began() for p in self.holders if p.slot and p.slot.job is caller.job
+            )
+            assert caller.submitted_at is None or began <= caller.submitted_at + limit, "too late"
+
+    def _check_guests(self, waiting):
+        levels = Counter(permit.slot.route.level for permit in self.relieved())
+        assert max(levels.values(), default=0) <= (0 if self.spill_after is None else 40)
+        for caller, routes in waiting:
+            route = routes[0]
+            if self.spill_after is not None and route.seat is None:
+                assert self._next_review < math.inf, "work waits, and no review is due"
+                assert route.urgency or levels[route.level], "high work has no relief"
+            if route.max_wait is not None and not (caller.grants or isinstance(caller.job, Feed)):
+                assert self.wants_patrols, "a deadline would pass unseen"
+        for guest in self.holders:
+            if type(guest) is NestedPermit and not guest.retired:
+                assert guest.slot is None or guest.slot.job is guest.job, "it ran another's job"
+                queued = [slot for slot in getattr(guest.job, "slots", ()) if slot.entry]
+                assert guest.slot is not None or not queued, "a worker waits for its own job"
+
     def _check_forks(self, held):
+        held = held | {permit for permit in self.holders if permit.slot and not permit.bit}
         on_permits = Counter(permit.slot.job for permit in held if permit.slot is not None)
         on_permits_slots = {permit.slot for permit in held}
-        assert not any(job.finished for job in self.scheduler._dispatcher.pending)
+        assert not any(
+            job.finished for job in set().union(*self.scheduler._dispatcher.pending.counted)
+        )
         for lane in {permit.lane for permit in self.holders}:
             assert not lane.short_handed or lane.open_to is None
             assert held or not lane.short_handed, "work is held back, and nothing runs"

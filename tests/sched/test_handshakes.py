@@ -110,6 +110,7 @@ class Rig:
         pin = Pin(self.route.places[self.permit], self.route.router.layout.given, PinTrouble())
         self.worker = WorkerThread(shared, self.permit, pin)
         self.worker._bell = Bell()
+        self.worker._sleep = self.worker._bell.get
         self.worker.is_ready = True  # Else it would pin the test's thread.
         self.permit.wake = lambda: self.worker._bell.put(None)
 

@@ -19,7 +19,9 @@ class Chaos:
         self.rng = rng = random.Random(seed)
         self.shape = rng.randint(1, 4), rng.randint(0, 3)
         self.slowness = rng.choice([None, 1.2, 4])
-        self.world = World(self.topology(), rng.choice([None, None, 0, 3]))
+        spill_after = rng.choice([0, 0.002, 0.01]) if seed % 7 > 3 else None
+        self.world = World(self.topology(), rng.choice([None, None, 0, 3]), spill_after)
+        self.waits = [None, 0, 0.004, 0.05] if seed % 4 == 1 else [None]
         self.widths = [None, None, 2, 3, "auto"] if seed % 2 else [None]
         self.routes = [self.world.route(native_threads=self.widths[-1] and 2), self.world.route()]
         self.feeds = []
@@ -31,6 +33,10 @@ class Chaos:
             self.operations += [self.map, self.feed, self.fail] + [self.step] * 20
         if seed % 5 > 1:
             self.operations += [self.fork] * 3 + [self.collect] * 6 + [self.step] * 40
+        if seed % 7 % 3 == 2:
+            self.operations += [self.nest] * 2 + [self.step] * 10
+        if spill_after is not None:
+            self.operations += [self.block] * 2 + [self.dismiss]
 
     def topology(self):
         return machine(
@@ -50,7 +56,8 @@ class Chaos:
         if self.rng.random() < 0.3:
             priority, threads = choice(["high", "normal", "low"]), choice([None, None, 1, 2])
             mode = choice([None, *aiocpu.PowerMode])
-            self.routes.append(self.world.route(priority, mode, threads, choice(self.widths)))
+            width, wait = choice(self.widths), choice(self.waits)
+            self.routes.append(self.world.route(priority, mode, threads, width, wait))
 
     def submit(self, caller):
         with contextlib.suppress(aiocpu.Overloaded):
@@ -59,13 +66,29 @@ class Chaos:
     def call(self):
         self.submit(self.world.new_call(self.cost(), self.route()))
 
+    def block(self):
+        self.submit(self.world.new_call(self.rng.choice([0.003, 0.05]), self.route(), load=0.0))
+
+    def dismiss(self):
+        for permit in [permit for permit in self.world.holders if permit.is_relief]:
+            self.world.scheduler.dismiss(permit)
+
+    def nest(self):
+        world, route = self.world, self.route()
+        inner = self.rng.choice([world.new_call(route=route), self.new_map(), self.new_fork()])
+        inner.nests = self.rng.choice([None, world.new_map(5, route=route)])
+        self.submit(world.new_call(self.cost(), self.route(), nests=inner))
+
     def map(self):
+        self.submit(self.new_map())
+
+    def new_map(self):
         options = {
             "chunk_size": self.rng.choice([None, None, 3]),
             "static": self.rng.random() < 0.2,
         }
         total = self.rng.choice([0, 1, 5, 40])
-        self.submit(self.world.new_map(total, self.cost(), self.route(), **options))
+        return self.world.new_map(total, self.cost(), self.route(), **options)
 
     def new_fork(self):
         counts = [self.rng.choice([1, 2, 9]) for _ in range(self.rng.choice([1, 1, 3]))]
@@ -152,7 +175,7 @@ def interrupted_at_line(point):
             intrusion.happened = True
             raise KeyboardInterrupt
         is_bookkeeping = frame.f_code.co_filename.endswith(
-            ("dispatch.py", "queues.py", "turns.py", "express_forks.py")
+            ("dispatch.py", "pending.py", "queues.py", "relief.py", "turns.py", "express_forks.py")
         )
         return trace if is_bookkeeping else None
 
@@ -170,7 +193,7 @@ def interrupted_at_line(point):
     ],
 )
 def test_an_interrupt_anywhere_harms_no_other_job(interrupted_at, operation):
-    for seed in range(6):
+    for seed in (0, 1, 2, 3, 5, 13):
         for point in itertools.count():
             chaos = Chaos(seed)
             chaos.play(25)
@@ -194,7 +217,7 @@ def test_an_interrupt_anywhere_harms_no_other_job(interrupted_at, operation):
             world.callers += [victim] * (victim not in world.callers)
             scheduler.cancel(victim.job)  # as its owner does
             world.check()
-            assert not any(caller.job.stopped for caller in spared)
+            assert not any(c.job.stopped for c in spared if c.job.route.max_wait is None)
             scheduler.abort("closed", lambda job: True)
             chaos.close()
         assert point > 2

@@ -19,6 +19,7 @@ from ..._sched import Call, Route
 from ..._workers.runners import CALL_HERE, ItemRunner
 from ..._workers.worker import current_worker
 from ...topology._model import ASSUMED_L2
+from ..blocked import Waiting
 from ..inputs import Inputs
 from ..maps import MapJob, Progress, SmallMapJob, is_small
 from .kinds import Stored
@@ -71,21 +72,26 @@ class Tiling:
         self._outputs = Outputs(out, operands, axis, self._halo)
 
     async def run(self, route: Route, outbox: Outbox, abandon: bool) -> Any:
+        job = self.job(route, outbox)
+        if isinstance(job, Call):
+            job.receipt = outbox.loop.create_future()
+            await submit_and_wait(job, outbox, job.receipt, abandon)
+        else:
+            await job.run(abandon)
+        return self.result()
+
+    def job(self, route: Route, sink: Waiting) -> Call | MapJob | SmallMapJob:
+        """Whoever waits for it sets its receipt."""
         self._choose_tiles(route)
         if self.count == 1 and self._progress is None:
-            waiter = outbox.loop.create_future()
-            call = Call(self, (0,), route, outbox, waiter, CALL_HERE)
-            await submit_and_wait(call, outbox, waiter, abandon)
-            return self._outputs.result()
+            return Call(self, (0,), route, sink, None, CALL_HERE)
         turns = Inputs(self.count, list, int)
         if self._progress is None and is_small(self.count, route):
-            await SmallMapJob(self, turns, route, outbox, describe=_unnamed).run(abandon)
-        else:
-            report = None if self._progress is None else Progress(self._progress, sum).report
-            job = MapJob(
-                self, turns, route, outbox, ItemRunner(), on_arrival=report, describe=_unnamed
-            )
-            await job.run(abandon)
+            return SmallMapJob(self, turns, route, sink, describe=_unnamed)
+        report = None if self._progress is None else Progress(self._progress, sum).report
+        return MapJob(self, turns, route, sink, ItemRunner(), on_arrival=report, describe=_unnamed)
+
+    def result(self) -> Any:
         return self._outputs.result()
 
     def _choose_tiles(self, route: Route) -> None:

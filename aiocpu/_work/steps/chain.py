@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from contextvars import Context
 
 from ..._checks import brief
-from ..._loop.outbox import Outbox
 from ..._sched import Route
-from ..._workers.thread import WorkerThread
+from ..._workers.local import LocalHost
+from ..blocked import Waiting
 from ..pieces import PieceJob
 from .compiled import CompiledChain
 from .step import Step, blame, edge
@@ -17,7 +17,7 @@ _NO_STEP = Step(max, 1)  # An empty chain is still admitted, refused and cancell
 
 
 def chain_job(
-    given: Sequence[Step], route: Route, sink: Outbox, traced: bool
+    given: Sequence[Step], route: Route, sink: Waiting, traced: bool
 ) -> Chain | CompiledChain:
     steps, is_jitted = [], True
     for step in given:
@@ -34,7 +34,7 @@ def chain_job(
 
 class Chain(PieceJob):
     def __init__(
-        self, steps: Sequence[Step], given: Sequence[Step], route: Route, sink: Outbox
+        self, steps: Sequence[Step], given: Sequence[Step], route: Route, sink: Waiting
     ) -> None:
         """``steps`` are those of ``given`` that have pieces. Each is a phase."""
         self._steps, self._given = steps, given
@@ -49,7 +49,7 @@ class Chain(PieceJob):
         extent, (count, size) = self._steps[phase]._extent, self._cuts[phase]
         return edge(index, extent, count, size), edge(index + 1, extent, count, size)
 
-    def on_error(self, phase: int, index: int, error: BaseException, worker: WorkerThread) -> bool:
+    def on_error(self, phase: int, index: int, error: BaseException, worker: LocalHost) -> bool:
         worker.fail(self, blame(error, self._given, phase, self._bounds(phase, index)))
         return False
 

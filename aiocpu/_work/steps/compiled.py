@@ -10,9 +10,9 @@ from math import inf
 from time import perf_counter
 from typing import Any
 
-from ..._loop.outbox import Outbox
 from ..._sched import ForkJob, ForkSlot, Route, lead_over
-from ..._workers.thread import WorkerThread
+from ..._workers.local import LocalHost
+from ..blocked import Waiting
 from ..pieces import run_fork
 from . import table
 from .step import Step, blame, edge
@@ -27,7 +27,7 @@ _MOST_LOST_SHARE = 0.03  # of the time, to other threads that it yields to
 
 
 class CompiledRunner:
-    def run(self, slot: ForkSlot, worker: WorkerThread) -> int:
+    def run(self, slot: ForkSlot, worker: LocalHost) -> int:
         job: CompiledChain = slot.job
         if job.is_compiling and not job.compile(worker):
             return 0
@@ -73,7 +73,12 @@ class CompiledChain(ForkJob):
     run = run_fork
 
     def __init__(
-        self, steps: Sequence[Step], given: Sequence[Step], route: Route, sink: Outbox, traced: bool
+        self,
+        steps: Sequence[Step],
+        given: Sequence[Step],
+        route: Route,
+        sink: Waiting,
+        traced: bool,
     ) -> None:
         """``steps`` are those of ``given`` that have pieces. A ``traced`` chunk is of one chain."""
         self.steps, self.given = steps, given
@@ -104,7 +109,7 @@ class CompiledChain(ForkJob):
             self.is_compiling, self.wakes_at_once = True, 1
         return row
 
-    def compile(self, worker: WorkerThread) -> bool:
+    def compile(self, worker: LocalHost) -> bool:
         """On the only slot that runs. Return whether its chunk goes on."""
         words, context = self.words, self.context.copy()
         for phase, step in enumerate(self.steps):

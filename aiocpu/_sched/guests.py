@@ -1,0 +1,109 @@
+"""The operations by which a core is shared: with a relief thread, a nested job, or a borrower."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from . import loans
+from .express_forks import ForkExpress
+from .guard import Effects, Operation
+from .permits import NestedPermit, Permit
+
+
+class Guests(ForkExpress):
+    _start_reviews: Callable[[], object]
+
+    def _serve_guests(self, effects: Effects) -> None:
+        dispatcher, relief, now = self._dispatcher, self._relief, self.clock()
+        dispatcher.serve_nested(now, effects)
+        if relief is not None and relief.wants_review():
+            relief.serve(now, effects)
+            if not relief.is_reviewed:
+                effects.append(self._start_reviews)
+                relief.is_reviewed = True
+        if dispatcher.has_wide_slots:  # One that kept idle permits may have gone.
+            dispatcher.settle(effects)
+
+    def review(self, loads: Mapping[Permit, float] | None) -> float | None:
+        """``loads`` is each busy permit's share of a core, if it has just been measured.
+
+        Return the seconds until the next review, or None if there is no need for one.
+        """
+
+        def review(_: None, effects: Effects) -> float | None:
+            relief = self._relief
+            assert relief is not None
+            delay = relief.review(loads, self.clock())
+            relief.is_reviewed = loads is None or relief.wants_review()
+            return delay if relief.is_reviewed else None
+
+        delay: float | None = self._run(review)
+        return delay
+
+    # On a guest's holder
+
+    def submit_nested(self, guest: NestedPermit) -> None:
+        """Its job is a part of accepted work, so it is never refused."""
+
+        def submit(guest: NestedPermit, effects: Effects) -> None:
+            self._dispatcher.offer_nested(guest, effects)
+            if guest.job in self._dispatcher.splits:
+                self._ask_for_patrols(effects)
+
+        self._run(submit, guest)
+
+    def finish_guest_chunk(self, guest: Permit, items: int) -> None:
+        guest.tallies[guest.slot.route.rank].chunks += 1
+        guest.surplus_items += items - 1
+        self._finish_chunk_in_general(guest, items)
+
+    def dismiss(self, guest: Permit) -> None:
+        """Retire it, unless it has just been given a slot."""
+
+        def dismiss(guest: Permit, effects: Effects) -> None:
+            if guest.slot is None:
+                guest.retired = True
+                self._dispatcher.drop([guest])
+
+        self._run(dismiss, guest)
+
+    # On the holder of a permit whose slot's route is "auto"
+
+    def borrow(self, permit: Permit) -> tuple[Permit, ...]:
+        """Permits whose cores the chunk may use too. They stay free for other work."""
+        lane, route, unused = permit.lane, permit.slot.route, 0
+        if self._relief is not None and (lane.busy > 1 or not permit.bit):
+            if route.line or lane.first.queues or lane.second.queues:
+                return ()
+            unused = self._unused_cores(permit, self._relief.after)
+        if not (lane.idle & route.bits or lane.forks or unused):
+            return ()
+        with self._guard.lock:
+            return loans.lend(permit, self._dispatcher.main, unused)
+
+    def _unused_cores(self, borrower: Permit, after: float) -> int:
+        """Without the lock. A blocked chunk also loses its loan, which would keep cores idle."""
+        lane, long_ago = borrower.lane, self.clock() - after
+        unused = used = 0
+        for permit in self._dispatcher.permits:
+            if permit.slot is None or permit.lane is not lane or permit is borrower:
+                continue
+            keeps_idle = any(lane.idle & lent.bit for lent in lane.loans.get(permit, ()))
+            if (keeps_idle or permit.chunk_began() < long_ago) and permit.is_blocked():
+                self.end_loan(permit)
+                unused |= permit.bit
+            else:
+                used |= permit.host.bit
+        relief = self._relief
+        assert relief is not None
+        if lane.loans and not relief.is_reviewed:  # This chunk may block, beside a wide one.
+            self._post(self._start_reviews)
+        return unused & ~used
+
+    def end_loan(self, permit: Permit) -> None:
+        permit.lane.loans.pop(permit, None)
+
+    @abc.abstractmethod
+    def _run(self, operation: Operation, subject: object = None) -> Any: ...

@@ -1,0 +1,143 @@
+"""Name the functions that hold the GIL against other threads, or that seem stuck.
+
+While workers are busy, the control thread looks at them. If it had to wait for the GIL, someone
+held it. Now that it has the GIL itself, a worker that is still running does not need it. So the
+suspect is the one that used the CPU meanwhile and has stopped.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+import traceback
+from collections import defaultdict
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from .._checks import full_name_of
+from .._reporting import log
+from .._system import HAS_THREAD_CLOCKS, cpu_seconds, sleep_with_gil
+from .control import Control
+from .loads import gil_was_wanted
+from .observers import EndedChunk, Observer
+from .thread import WorkerThread
+
+STUCK_SECONDS = 5.0
+_HOLDING_SECONDS = 0.05  # in all, before a function is named
+_LOOK_SECONDS = 0.01
+_SETTLING_SECONDS = 0.0003  # for a thread that has just lost the GIL to fall asleep
+_MAX_FUNCTIONS = 1024
+
+
+class Diagnosis(Observer):
+    def __init__(self, control: Control, workers: Callable[[], list[WorkerThread]]) -> None:
+        self._control, self._workers = control, workers
+        self._due: float | None = None  # Workers set it, and the control thread moves or clears it.
+        self._longest: dict[str, tuple[float, str]] = {}  # each worker's chunk, since the last look
+        self._clocks: dict[int, float] = {}  # by thread
+        self._progress: dict[str, tuple[object, float]] = {}  # by worker: where, and since when
+        self._used: defaultdict[str, float] = defaultdict(float)  # by function: CPU seconds
+        self._held: defaultdict[str, float] = defaultdict(float)  # those of them with the GIL
+        self._named: set[tuple[str, str]] = set()
+
+    # On workers
+
+    def on_begin(self) -> None:
+        if self._due is None:
+            self._due = perf_counter() + _LOOK_SECONDS
+            self._read_clocks()  # Here, as the chunk may never let the control thread run.
+            self._control.post(self._set_alarm)
+
+    def on_end(self, chunk: EndedChunk) -> None:
+        seconds = chunk.ended - chunk.began
+        if seconds > self._longest.get(chunk.worker, (0.0,))[0]:
+            self._longest[chunk.worker] = seconds, full_name_of(chunk.slot.job.fn)
+
+    def _read_clocks(self) -> dict[int, float]:
+        """Return the CPU time that each Python thread has used since the last reading."""
+        ids = filter(None, (thread.native_id for thread in threading.enumerate()))
+        clocks = {each: cpu_seconds(each, is_process=False) for each in ids}
+        before, self._clocks = self._clocks, clocks
+        return {each: seconds - before.get(each, 0.0) for each, seconds in clocks.items()}
+
+    # On the control thread
+
+    def _set_alarm(self) -> None:
+        if (due := self._due) is not None:
+            self._control.set_alarm(due - perf_counter(), self._look)
+
+    def _look(self) -> None:
+        now, workers = perf_counter(), self._workers()
+        try:
+            if HAS_THREAD_CLOCKS:
+                self._look_for_holders(workers, now - (self._due or now))
+            self._look_for_stuck_calls(workers, now)
+        finally:
+            self._due = None  # Clear, then look; a worker is given its slot, and then looks.
+            if any(worker.permit.slot is not None for worker in self._workers()):
+                self._due = perf_counter() + _LOOK_SECONDS
+                self._set_alarm()
+
+    def _look_for_holders(self, workers: list[WorkerThread], lateness: float) -> None:
+        used, longest, self._longest = self._read_clocks(), self._longest, {}
+        functions: dict[int, tuple[WorkerThread, str]] = {}
+        for worker in workers:
+            found = [longest[worker.name]] if worker.name in longest else []
+            if (slot := worker.current) is not None:
+                found += [(perf_counter() - worker.permit.chunk_began(), full_name_of(slot.job.fn))]
+            if found and (thread_id := worker.pin.thread_id) in used:
+                functions[thread_id] = worker, max(found)[1]
+        if len(self._used) > _MAX_FUNCTIONS:
+            self._used.clear()
+            self._held.clear()
+        for thread_id, (_, name) in functions.items():
+            self._used[name] += used[thread_id]
+        unnamed = [name for _, name in functions.values() if ("GIL", name) not in self._named]
+        if not (unnamed and gil_was_wanted(lateness)):
+            return
+        sleep_with_gil(_SETTLING_SECONDS)
+        stopped = [i for i in used if i not in functions or not functions[i][0].is_running()]
+        holder = max(stopped, key=used.__getitem__)
+        others = sum(seconds for i, seconds in used.items() if i not in functions)
+        if holder not in functions or others > lateness / 2:  # It may have been the loop's thread.
+            return
+        name = functions[holder][1]
+        self._held[name] += used[holder]
+        if self._held[name] > max(_HOLDING_SECONDS, self._used[name] / 3):
+            self._log_once(
+                ("GIL", name),
+                "%s holds the GIL, which delays the event loop and the other workers: one thread "
+                "has just waited %.0f ms for it. Run it with isolate=True, or on free-threaded "
+                "Python.",
+                lateness * 1e3,
+            )
+
+    def _look_for_stuck_calls(self, workers: list[WorkerThread], now: float) -> None:
+        before, self._progress = self._progress, {}
+        for worker in workers:
+            slot: Any = worker.current
+            if slot is None:
+                continue
+            began = worker.permit.chunk_began()
+            where = began, len(getattr(slot, "out", ())), getattr(slot, "pieces_run", 0)
+            was, since = before.get(worker.name, (None, now))
+            since = since if was == where else now
+            self._progress[worker.name] = where, since
+            if now - since < STUCK_SECONDS or worker.thread is None:
+                continue
+            key = "stuck", full_name_of(slot.job.fn)
+            frame = (
+                None if key in self._named else sys._current_frames().get(worker.thread.ident or 0)
+            )
+            if frame is not None:
+                self._log_once(
+                    key,
+                    "%s seems stuck: one call has run for %.0f s on %s. It is at:\n%s",
+                    *(now - since, worker.name, "".join(traceback.format_stack(frame)).rstrip()),
+                )
+
+    def _log_once(self, key: tuple[str, str], message: str, *args: object) -> None:
+        if key not in self._named and len(self._named) < _MAX_FUNCTIONS:
+            self._named.add(key)
+            log(message, key[1], *args)

@@ -1,0 +1,147 @@
+"""What a chunk that runs in this process has around it: a grant, errors and cancellation."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Protocol
+
+from .._reporting import awaitable_error, log_unheard
+from .._sched import Job, Permit, Scheduler, Slot
+from .control import Control
+from .grants import Grant
+from .hooks import CancelHooks
+from .observers import EndedChunk, Observer
+from .pinning import Pin
+from .worker import Host, Worker
+
+
+@dataclass
+class Shared:
+    """What the threads of one pool have in common."""
+
+    scheduler: Scheduler
+    control: Control
+    initializer: Callable[[], object] | None
+    ask_for_sweeps: Callable[[], None]
+    observers: list[Observer] = field(default_factory=list)
+
+
+class Companion(Protocol):
+    @property
+    def pid(self) -> int: ...
+
+    def close(self) -> None: ...
+
+    def disown(self) -> None: ...
+
+
+class LocalHost(Host):
+    """A worker thread, or a job nested in one's chunk. Only that thread writes its fields."""
+
+    grant: Grant
+    companion: Companion | None
+    is_ready: bool
+
+    def __init__(self, shared: Shared, permit: Permit, pin: Pin, name: str) -> None:
+        super().__init__()
+        self.shared = shared
+        self.permit = permit
+        self.pin = pin
+        self.name = name
+        self.current: Slot | None = None
+        self.has_afterwork = False  # hooks, a grant to end, or callbacks; `alert` sets it too
+        self.hooks: CancelHooks | None = None
+        self.cancel_nested: Callable[[], None] | None = None  # while its chunk waits for a job
+        self.last_chain_ended = self.stands_by_from = 0.0  # of compiled chains
+        self._told_to_stop: Callable[[], Job | None] = lambda: None  # the last job that was
+        permit.on_cancel = self._on_job_cancelled
+
+    def announce_begin(self) -> float:
+        for observer in self.shared.observers.copy():
+            observer.on_begin()
+        return perf_counter()
+
+    def announce_end(self, began: float, items: int) -> None:
+        slot, grant = self.permit.slot, self.grant
+        if items or not slot.job.finished:
+            began = began or self.permit.chunk_began()
+            chunk = EndedChunk(
+                self.name, grant.cpu.id, grant.cpus, slot, began, perf_counter(), items
+            )
+            for observer in self.shared.observers.copy():
+                observer.on_end(chunk)
+
+    def fail(self, job: Job, error: BaseException) -> None:
+        """The job's function raised. An error that no caller will see is logged."""
+        self.drop_hooks()
+        error = awaitable_error(error, job.fn)
+        if not self.shared.scheduler.cancel(job, error):
+            # An error is the expected way out of a call that was told to stop, and the siblings of
+            # a failed item usually fail for the same reason.
+            is_expected = job.error is not None or self._told_to_stop() is job
+            log_unheard(job.fn, error, logging.DEBUG if is_expected else logging.WARNING)
+
+    def drop_hooks(self) -> None:
+        if self.hooks is not None:
+            self.hooks.clear()
+            if self.hooks.has_fired:
+                self._told_to_stop = weakref.ref(self.hooks.job)
+            self.hooks = None
+
+    def _on_job_cancelled(self, job: Job) -> None:
+        """From any thread. The nested job is read first: the worker may move on meanwhile."""
+        cancel_nested, slot = self.cancel_nested, self.current
+        if (hooks := self.hooks) is not None and hooks.job is job:
+            hooks.fire()
+        if cancel_nested is not None and slot is not None and slot.job is job:
+            cancel_nested()
+
+    # For the function that is running
+
+    def worker(self) -> Worker | None:
+        slot, grant = self.current, self.grant
+        if slot is None:
+            return None
+        return Worker._at(
+            self, slot.job, slot.index, slot.count, grant.cpu, grant.cpus, self.pin.holds
+        )
+
+    def lift_pin(self, *, fully: bool = False) -> contextlib.AbstractContextManager[None]:
+        if self.current is None:  # The initializer is not pinned yet.
+            return contextlib.nullcontext()
+        return self.grant.lifted(fully=fully)
+
+    def lifts_imports(self) -> bool:
+        grant = self.grant
+        return self.current is not None and grant.is_managing and not grant.is_fully_lifted
+
+    def before_fork(self) -> None:
+        self.grant.before_fork()
+
+    def after_fork_in_child(self) -> None:
+        self.grant.after_fork_in_child()
+
+    def is_cancelled(self, job: Job | None) -> bool:
+        cancelled = job is not None and job.is_cancelled()
+        if job is not None and cancelled:
+            self._told_to_stop = weakref.ref(job)
+        return cancelled
+
+    def on_cancel(self, job: Job | None, callback: Callable[[], object]) -> None:
+        slot = self.current
+        if slot is None or slot.job is not job:
+            raise RuntimeError(
+                "on_cancel() was called on the Worker of a call that has ended. "
+                "Call current_worker() again in each call."
+            )
+        slot.runner.separate_calls(slot)
+        self.has_afterwork = True
+        hooks = self.hooks = self.hooks or CancelHooks(job)
+        hooks.add(callback)
+        if job.is_cancelled():  # Add, then look; a canceller stops the job, then looks for hooks.
+            hooks.fire()
