@@ -1,30 +1,59 @@
 import asyncio
 import contextlib
+import contextvars
+import logging
 import socket
 
+import anyio
 import pytest
 
 import aiocpu
 from aiocpu.asgi import PowerMiddleware
 
-from ..support import cpu, started, until
+from ..support import cancelled, cpu, require, started, turns, until
 
 uvicorn = pytest.importorskip("uvicorn")
+
+START, BODY = "http.response.start", "http.response.body"
+
+
+@pytest.fixture(autouse=True)
+def _no_errors_are_logged(caplog):
+    yield
+    assert not [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
+
+
+@pytest.fixture
+def fastapi():
+    require("fastapi")
+    import fastapi
+
+    return fastapi
+
+
+def post(path, body=b"", version="1.1"):
+    head = f"POST {path} HTTP/{version}\r\nHost: test\r\nContent-Length: {len(body)}\r\n\r\n"
+    return head.encode() + body
 
 
 @contextlib.asynccontextmanager
 async def serving(app):
     """Run uvicorn on loopback, and yield a function that opens a request."""
     config = uvicorn.Config(app, lifespan="off", log_config=None, ws="none", interface="asgi3")
-    server, writers = uvicorn.Server(config), []
+    config.load()
+    # Server.serve would add a fifth of a second of sleep to each test.
+    state, writers = uvicorn.server.ServerState(), []
     listener = socket.create_server(("127.0.0.1", 0))
-    task = asyncio.create_task(server.serve([listener]))
-    await until(lambda: server.started)
+    server = await asyncio.get_running_loop().create_server(
+        lambda: config.http_protocol_class(config, state, {}), sock=listener
+    )
+    address = server.sockets[0].getsockname()
 
-    async def request(path, body=b""):
-        reader, writer = await asyncio.open_connection(*listener.getsockname())
+    async def request(path=None, body=b""):
+        reader, writer = await asyncio.open_connection(*address)
         writers.append(writer)
-        writer.write(f"POST {path} HTTP/1.0\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+        if path is not None:
+            writer.write(post(path, body, "1.0"))
         return reader, writer
 
     try:
@@ -32,8 +61,69 @@ async def serving(app):
     finally:
         for writer in writers:
             writer.close()
-        server.should_exit = True
-        await task
+        server.close()
+        await until(lambda: not state.tasks and not state.connections)
+
+
+class Peer:
+    """A stand-in server, for what uvicorn lacks and for exact orders of events."""
+
+    def __init__(self, **scope):
+        self.scope = {"type": "http", "method": "GET", "headers": [], **scope}
+        self.incoming, self.sent = asyncio.Queue(), []
+
+    async def send(self, message):
+        self.sent.append(message)
+
+    async def call(self, app):
+        await app(self.scope, self.incoming.get, self.send)
+        assert asyncio.current_task().cancelling() == 0
+
+    async def leave(self):
+        self.incoming.put_nowait({"type": "http.disconnect"})
+        await turns()
+
+
+def start(status=200, length=None, **more):
+    headers = [] if length is None else [(b"content-length", b"%d" % length)]
+    return {"type": START, "status": status, "headers": headers, **more}
+
+
+def piece(body=b"", more=False):
+    return {"type": BODY, "body": body, "more_body": more}
+
+
+def add_relays(app, count, errors=None):
+    """Each runs the rest of the app in another task."""
+
+    async def relay(request, call_next):
+        try:
+            return await call_next(request)
+        except Exception as error:
+            if errors is not None:
+                errors.append(error)
+            raise
+
+    for _ in range(count):
+        app.middleware("http")(relay)
+
+
+@contextlib.asynccontextmanager
+async def connection(log):
+    log.append("acquired")
+    try:
+        yield
+    finally:
+        await turns()
+        log.append("released")
+
+
+async def forever():
+    await asyncio.Event().wait()
+
+
+async def overload():
+    raise aiocpu.Overloaded
 
 
 async def fetch(request, path, body=b""):
@@ -165,3 +255,335 @@ async def test_watching_eats_no_body_and_spares_work_after_the_response(runtime)
         assert "True" in await fetch(request, "/", body)
         await until(lambda: len(after) == 2)
     assert after == ["http.disconnect", "background"]
+
+
+# Modes and the connection
+
+
+@pytest.mark.parametrize("pipelined", [False, True])
+@pytest.mark.parametrize("first", ["/chosen", "/entered"])
+@pytest.mark.parametrize("cancel", [False, True])
+async def test_a_mode_ends_with_its_request(runtime, pipelined, first, cancel):
+    seen = []
+
+    async def app(scope, receive, send):
+        with runtime.power("low") if scope["path"] == "/entered" else contextlib.nullcontext():
+            seen.append(runtime.plan.requested)
+            while (await receive())["more_body"]:
+                pass
+            await respond(send)
+
+    def choose(scope):
+        return "low" if scope["path"] == "/chosen" else None
+
+    async with serving(PowerMiddleware(app, runtime, choose, cancel_on_disconnect=cancel)) as open_:
+        reader, writer = await open_()
+        if pipelined:
+            writer.write(post(first) + post("/"))
+        else:
+            writer.write(post(first, bytes(500_000)))  # Enough for the server to pause reading.
+            await reader.readuntil(b"0\r\n\r\n")
+            writer.write(post("/"))
+        await until(lambda: len(seen) == 2)
+    assert seen == ["low", "full"]
+
+
+async def test_outer_middleware_keeps_its_mode_and_shares_other_variables(runtime):
+    request_id, status, seen = contextvars.ContextVar("id"), contextvars.ContextVar("status"), []
+
+    async def app(scope, receive, send):
+        request_id.set(7)
+        seen.append(runtime.plan.requested)
+        await respond(send)
+
+    async def send(message):
+        if message["type"] == START:
+            status.set((request_id.get(), message["status"]))
+        seen.append((runtime.plan.requested, *status.get()))
+
+    inner = PowerMiddleware(app, runtime, lambda scope: None)
+    await PowerMiddleware(inner, runtime, lambda scope: "low")({"type": "http"}, None, send)
+    assert seen == ["low", ("full", 7, 200), ("full", 7, 200)]
+    assert status.get() == (7, 200)
+
+
+# Overload
+
+
+@pytest.mark.parametrize("relays", [0, 2])
+@pytest.mark.parametrize("placement", ["added", "wrapped", "mounted", "wrapped and mounted"])
+async def test_a_frameworks_last_resort_gives_way_to_503(runtime, fastapi, placement, relays):
+    app = fastapi.FastAPI()
+    app.post("/")(overload)
+    if "mounted" in placement:
+        app, inner = fastapi.FastAPI(), app
+        app.mount("/", inner)
+    add_relays(app, relays)
+    if "wrapped" in placement:
+        app = PowerMiddleware(app, runtime, cancel_on_disconnect=True)
+    else:
+        app.add_middleware(PowerMiddleware, runtime=runtime)
+    async with serving(app) as request:
+        refusal = await fetch(request, "/")
+    assert " 503 " in refusal
+    assert "retry-after: 1\r\n" in refusal
+
+
+@pytest.mark.parametrize("relays", [0, 1])
+@pytest.mark.parametrize("path", ["/plain", "/handled", "/streamed"])
+async def test_an_apps_own_500_does_not_wait_for_the_app(runtime, fastapi, path, relays):
+    app, arrived = fastapi.FastAPI(), asyncio.Event()
+
+    async def chunks():
+        yield b"mine"
+        await arrived.wait()
+
+    async def plain():
+        later = fastapi.BackgroundTasks()
+        later.add_task(arrived.wait)
+        return fastapi.Response("mine", 500, background=later)
+
+    @app.exception_handler(aiocpu.Overloaded)
+    async def handle(request, error):
+        return await plain()
+
+    @app.post("/streamed")
+    async def streamed():
+        return fastapi.responses.StreamingResponse(chunks(), 500, {"content-length": "4"})
+
+    app.post("/plain")(plain)
+    app.post("/handled")(overload)
+    add_relays(app, relays)
+    async with serving(PowerMiddleware(app, runtime)) as request:
+        reader, _ = await request(path)
+        assert b" 500 " in await reader.readuntil(b"mine")
+        arrived.set()
+
+
+@pytest.mark.parametrize("handling", [False, True])
+@pytest.mark.parametrize("body", [piece(b"mine"), piece(b"mi", more=True)])
+async def test_a_later_overload_leaves_an_apps_own_500_alone(runtime, handling, body):
+    async def app(scope, receive, send):
+        try:
+            await (overload() if handling else turns(0))
+        except aiocpu.Overloaded:
+            await send(start(500, 4))
+        else:
+            await send(start(500, 4))
+        await send(body)
+        await overload()
+
+    peer = Peer()
+    with pytest.raises(aiocpu.Overloaded):
+        await peer.call(PowerMiddleware(app, runtime))
+    assert peer.sent == [start(500, 4), body]
+
+
+@pytest.mark.parametrize("kind", ["early_hint", "push", "debug"])
+@pytest.mark.parametrize("method", ["GET", "HEAD"])
+async def test_informational_messages_do_not_begin_a_response(runtime, kind, method):
+    async def app(scope, receive, send):
+        await send({"type": f"http.response.{kind}"})
+        await overload()
+
+    peer = Peer(method=method)
+    await peer.call(PowerMiddleware(app, runtime))
+    _, head, body = peer.sent
+    assert (head["status"], bool(body["body"])) == (503, method == "GET")
+
+
+async def test_a_group_with_another_error_is_no_overload(runtime):
+    async def app(scope, receive, send):
+        raise ExceptionGroup("", [aiocpu.Overloaded(), ExceptionGroup("", [KeyError()])])
+
+    with pytest.raises(ExceptionGroup):
+        await Peer().call(PowerMiddleware(app, runtime))
+
+
+async def test_a_websocket_is_refused_until_it_is_accepted(runtime):
+    async def app(scope, receive, send):
+        if "accept" in scope:
+            await send({"type": "websocket.accept"})
+        await overload()
+
+    middleware = PowerMiddleware(app, runtime)
+    denied = Peer(type="websocket", extensions={"websocket.http.response": {}})
+    closed, accepted = Peer(type="websocket"), Peer(type="websocket", accept=True)
+    await denied.call(middleware)
+    await closed.call(middleware)
+    with pytest.raises(aiocpu.Overloaded):
+        await accepted.call(middleware)
+    assert [message["type"] for message in denied.sent] == [f"websocket.{t}" for t in (START, BODY)]
+    assert denied.sent[0]["status"] == 503
+    assert closed.sent == [{"type": "websocket.close", "code": 1013}]
+    assert accepted.sent == [{"type": "websocket.accept"}]
+
+
+# Disconnects
+
+
+@pytest.mark.parametrize("relays", [(0, 0), (1, 0), (0, 1), (1, 2)], ids=str)
+@pytest.mark.parametrize("doing", ["waiting", "reading", "supervising"])
+async def test_clean_up_runs_and_nothing_is_logged(runtime, fastapi, relays, doing):
+    app, log, errors = fastapi.FastAPI(), [], []
+
+    async def dependency():
+        async with connection(log):
+            yield
+
+    @app.post("/", dependencies=[fastapi.Depends(dependency)])
+    async def handle(request: fastapi.Request):
+        async with contextlib.AsyncExitStack() as stack:
+            if doing == "supervising":
+                (await stack.enter_async_context(anyio.create_task_group())).start_soon(forever)
+            async with connection(log):
+                await (request.body() if doing == "reading" else forever())
+
+    outside, inside = relays
+    add_relays(app, inside, errors if inside == 1 else None)
+    app.add_middleware(PowerMiddleware, runtime=runtime, cancel_on_disconnect=True)
+    add_relays(app, outside, errors)
+    async with serving(app) as request:
+        _, writer = await request()
+        writer.write(post("/", b"unfinished")[:-1])
+        await until(lambda: len(log) == 2)
+    assert (log, errors) == (["acquired"] * 2 + ["released"] * 2, [])
+
+
+@pytest.mark.parametrize("then", [forever, turns])
+async def test_a_call_in_a_thread_ends_first_and_so_does_its_clean_up(runtime, gate, then):
+    log = []
+
+    async def app(scope, receive, send):
+        async with connection(log):
+            try:
+                await anyio.to_thread.run_sync(gate)
+            finally:
+                await turns()
+                log.append(len(gate.passed))
+        await then()
+        log.append("carried on")
+
+    peer = Peer()
+    call = await started(peer.call(PowerMiddleware(app, runtime, cancel_on_disconnect=True)))
+    await gate.reached()
+    await peer.leave()
+    gate.open()
+    await call
+    assert log == ["acquired", 1, "released"]
+    assert peer.sent[0]["status"] == 499
+
+
+@pytest.mark.parametrize("how", ["task", "timeout", "scope"])
+@pytest.mark.parametrize("order", ["client first", "together", "client last"])
+async def test_outer_cancellation_gets_through(runtime, how, order):
+    peer, limits, log = Peer(), {}, []
+
+    async def app(scope, receive, send):
+        try:
+            await forever()
+        finally:
+            await (forever() if order == "client first" else turns(60))
+            log.append("cleaned up")
+
+    async def limited():
+        with anyio.CancelScope() as limits["scope"], contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(None) as limits["timeout"]:
+                await peer.call(PowerMiddleware(app, runtime, cancel_on_disconnect=True))
+                pytest.fail("the cancellation was swallowed")
+        assert asyncio.current_task().cancelling() == 0
+
+    call = limits["task"] = await started(limited())
+    await turns()
+    if order == "client first":
+        await peer.leave()
+    elif order == "together":
+        peer.incoming.put_nowait({"type": "http.disconnect"})
+    limits[how].reschedule(0) if how == "timeout" else limits[how].cancel()
+    if order == "client last":
+        await turns(3)
+        await peer.leave()
+    await (cancelled(call) if how == "task" else call)
+    if order == "client last" and how != "scope":
+        assert log == ["cleaned up"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "complete"),
+    [
+        ([{"type": "http.response.early_hint"}], False),
+        ([{"type": "http.response.debug"}, start()], False),
+        ([start(), {"type": "http.response.push"}], False),
+        ([start(), {"type": "http.response.pathsend"}], True),
+        ([start(), {"type": "http.response.zerocopysend", "more_body": True}], False),
+        ([start(), {"type": "http.response.zerocopysend"}], True),
+        ([start(trailers=True), piece()], False),
+        ([start(trailers=True), piece(), {"type": "http.response.trailers"}], True),
+        (
+            [start(trailers=True), piece(), {"type": "http.response.trailers", "more_trailers": 1}],
+            False,
+        ),
+        ([start(length=2), piece(b"1", more=True)], False),
+        ([start(length=2), piece(b"12", more=True)], True),
+        ([start(204)], True),
+    ],
+)
+async def test_only_an_incomplete_response_is_cancelled(runtime, messages, complete):
+    peer, left, survived = Peer(), asyncio.Event(), []
+
+    async def app(scope, receive, send):
+        for message in messages:
+            await send(message)
+        survived.append(await left.wait())
+
+    call = await started(peer.call(PowerMiddleware(app, runtime, cancel_on_disconnect=True)))
+    await peer.leave()
+    left.set()
+    await call
+    assert bool(survived) == complete
+
+
+@pytest.mark.parametrize("ending", ["own", "refusal", "cancelled"])
+async def test_a_server_may_raise_once_the_client_has_left(runtime, ending):
+    peer, log = Peer(), []
+
+    async def fail(message):
+        peer.incoming.put_nowait({"type": "http.disconnect"})
+        raise ConnectionResetError
+
+    async def app(scope, receive, send):
+        if ending != "own":
+            await (overload() if ending == "refusal" else forever())
+        with contextlib.suppress(OSError):
+            async with connection(log):
+                await send(start())
+
+    peer.send = fail
+    if ending == "cancelled":
+        await peer.leave()
+    await peer.call(PowerMiddleware(app, runtime, cancel_on_disconnect=True))
+    assert log == (["acquired", "released"] if ending == "own" else [])
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+async def test_only_the_app_invites_a_body(runtime, wanted):
+    async def app(scope, receive, send):
+        await turns()
+        if wanted:
+            await receive()
+            await forever()
+        await respond(send)
+
+    async with serving(PowerMiddleware(app, runtime, cancel_on_disconnect=True)) as request:
+        reader, writer = await request()
+        writer.write(post("/", b"body")[:-6] + b"Expect: 100-Continue\r\n\r\n")
+        assert (b" 100 " if wanted else b" 200 ") in await reader.readline()
+
+
+@pytest.mark.parametrize(("size", "most"), [(0, 5000), (1 << 16, 17)])
+async def test_reading_ahead_is_bounded(runtime, size, most):
+    peer = Peer()
+    for _ in range(most + 1):
+        peer.incoming.put_nowait({"type": "http.request", "body": bytes(size), "more_body": True})
+    await peer.call(PowerMiddleware(lambda *_: turns(), runtime, cancel_on_disconnect=True))
+    assert 0 < peer.incoming.qsize() <= most

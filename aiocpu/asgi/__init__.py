@@ -1,0 +1,55 @@
+"""ASGI middleware that gives each request a power mode. It depends on no framework."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+
+from .._checks import require_sync, whole_number
+from ..power import PowerMode
+from ..runtime import Runtime
+from ._disconnect import until_disconnect
+from ._messages import App, Message, Receive, Send
+from ._overload import OverloadGuard
+from ._server import Server
+
+__all__ = ["PowerMiddleware"]
+
+
+class PowerMiddleware:
+    """Run each request, its streamed body included, in the mode that ``choose(scope)`` returns.
+
+    None leaves the mode alone. `Overloaded` becomes 503 with ``Retry-After``, if the response has
+    not begun. With ``cancel_on_disconnect``, an HTTP request is cancelled when its client leaves.
+    """
+
+    def __init__(
+        self,
+        app: App,
+        runtime: Runtime,
+        choose: Callable[[Message], PowerMode | str | None] | None = None,
+        *,
+        cancel_on_disconnect: bool = False,
+        retry_after: int = 1,
+    ) -> None:
+        if choose is not None:
+            require_sync(choose, "choose")
+        self.app = app
+        self._runtime = runtime
+        self._choose = choose
+        self._cancel_on_disconnect = cancel_on_disconnect
+        self._retry_after = whole_number("retry_after", retry_after, 0)
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        if scope["type"] not in ("http", "websocket"):
+            await self.app(scope, receive, send)
+            return
+        mode = None if self._choose is None else self._choose(scope)
+        server = Server(receive, send)
+        async with contextlib.nullcontext() if mode is None else self._runtime.power(mode):
+            server.note_mode_entered()
+            async with OverloadGuard(scope, server.send, self._retry_after) as guard:
+                if self._cancel_on_disconnect and scope["type"] == "http":
+                    await until_disconnect(self.app, scope, server, guard.send)
+                else:
+                    await self.app(scope, server.receive, guard.send)

@@ -1,0 +1,59 @@
+"""Stop an HTTP request when its client leaves."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+
+from ._cancellation import Cancellation
+from ._inbox import Inbox
+from ._messages import BODY, START, App, Message, Progress, Send
+from ._server import Server
+from ._tasks import stop
+
+_CLIENT_CLOSED_REQUEST = 499
+
+
+async def until_disconnect(app: App, scope: Message, server: Server, send: Send) -> None:
+    inbox, response = Inbox(scope, server.receive), Progress(scope)
+    server.on_content_sent = inbox.allow_reading  # It is too late for "100 Continue" by then.
+    app_knows = False  # That its client has left.
+
+    async def watched_receive() -> Message:
+        nonlocal app_knows
+        message = await inbox.receive()
+        if message["type"] == "http.disconnect":
+            await cancellation.last_chance()  # Frameworks turn this message into an error.
+            app_knows = True
+        return message
+
+    async def watched_send(message: Message) -> None:
+        nonlocal app_knows
+        response.note(message)  # First, as servers report a disconnect once a response is complete.
+        try:
+            await send(message)
+        except OSError:
+            app_knows = True
+            raise
+
+    def should_cancel() -> bool:
+        # Work after the response is the app's own business, and so is its answer to the news.
+        return not (response.is_complete or app_knows)
+
+    async def watch() -> None:
+        await asyncio.sleep(0)  # The app goes first, even if tasks start eagerly.
+        if await inbox.read_ahead():
+            cancellation.advance()
+
+    cancellation = Cancellation(app(scope, watched_receive, watched_send), should_cancel)
+    watcher = asyncio.create_task(watch())
+    try:
+        await cancellation.run()
+    finally:
+        await stop(watcher)
+    if cancellation.has_struck and not response.has_begun:
+        # Nobody will read this, but outer middleware takes the lack of a response for an error.
+        with contextlib.suppress(OSError):
+            headers = [(b"content-length", b"0")]
+            await send({"type": START, "status": _CLIENT_CLOSED_REQUEST, "headers": headers})
+            await send({"type": BODY, "body": b""})
