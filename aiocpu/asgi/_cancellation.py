@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from ._anyio import Task, children, innermost_scope, is_shielded
-from ._frames import may_be_cleaning_up, runs_an_app
+from ._frames import is_unstarted, may_be_cleaning_up, runs_an_app
 from ._tasks import stepped
 
 _RETRY_SECONDS = 0.005
@@ -86,6 +86,8 @@ class Cancellation:
             return True
         if self.has_struck:
             return False
+        if any(is_unstarted(child.get_coro()) for child in children(task)):  # It may be the app.
+            return True
         is_host = task is self._host
         if task.cancelling() > (self._outer_requests if is_host else 0):  # It is cleaning up.
             return True

@@ -7,7 +7,7 @@ import contextlib
 
 from ._cancellation import Cancellation
 from ._inbox import Inbox
-from ._messages import BODY, START, App, Message, Progress, Send
+from ._messages import BODY, INFORMATIONAL, START, App, Message, Progress, Send
 from ._server import Server
 from ._tasks import stop
 
@@ -17,6 +17,7 @@ _CLIENT_CLOSED_REQUEST = 499
 async def until_disconnect(app: App, scope: Message, server: Server, send: Send) -> None:
     inbox, response = Inbox(scope, server.receive), Progress(scope)
     server.on_content_sent = inbox.allow_reading  # It is too late for "100 Continue" by then.
+    has_begun = False
     app_knows = False  # That its client has left.
 
     async def watched_receive() -> Message:
@@ -28,13 +29,14 @@ async def until_disconnect(app: App, scope: Message, server: Server, send: Send)
         return message
 
     async def watched_send(message: Message) -> None:
-        nonlocal app_knows
+        nonlocal app_knows, has_begun
         response.note(message)  # First, as servers report a disconnect once a response is complete.
         try:
             await send(message)
         except OSError:
-            app_knows = True
+            app_knows = has_begun = True
             raise
+        has_begun |= message["type"] not in INFORMATIONAL  # Last, as a cancelled start is lost.
 
     def should_cancel() -> bool:
         # Work after the response is the app's own business, and so is its answer to the news.
@@ -51,7 +53,7 @@ async def until_disconnect(app: App, scope: Message, server: Server, send: Send)
         await cancellation.run()
     finally:
         await stop(watcher)
-    if cancellation.has_struck and not response.has_begun:
+    if (cancellation.has_struck or app_knows) and not has_begun:
         # Nobody will read this, but outer middleware takes the lack of a response for an error.
         with contextlib.suppress(OSError):
             headers = [(b"content-length", b"0")]

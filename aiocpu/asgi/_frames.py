@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from types import FrameType
 
@@ -10,6 +11,12 @@ def _frames(coroutine: object) -> Iterator[FrameType]:
     while (frame := getattr(coroutine, "cr_frame", None)) is not None:
         yield frame
         coroutine = getattr(coroutine, "cr_await", None)
+
+
+def is_unstarted(coroutine: object) -> bool:
+    return inspect.iscoroutine(coroutine) and (
+        inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED
+    )
 
 
 def runs_an_app(coroutine: object) -> bool:

@@ -30,7 +30,7 @@ class Progress:
     """How far an HTTP response has come, as its client sees it."""
 
     def __init__(self, scope: Message) -> None:
-        self.has_begun = self.is_complete = False
+        self.is_complete = False
         self._is_head = scope.get("method") == "HEAD"
         self._has_trailers = False
         # A client may leave once it has the declared length, without the last, empty message.
@@ -38,9 +38,6 @@ class Progress:
 
     def note(self, message: Message) -> None:
         kind = message["type"]
-        if kind in INFORMATIONAL:
-            return
-        self.has_begun = True
         if kind == START:
             self._has_trailers = bool(message.get("trailers"))
             length = header(message, b"content-length")

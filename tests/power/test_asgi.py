@@ -450,6 +450,50 @@ async def test_clean_up_runs_and_nothing_is_logged(runtime, fastapi, relays, doi
     assert (log, errors) == (["acquired"] * 2 + ["released"] * 2, [])
 
 
+@pytest.mark.parametrize("relays", [(1, 0), (0, 2)], ids=str)
+@pytest.mark.parametrize("path", ["/read", "/stream"])
+async def test_the_client_may_leave_at_any_turn(runtime, fastapi, relays, path):
+    app, log = fastapi.FastAPI(), []
+
+    async def chunks():
+        yield await forever()
+
+    @app.get("/read")
+    async def read(request: fastapi.Request):
+        async with connection(log):
+            await request.body()
+
+    @app.get("/stream")
+    async def stream():
+        return fastapi.responses.StreamingResponse(chunks())
+
+    outside, inside = relays
+    add_relays(app, inside)
+    app.add_middleware(PowerMiddleware, runtime=runtime, cancel_on_disconnect=True)
+    add_relays(app, outside)
+    for turn in range(10):
+        peer = Peer(path=path, query_string=b"")
+        call = asyncio.create_task(peer.call(app))
+        await turns(turn)
+        await peer.leave()
+        await call
+        assert log.count("acquired") == log.count("released")
+
+
+async def test_a_start_that_is_cancelled_on_its_way_is_replaced(runtime):
+    peer = Peer()
+
+    async def slow_send(message):
+        await (forever() if message.get("status") == 200 else Peer.send(peer, message))
+
+    peer.send = slow_send
+    app = PowerMiddleware(lambda _, __, send: respond(send), runtime, cancel_on_disconnect=True)
+    call = await started(peer.call(app))
+    await peer.leave()
+    await call
+    assert [message.get("status") for message in peer.sent] == [499, None]
+
+
 @pytest.mark.parametrize("then", [forever, turns])
 async def test_a_call_in_a_thread_ends_first_and_so_does_its_clean_up(runtime, gate, then):
     log = []
