@@ -76,6 +76,11 @@ class Pools:
         self, claimant: Claimant, count: int, mask: frozenset[int] | None, is_auto: bool = False
     ) -> bool:
         """A chunk starts. Return whether it must `release`; if not, nor need the next ones."""
+        if claimant in self.claims:  # It has kept its claim from the chunk before.
+            if count == 1 and claimant not in self._wide:
+                return True
+        elif is_auto and count > 1 and mask is None and self._rests_within(count):
+            return False
         with self._lock:
             if count == 1 and not self._needs_claims():
                 self._unclaimed.add(claimant)
@@ -91,6 +96,15 @@ class Pools:
             if count > 1 or not was_narrow:
                 self._resize()
             return True
+
+    def _rests_within(self, count: int) -> bool:
+        """Whether a wide "auto" claim would leave every size as it is without one."""
+        if self._caps or self._wide or self._unclaimed:
+            return False
+        for sized in self._pools:  # noqa: SIM110 - A generator would triple the time.
+            if sized.own > count or sized.pool.size() > count:
+                return False
+        return True
 
     def release(self, claimant: Claimant) -> None:
         with self._lock:

@@ -46,7 +46,7 @@ class Team:
         self._stamp = -1
         self._count: int | None = None
         self._mask: frozenset[int] | None = None
-        self._is_auto = False
+        self._is_auto = self._openmp_binds = False
         self._inherited: object = None  # the mask with which its threads may have been started
         self._bound: list[int] = []
         CATALOG.listen(self)
@@ -59,7 +59,7 @@ class Team:
         """
         if len(modules) != self._stamp or CATALOG.libraries is not self._libraries:
             self._greet_new_libraries()
-        if count is not None or self._count is not None:
+        if self._own_sizes and (count is not None or self._count is not None):
             self._resize(count)
         self._count, self._mask, self._is_auto = count, mask, is_auto
         if self._delegate is not None:
@@ -68,7 +68,7 @@ class Team:
             if mask != self._inherited:
                 self.disband()
                 self._inherited = mask
-            if count is not None and (mask or self._delegate or openmp_binds()):
+            if count is not None and (mask or self._delegate or self._openmp_binds):
                 self._bind(count, mask or process_mask() or ())
         if count is None:
             POOLS.withdraw(self)
@@ -81,11 +81,11 @@ class Team:
         if CATALOG.libraries is not self._libraries:
             self.fit(self._count, self._mask, self._is_auto)
 
-    def end_chunk(self) -> bool:
+    def end_chunk(self, keeps_claim: bool = False) -> bool:
         """Return whether the sizes are still as they were set."""
         if self._bound:
             self._unbind()
-        if self in POOLS.claims:
+        if self in POOLS.claims and not keeps_claim:
             if self._delegate is not None:
                 self._start_shared_threads()  # The chunk may have forked, which stops OpenBLAS's.
             POOLS.release(self)
@@ -123,6 +123,7 @@ class Team:
 
     def _greet_new_libraries(self) -> None:
         self._thread, self._stamp = threading.get_ident(), len(modules)
+        self._openmp_binds = openmp_binds()
         lift_pin = functools.partial(self._leader.lift_pin, fully=True)
         if CATALOG.stamp != self._stamp:
             CATALOG.update(lift_pin)

@@ -81,6 +81,13 @@ class Guests(ForkExpress):
         if not (lane.idle & route.bits or lane.forks or unused):
             return ()
         with self._guard.lock:
+            is_alone = lane.busy == 1 and permit.bit and lane is self._dispatcher.main
+            if is_alone and not (lane.loans or lane.kept or permit.slot.is_parallel):
+                # All that `lend` would come to. A plan's threads are within the quota.
+                loan: tuple[Permit, ...] = route.some_of(lane.idle, route.plan.threads - 1)
+                if loan:
+                    lane.loans[permit] = loan
+                return loan
             return loans.lend(permit, self._dispatcher.main, unused)
 
     def _unused_cores(self, borrower: Permit, after: float) -> int:

@@ -9,12 +9,14 @@ from __future__ import annotations
 import copy
 import math
 from collections import deque
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from .._placement.layout import Layout, Place
 from .._placement.settings import NativeThreads
 from ..power import _ROTATING, Plan, PowerMode
 from .permits import Permit
+
+T = TypeVar("T")
 
 # As a request's `native_threads`: for work that is split over the cores already.
 ONE_CORE_EACH = 0
@@ -65,7 +67,8 @@ class Request(NamedTuple):
 
 class Route:
     __slots__ = (
-        *("_seats", "at_once", "bits", "children", "express_key", "faster", "is_auto", "lane"),
+        *("_joined", "_seats", "_subsets"),
+        *("at_once", "bits", "children", "express_key", "faster", "is_auto", "lane"),
         *("level", "line", "line_is_open", "max_wait", "permits", "places", "plan", "rank"),
         *("request", "rotates", "router", "seat", "sizes_libraries", "spread", "urgency", "width"),
     )
@@ -105,6 +108,8 @@ class Route:
         self.line_is_open = False
         self.seat: int | None = None
         self._seats: dict[int, Route] = {}
+        self._subsets: dict[int, tuple[Permit, ...]] = {}
+        self._joined: dict[object, tuple[Place, tuple[int, ...]]] = {}
         self.children: dict[object, Route] = {}
 
     def _wake_order(self) -> tuple[Permit, ...]:
@@ -154,7 +159,20 @@ class Route:
 
     def some_of(self, bits: int, count: int) -> tuple[Permit, ...]:
         """Its first ``count`` permits among ``bits``, or all of those if they are fewer."""
-        return tuple([permit for permit in self.permits if bits & permit.bit][:count])
+        known = self._subsets.get(bits)
+        if known is None:
+            known = tuple([permit for permit in self.permits if bits & permit.bit])
+            remember(self._subsets, bits, known)
+        return known[:count]
+
+    def place_of(self, permit: Permit, extras: tuple[Permit, ...]) -> tuple[Place, tuple[int, ...]]:
+        """Where a chunk runs that has these other permits' cores too, and its CPUs."""
+        known = self._joined.get((permit, extras))
+        if known is None:
+            place, others = self.places[permit], [self.places[extra] for extra in extras]
+            cpus = tuple(sorted(each.cpu.id for each in (place, *others)))
+            known = remember(self._joined, (permit, extras), (place.joined(others), cpus))
+        return known
 
     def at_seat(self, seat: int) -> Route:
         """This route narrowed to the plan's core number ``seat``, modulo its threads."""
@@ -164,6 +182,7 @@ class Route:
             permit = list(self.places)[seat % min(self.plan.threads, len(self.places))]
             narrowed.seat, narrowed.permits, narrowed.bits = seat, (permit,), permit.bit
             narrowed.line, narrowed.line_is_open, narrowed.width = deque(), False, 1
+            narrowed._subsets = {}
             self._seats[seat] = narrowed
         return narrowed
 
@@ -203,8 +222,8 @@ class Router:
         return route
 
 
-def remember(cache: dict[Any, Route], key: object, route: Route) -> Route:
+def remember(cache: dict[Any, T], key: object, value: T) -> T:
     if len(cache) >= _MAX_CACHED:  # Shifts and CPU sets come in endless variety.
         cache.clear()
-    cache[key] = route
-    return route
+    cache[key] = value
+    return value

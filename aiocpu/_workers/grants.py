@@ -50,6 +50,8 @@ class Grant:
         self._is_low = delegate is not None
         self._nices: tuple[int, int] | None = None
         self._footprint: Footprint | None = None
+        self._extras: tuple[Permit, ...] = ()
+        self._mask: frozenset[int] | None = None  # None: the process's
         self._mask_for_child: set[int] | None = None
 
     def take_up(self) -> None:
@@ -61,20 +63,11 @@ class Grant:
     def begin(self, route: Route) -> bool:
         """Return whether this holds for one chunk only. Else it does for the route's next ones."""
         self.settle_if_due()
-        permit, place = self._permit, route.places[self._permit.host]
+        permit = self._permit
         extras = self._scheduler.borrow(permit) if route.is_auto else permit.helpers
-        self.cpu, self.cpus = place.cpu, (place.cpu.id,)
-        if extras:
-            others = [route.places[extra] for extra in extras]
-            self.cpus = tuple(sorted([place.cpu.id, *[other.cpu.id for other in others]]))
-            place = place.joined(others)
-        self._place = place
-        self._pin.move(place)
-        mask = None if self._pin.mask == route.router.layout.given else self._pin.mask
-        if mask is not None or self._is_low:
-            self._note(mask)
-        count = 1 + len(extras) if route.sizes_libraries else None
-        was_managing, self.is_managing = self.is_managing, bool(count or place.pinned or mask)
+        self._move(route, extras)
+        count, mask = 1 + len(extras) if route.sizes_libraries else None, self._mask
+        was_managing, self.is_managing = self.is_managing, bool(count or self._place.pinned or mask)
         if not (self.is_managing or was_managing):
             return False
         imports.install()
@@ -82,13 +75,36 @@ class Grant:
         self.is_watched = self._is_low or bool(self.team.size_readers)
         return has_claim or route.is_auto or bool(extras)
 
+    def begin_again(self, route: Route) -> None:
+        """`begin`, if the last chunk was of this "auto" route and nothing has happened since."""
+        extras = () if route.line else self._scheduler.borrow(self._permit)
+        if extras != self._extras:
+            self._move(route, extras)
+        self.team.fit(1 + len(extras), self._mask, True)
+
+    def _move(self, route: Route, extras: tuple[Permit, ...]) -> None:
+        self._place, self.cpus = route.place_of(self._permit.host, extras)
+        self.cpu, self._extras, pin = self._place.cpu, extras, self._pin
+        pin.move(self._place)
+        mask = self._mask = None if pin.mask == route.router.layout.given else pin.mask
+        if mask is not None or self._is_low:
+            self._note(mask)
+
     def end(self) -> bool:
         """After a chunk. Return whether the libraries are still as `begin` left them."""
-        if len(self.cpus) > 1:
-            self._scheduler.end_loan(self._permit)
+        slot = self._permit.slot
         if self._is_low and self._footprint is not None:
-            self._footprint.note_function(self._permit.slot.job.fn)
-        return self.team.end_chunk()
+            self._footprint.note_function(slot.job.fn)
+        if self._extras:
+            self._scheduler.end_loan(self._permit)
+            return self.team.end_chunk()
+        # The chunk that comes next would be narrow too. If none does, `end_claim` follows.
+        route = slot.route
+        return self.team.end_chunk(route.is_auto and bool(route.line or route.level.queues))
+
+    def end_claim(self) -> None:
+        if self.team in POOLS.claims:
+            self.team.end_chunk()
 
     def give_up(self) -> None:
         """From any thread: end the chunk's loan and its claim. If late, that frees the next's."""

@@ -16,7 +16,7 @@ from time import perf_counter
 
 from .._placement.layout import Place
 from .._reporting import awaitable_error, log
-from .._sched import Permit, Route, Slot
+from .._sched import Permit, Request, Route, Slot
 from .._system import cpu_seconds, is_running
 from .control import start_thread
 from .grants import Grant
@@ -39,8 +39,10 @@ class WorkerThread(LocalHost):
         self._sleep: Callable[[], None] = self._bell.get
         self._finish_chunk: Callable[[Permit, int], None] = shared.scheduler.finish_chunk
         self._module_count = -1
+        self._last_route: Route | None = None
         self._verdict = 0.0, False  # of `_is_blocked`, after its time
-        self.prepared_for: Route | None = None  # Anyone may clear it, to have the next chunk check.
+        # A route, or an "auto" one's request. Anyone may clear it, to have the next chunk check.
+        self.prepared_for: Route | Request | None = None
         # Written by the worker's own thread.
         self.is_ready = False
         self.start_error: BaseException | None = None
@@ -110,7 +112,7 @@ class WorkerThread(LocalHost):
         while True:
             slot = permit.slot
             if slot is None:
-                if self.prepared_for is None:
+                if type(self.prepared_for) is not Route:
                     self._rest()
                 if not permit.retired:
                     sleep()
@@ -133,20 +135,27 @@ class WorkerThread(LocalHost):
             finish_chunk(permit, items)
 
     def _prepare(self, slot: Slot) -> None:
+        route = slot.route
+        is_again = route.request is self.prepared_for and route is self._last_route
+        if is_again and len(modules) == self._module_count:
+            self.has_afterwork = True
+            self.grant.begin_again(route)
+            return
         if not self.is_ready:  # If this fails its job, the next one tries again.
             self.current = None
             self._initialize()
             self.current = slot
-        route = self.prepared_for = slot.route  # First, so that whoever clears it is heard.
-        self._module_count = len(modules)
+        # First, so that whoever clears it is heard.
+        self.prepared_for = route.request if route.is_auto else route
+        self._last_route, self._module_count = route, len(modules)
         try:
             is_for_one_chunk = self.grant.begin(route)
         except BaseException:
             self.prepared_for = None
             raise
-        if is_for_one_chunk:
+        if is_for_one_chunk and not route.is_auto:
             self.alert()
-        elif self.grant.is_watched:
+        elif is_for_one_chunk or self.grant.is_watched:
             self.has_afterwork = True
 
     def _delegate(self, chore: Callable[[], None]) -> None:
@@ -155,7 +164,9 @@ class WorkerThread(LocalHost):
             self.shared.control.call(chore).result(_DELEGATE_SECONDS)
 
     def _rest(self) -> None:
-        self.grant.settle_if_due()
+        self.grant.end_claim()
+        if self.prepared_for is None:
+            self.grant.settle_if_due()
         if self.pin.place is None:
             self.pin.move(self.pin.home)
 
