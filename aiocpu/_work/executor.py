@@ -130,6 +130,13 @@ class RuntimeExecutor(concurrent.futures.Executor):
         self._unfinished: dict[_FutureSink, None] = {}
         self._is_shut_down = False
 
+    @property
+    def _max_workers(self) -> int:
+        """The standard executors' name for how many calls run at once. Dask and others read it."""
+        modes = self._session.modes
+        self._session.pool()
+        return modes.plan_of(modes.nested(self._power)).threads
+
     def submit(
         self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
     ) -> concurrent.futures.Future[R]:

@@ -132,3 +132,22 @@ def test_futures_submitted_before_exit_still_run():
     """)
         == "ran"
     )
+
+
+async def test_its_max_workers_follows_its_mode_the_callers_and_reconfigure(duo):
+    inheriting, low = duo.executor(), duo.executor("low")
+    await duo.reconfigure("full")
+    assert (inheriting._max_workers, low._max_workers) == (2, 1)
+    with duo.power("high"):
+        assert inheriting._max_workers == 1
+    await duo.reconfigure(threads=1)
+    assert inheriting._max_workers == 1
+
+
+async def test_reading_max_workers_does_not_rotate_a_rand_mode(pair):
+    async with aiocpu.Runtime("rand_high", threads=1, topology=pair, rotate_every=1) as runtime:
+        before = runtime.plan
+        for executor in runtime.executor(), runtime.executor("rand_high"):
+            assert (executor._max_workers, runtime.plan) == (1, before)
+        await runtime.run(cpu)
+        assert runtime.plan != before
