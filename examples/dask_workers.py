@@ -3,22 +3,10 @@
 This starts a cluster on loopback. The same plugin works on any cluster that has aiocpu installed.
 """
 
-from distributed import Client, LocalCluster, Worker, WorkerPlugin
+from distributed import Client, LocalCluster
 
 import aiocpu
-
-
-class OnAiocpu(WorkerPlugin):
-    """Make a runtime the default executor of each Dask worker."""
-
-    async def setup(self, worker: Worker) -> None:
-        self.runtime = await aiocpu.Runtime().start()
-        self.replaced = worker.executors["default"]
-        worker.executors["default"] = self.runtime.executor()
-
-    async def teardown(self, worker: Worker) -> None:
-        worker.executors["default"] = self.replaced
-        await self.runtime.aclose()
+from aiocpu.integrations.dask import RuntimePlugin
 
 
 def square(number: int) -> tuple[int, int]:
@@ -32,7 +20,7 @@ def main() -> None:
         ) as cluster,
         Client(cluster) as client,
     ):
-        client.register_plugin(OnAiocpu())
+        client.register_plugin(RuntimePlugin())
         squares, cpus = zip(*client.gather(client.map(square, range(200))), strict=True)
     assert list(squares) == [number * number for number in range(200)]
     print(f"200 Dask tasks ran on aiocpu workers, on CPUs {sorted(set(cpus))}; the answer matches")
