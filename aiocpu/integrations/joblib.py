@@ -25,6 +25,8 @@ _Report = Callable[[list[Any] | BaseException], object]
 _RETRY_SECONDS = 0.005
 _STARVED_SECONDS = 0.1
 
+_batch_runtime: contextvars.ContextVar[Runtime] = contextvars.ContextVar("aiocpu.joblib")
+
 
 def register() -> None:
     """Register the backend "aiocpu". Registering again does no harm.
@@ -131,13 +133,13 @@ class _Run:
 
     def __init__(self, runtime: Runtime, width: int, is_nested: bool, inherits_mode: bool) -> None:
         self.runtime = runtime
-        is_on_worker = _is_on_worker()
-        self.may_hold_a_worker = is_on_worker or is_nested
+        self.may_hold_a_worker = is_nested or _is_on_worker()
         self._width = width
         self._inherits_mode = inherits_mode
-        self._caller_is_needed = is_on_worker and is_nested and inherits_mode
+        self._caller_is_needed = inherits_mode and _batch_runtime.get(None) is runtime
         self._executor = runtime.executor()
         self._context = contextvars.copy_context()  # It carries the mode.
+        self._context.run(_batch_runtime.set, runtime)
         self._changed = threading.Condition()
         self._batches: collections.deque[tuple[_Batch, _Report]] = collections.deque()
         self._running = 0
