@@ -133,8 +133,8 @@ class RuntimeExecutor(concurrent.futures.Executor):
     @property
     def _max_workers(self) -> int:
         """The standard executors' name for how many calls run at once. Dask and others read it."""
+        self._session.wake()
         modes = self._session.modes
-        self._session.pool()
         return modes.plan_of(modes.nested(self._power)).threads
 
     def submit(

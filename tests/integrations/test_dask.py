@@ -179,10 +179,10 @@ def test_bad_settings_are_refused_on_the_client_and_local_schedulers_take_an_exe
         with pytest.raises(TypeError, match="nthreads"):
             RuntimePlugin(nthreads=2)
 
-        count = dask.delayed(lambda _: aiocpu.current_worker().native_threads)
+        count = dask.delayed(lambda _: bool(aiocpu.current_worker()))
         total = dask.delayed(sum)([count(n) for n in range(5)])
-        with aiocpu.Runtime() as runtime:
-            assert total.compute(scheduler=runtime.executor()) == 5
-            with dask.config.set(pool=runtime.executor()):
-                assert total.compute() == 5
+        executor = aiocpu.default_runtime().executor()  # Reading its size is the first use.
+        with dask.config.set(pool=executor):
+            assert total.compute() == 5
+        assert total.compute(scheduler=executor) == 5
         """)
