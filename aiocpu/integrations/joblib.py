@@ -9,6 +9,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from time import perf_counter
 from types import TracebackType
 from typing import Any
 
@@ -22,6 +23,7 @@ __all__ = ["register"]
 _Batch = Callable[[], list[Any]]
 _Report = Callable[[list[Any] | BaseException], object]
 
+_TURN_SECONDS = 0.002  # Short batches share a turn, as short items share a chunk.
 _RETRY_SECONDS = 0.005
 _STARVED_SECONDS = 0.1
 
@@ -192,7 +194,7 @@ class _Run:
                 self._is_asking = True
                 self._turns.add(turn)
             try:
-                future = self._context.copy().run(self._executor.submit, self._run_next, turn)
+                future = self._context.copy().run(self._executor.submit, self._take_turn, turn)
                 future.add_done_callback(functools.partial(self._after_turn, turn))
             except Exception as error:
                 self._is_asking = False
@@ -200,11 +202,16 @@ class _Run:
                 return
             self._is_asking = False
 
-    def _run_next(self, turn: object = None) -> None:
+    def _take_turn(self, turn: object) -> None:
+        ends = perf_counter() + _TURN_SECONDS
+        while self._context.copy().run(self._run_next, turn) and perf_counter() < ends:
+            pass
+
+    def _run_next(self, turn: object = None) -> bool:
         with self._changed:
             self._turns.discard(turn)
             if not self._has_room():
-                return
+                return False
             batch, report = self._batches.popleft()
             self._running += 1
             self._has_begun = True
@@ -219,6 +226,7 @@ class _Run:
             with self._changed:
                 self._running -= 1
                 self._changed.notify()
+        return True
 
     def _after_turn(self, turn: object, future: Future[None]) -> None:
         if future.cancelled():

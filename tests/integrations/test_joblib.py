@@ -156,6 +156,7 @@ async def test_overload_never_cuts_a_parallel_short(runtime, parallel, monkeypat
             raise aiocpu.Overloaded
         return submit(*args)
 
+    monkeypatch.setattr("aiocpu.integrations.joblib._TURN_SECONDS", 0)
     monkeypatch.setattr(kind, "submit", refuse_two_in_three)
     assert parallel(runtime, same, range(5), -2) == list(range(5))
 
