@@ -177,9 +177,13 @@ class _Run:
                 while not (self._caller_is_needed and self._has_room()):
                     if self._is_stopped or not (self._batches or self._running):
                         return
-                    if not self._changed.wait(_STARVED_SECONDS) and not self._running:
+                    if not self._changed.wait(_STARVED_SECONDS) and self._is_starved():
                         self._caller_is_needed = True
             self._context.copy().run(self._run_next)
+
+    def _is_starved(self) -> bool:
+        """A turn that has been given a thread is only slow, as low ones are on a busy machine."""
+        return not self._running and self.runtime.stats().pending >= len(self._turns)
 
     def _has_room(self, promised: int = 0) -> bool:
         return promised < min(len(self._batches), self._width - self._running)
@@ -203,6 +207,7 @@ class _Run:
             self._is_asking = False
 
     def _take_turn(self, turn: object) -> None:
+        self._caller_is_needed &= self._inherits_mode  # Otherwise its thread is the last resort.
         ends = perf_counter() + _TURN_SECONDS
         while self._context.copy().run(self._run_next, turn) and perf_counter() < ends:
             pass

@@ -195,6 +195,10 @@ async def test_a_parallel_on_the_runtimes_own_workers_never_deadlocks(
             assert await asyncio.gather(*calls) == [list(range(20))] * len(calls)
 
 
+async def test_a_worker_runs_the_tasks_of_a_mode_that_has_no_other_thread(solo, parallel):
+    assert await solo.run(lambda: parallel(solo, same, range(9), mode="high")) == list(range(9))
+
+
 async def test_bad_arguments_are_named(runtime, joblib, parallel):
     with pytest.raises(TypeError, match="runtime='mine'"):
         joblib.parallel_config(backend="aiocpu", runtime="mine")
