@@ -30,6 +30,7 @@ class PowerMode(enum.StrEnum):
         raise ValueError(f"mode={brief(value)} is not a power mode. Pass one of {names}.")
 
 
+_VARIABLE_NAME = "aiocpu.power"  # of each runtime's context variable for the mode in force
 _ROTATING = (PowerMode.RAND_HIGH, PowerMode.RAND_LOW)
 _ON_LITTLE = (PowerMode.LOW, PowerMode.RAND_LOW)
 _FALLBACK = {

@@ -1,4 +1,4 @@
-"""Every Python block of the manual runs. Those without a loop of their own get `runtime`."""
+"""Every Python block of the manual runs. Those that do not import aiocpu get `runtime`."""
 
 import ast
 import asyncio
@@ -21,14 +21,16 @@ BLOCKS = {
         re.findall(r"(?ms)^```python\n(.*?)^```", page.read_text("utf-8")), 1
     )
 }
-PROGRAMS = {name: code for name, code in BLOCKS.items() if "asyncio.run(" in code}
+PROGRAMS = {name: code for name, code in BLOCKS.items() if re.search(r"(?m)^import aiocpu", code)}
+LIBRARIES = {
+    *("cv2", "distributed", "fastapi", "joblib", "numba", "onnxruntime", "prometheus_client"),
+    *("sklearn", "torch"),
+}
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_whole_program_runs(name):
-    require(
-        *{"torch", "onnxruntime", "cv2", "numba"}.intersection(re.findall(r"\w+", PROGRAMS[name]))
-    )
+    require(*LIBRARIES.intersection(re.findall(r"\w+", PROGRAMS[name])))
     assert run_script(PROGRAMS[name])
 
 

@@ -14,7 +14,7 @@ import pytest
 
 import aiocpu
 
-from .support import PROJECT, run_script
+from .support import PROJECT, require, run_script
 
 # Users get these from the runtime, so their constructors are private.
 NOT_CONSTRUCTED = {"Batcher", "Blocking", "Chunk", "KernelJob", "Pipeline", "Worker"}
@@ -76,9 +76,30 @@ def test_names_and_signatures_are_as_released():
 
 def test_public_modules_export_nothing_else():
     names = [m.name for m in pkgutil.iter_modules(aiocpu.__path__) if not m.name.startswith("_")]
-    assert names == ["asgi", "power", "runtime", "streams", "topology", "window"]
-    for name in names[1:]:
+    assert names == ["asgi", "integrations", "power", "runtime", "streams", "topology", "window"]
+    for name in names[2:]:
         assert set(importlib.import_module(f"aiocpu.{name}").__all__) <= set(aiocpu.__all__)
+
+
+@pytest.mark.parametrize(
+    ("module", "library", "released"),
+    [
+        ("dask", "distributed", "RuntimePlugin(**settings)"),
+        ("joblib", "joblib", "register()"),
+        ("prometheus", "prometheus_client", "instrument(runtime, registry=None)"),
+    ],
+)
+def test_an_integration_is_as_released_and_is_loaded_only_on_request(module, library, released):
+    require(library)
+    source = f"""
+        import inspect, sys, aiocpu, aiocpu.integrations
+        assert "{library}" not in sys.modules
+        import aiocpu.integrations.{module} as module
+        for name in module.__all__:
+            given = inspect.signature(getattr(module, name)).parameters.values()
+            print(name, inspect.Signature([p.replace(annotation=p.empty) for p in given]), sep="")
+    """
+    assert run_script(source) == released
 
 
 def test_pickles_made_by_the_first_release_load_in_a_fresh_process():
@@ -100,6 +121,7 @@ def test_pickles_made_by_the_first_release_load_in_a_fresh_process():
 
 
 TYPED_PROGRAM = """
+import asyncio
 from typing import assert_type
 import aiocpu
 import numpy as np
@@ -112,6 +134,31 @@ def infer(batch: list[bytes]) -> list[float]: return [1.0]
 def fill(start: int, stop: int, out: list[int]) -> None: ...
 def halve(x: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]: return x // 2, x % 2
 def area(window: aiocpu.Window) -> int: return window.size
+
+@aiocpu.offload
+def bare(text: str, *, times: int = 1) -> str: return text * times
+class Model:
+    @aiocpu.offload(mode="high", native_threads=2)
+    def predict(self, x: float) -> int: return round(x)
+
+def script() -> None:
+    with aiocpu.Runtime(spill_after=0.1, max_queue_wait=1, diagnose=True) as runtime:
+        assert_type(runtime.blocking.run(parse, "1"), int)
+        assert_type(runtime.blocking.parallel_map(repeat, "a", [1], mode="low"), list[str])
+        mixed = runtime.blocking.parallel_map(parse, "1", return_exceptions=True)
+        assert_type(mixed, list[int | Exception])
+        assert_type(runtime.blocking.parallel_for(area, 4), list[int])
+        assert_type(runtime.blocking.map_array(halve, [1])[0], NDArray[np.int64])
+        runtime.blocking.run(parse, 1)  # type: ignore[arg-type]
+        runtime.blocking.parallel_map(parse, [1])  # type: ignore[arg-type]
+
+async def drop_in() -> None:
+    assert_type(await aiocpu.to_thread(repeat, "a", times=2), str)
+    assert_type(await bare("a", times=2), str)
+    assert_type(await asyncio.create_task(Model().predict(1.0)), int)
+    await aiocpu.to_thread(repeat, "a", times="2")  # type: ignore[arg-type]
+    await bare(1)  # type: ignore[arg-type]
+    await Model().predict("1")  # type: ignore[arg-type]
 
 async def main() -> None:
     async with aiocpu.Runtime() as runtime, runtime.power("high") as plan:

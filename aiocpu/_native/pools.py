@@ -79,7 +79,7 @@ class Pools:
         if claimant in self.claims:  # It has kept its claim from the chunk before.
             if count == 1 and claimant not in self._wide:
                 return True
-        elif is_auto and count > 1 and mask is None and self._rests_within(count):
+        elif is_auto and count > 1 and mask is None and self.rests_within(count):
             return False
         with self._lock:
             if count == 1 and not self._needs_claims():
@@ -97,7 +97,7 @@ class Pools:
                 self._resize()
             return True
 
-    def _rests_within(self, count: int) -> bool:
+    def rests_within(self, count: int) -> bool:
         """Whether a wide "auto" claim would leave every size as it is without one."""
         if self._caps or self._wide or self._unclaimed:
             return False

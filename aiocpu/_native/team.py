@@ -75,6 +75,15 @@ class Team:
             return False
         return POOLS.claim(self, count, mask, is_auto)
 
+    def needs_fitting(self) -> object:
+        """If not, `fit` for the same wide chunk again would concern the shared pools alone."""
+        return (
+            self._own_sizes
+            or self._mask
+            or self._delegate
+            or CATALOG.libraries is not self._libraries
+        )
+
     def refit(self) -> None:
         """After an import in the middle of a chunk: `fit` again, if there are new libraries."""
         CATALOG.update(functools.partial(self._leader.lift_pin, fully=True))

@@ -10,6 +10,7 @@ from . import loans
 from .express_forks import ForkExpress
 from .guard import Effects, Operation
 from .permits import NestedPermit, Permit
+from .routes import Route
 
 
 class Guests(ForkExpress):
@@ -36,6 +37,12 @@ class Guests(ForkExpress):
             relief = self._relief
             assert relief is not None
             delay = relief.review(loads, self.clock())
+            if (
+                self.refusal is None
+                and not relief.wants_review()
+                and relief.lacks_a_spare(self.clock())
+            ):
+                relief.hire_a_spare(effects)
             relief.is_reviewed = loads is None or relief.wants_review()
             return delay if relief.is_reviewed else None
 
@@ -60,10 +67,15 @@ class Guests(ForkExpress):
         self._finish_chunk_in_general(guest, items)
 
     def dismiss(self, guest: Permit) -> None:
-        """Retire it, unless it has just been given a slot."""
+        """Retire it, unless it has just been given a slot, or is the spare."""
 
         def dismiss(guest: Permit, effects: Effects) -> None:
-            if guest.slot is None:
+            now, relief = self.clock(), self._relief
+            if guest.slot is not None:
+                return
+            if relief is not None and not guest.retired and relief.lacks_a_spare(now, guest):
+                guest.took_at = now
+            else:
                 guest.retired = True
                 self._dispatcher.drop([guest])
 
@@ -73,7 +85,14 @@ class Guests(ForkExpress):
 
     def borrow(self, permit: Permit) -> tuple[Permit, ...]:
         """Permits whose cores the chunk may use too. They stay free for other work."""
-        lane, route, unused = permit.lane, permit.slot.route, 0
+        route: Route = permit.slot.route
+        lane, unused = permit.lane, 0
+        if lane.busy == 1 and (loan := route.lone_loans.get(permit)) and not lane.loans:
+            lane.loans[permit] = loan  # Record, then look; the next borrower was given a permit.
+            is_current = route.router is lane.open_to
+            if lane.busy == 1 and is_current and not permit.slot.is_parallel:
+                return loan
+            self.end_loan(permit)
         if self._relief is not None and (lane.busy > 1 or not permit.bit):
             if route.line or lane.first.queues or lane.second.queues:
                 return ()
@@ -81,13 +100,6 @@ class Guests(ForkExpress):
         if not (lane.idle & route.bits or lane.forks or unused):
             return ()
         with self._guard.lock:
-            is_alone = lane.busy == 1 and permit.bit and lane is self._dispatcher.main
-            if is_alone and not (lane.loans or lane.kept or permit.slot.is_parallel):
-                # All that `lend` would come to. A plan's threads are within the quota.
-                loan: tuple[Permit, ...] = route.some_of(lane.idle, route.plan.threads - 1)
-                if loan:
-                    lane.loans[permit] = loan
-                return loan
             return loans.lend(permit, self._dispatcher.main, unused)
 
     def _unused_cores(self, borrower: Permit, after: float) -> int:
@@ -105,7 +117,8 @@ class Guests(ForkExpress):
                 used |= permit.host.bit
         relief = self._relief
         assert relief is not None
-        if lane.loans and not relief.is_reviewed:  # This chunk may block, beside a wide one.
+        # This chunk may block beside a wide one, or be a long one on the last core.
+        if (lane.loans or not lane.idle) and not relief.is_reviewed:
             self._post(self._start_reviews)
         return unused & ~used
 

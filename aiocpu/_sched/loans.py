@@ -36,4 +36,7 @@ def lend(permit: Permit, main: Lane, unused: int = 0) -> tuple[Permit, ...]:
     loan: tuple[Permit, ...] = route.some_of(bits, max(count, 0))
     if loan:
         lane.loans[permit] = loan
+        is_alone = lane.busy == 1 and lane is main and permit.bit and not (lent or lane.kept)
+        if is_alone and not slot.is_parallel:
+            route.lone_loans[permit] = loan
     return loan

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from math import floor, inf
+from math import ceil, floor, inf
 from typing import Any
 
 from .dispatch import Dispatcher
@@ -95,12 +95,29 @@ class Relief:
         if spare:
             permit = max(spare, key=lambda permit: permit.took_at)
         else:
-            permit = ReliefPermit(lane, 0, cores[0].cpu)
-            permit.wake = functools.partial(self._hire, permit)
-            dispatcher.permits += (permit,)
+            permit = self._new_permit(cores[0])
         permit.host, permit.helpers, permit.cpu = cores[0], tuple(cores[1:]), cores[0].cpu
         permit.load = 1.0
         return permit
+
+    def _new_permit(self, host: Permit) -> Permit:
+        permit = ReliefPermit(host.lane, 0, host.cpu)
+        permit.host, permit.took_at = host, self._dispatcher.clock()
+        permit.wake = functools.partial(self._hire, permit)
+        self._dispatcher.permits += (permit,)
+        return permit
+
+    def lacks_a_spare(self, now: float, but_for: Permit | None = None) -> bool:
+        """On busy cores a thread takes milliseconds to start, so one waits behind long chunks."""
+        dispatcher = self._dispatcher
+        permits = dispatcher.router.main.values()
+        if dispatcher.main.idle or any(now - p.chunk_began() < REVIEW_SECONDS / 2 for p in permits):
+            return False
+        guests = [p for p in dispatcher.permits if p.is_relief and p.lane is dispatcher.main]
+        return len(guests) <= (but_for in guests) and (but_for is None or but_for in guests)
+
+    def hire_a_spare(self, effects: Effects) -> None:
+        effects.append(self._new_permit(self._dispatcher.router.default.permits[0]).wake)
 
     # Reviews
 
@@ -150,7 +167,9 @@ class Relief:
         expected = max(sum(loads) / max(len(loads), 1), _LEAST_EXPECTED_LOAD) * route.width
         blocked = sum(load < BLOCKED_LOAD for load in loads)
         most = _SURPLUS + blocked + max(0, capacity - len(route.permits))
-        return min(relieved + floor((capacity - sum(loads)) / expected), most)
+        room = (capacity - sum(loads)) / expected
+        # Chunks that sometimes sleep fill the cores only if there are a few too many of them.
+        return min(relieved + (floor(room) if min(loads, default=1) == 1 else ceil(room) + 1), most)
 
     def _room_past_long_chunks(self, route: Route, own: list[Permit], now: float) -> int:
         """One, if no core has been to a boundary. Each further one takes ten times the wait."""

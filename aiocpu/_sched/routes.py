@@ -67,7 +67,7 @@ class Request(NamedTuple):
 
 class Route:
     __slots__ = (
-        *("_joined", "_seats", "_subsets"),
+        *("_joined", "_seats", "_subsets", "lone_loans"),
         *("at_once", "bits", "children", "express_key", "faster", "is_auto", "lane"),
         *("level", "line", "line_is_open", "max_wait", "permits", "places", "plan", "rank"),
         *("request", "rotates", "router", "seat", "sizes_libraries", "spread", "urgency", "width"),
@@ -109,6 +109,7 @@ class Route:
         self.seat: int | None = None
         self._seats: dict[int, Route] = {}
         self._subsets: dict[int, tuple[Permit, ...]] = {}
+        self.lone_loans: dict[Permit, tuple[Permit, ...]] = {}  # what `lend` gave the only busy one
         self._joined: dict[object, tuple[Place, tuple[int, ...]]] = {}
         self.children: dict[object, Route] = {}
 
@@ -182,7 +183,7 @@ class Route:
             permit = list(self.places)[seat % min(self.plan.threads, len(self.places))]
             narrowed.seat, narrowed.permits, narrowed.bits = seat, (permit,), permit.bit
             narrowed.line, narrowed.line_is_open, narrowed.width = deque(), False, 1
-            narrowed._subsets = {}
+            narrowed._subsets, narrowed.lone_loans = {}, {}
             self._seats[seat] = narrowed
         return narrowed
 

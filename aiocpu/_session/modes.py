@@ -9,7 +9,7 @@ from .._checks import brief
 from .._cpulist import format_cpu_list
 from .._errors import RuntimeClosed
 from .._sched import Route, Scheduler, Slot, remember
-from ..power import _ROTATING, Plan
+from ..power import _ROTATING, _VARIABLE_NAME, Plan
 from .options import INHERITED, Power
 
 NOT_STARTED = (
@@ -20,7 +20,7 @@ NOT_STARTED = (
 
 class Modes:
     def __init__(self, rotate_every: int) -> None:
-        self.entered: ContextVar[Route | None] = ContextVar("aiocpu.power", default=None)
+        self.entered: ContextVar[Route | None] = ContextVar(_VARIABLE_NAME, default=None)
         self.scheduler: Scheduler | None = None
         self._rotate_every = rotate_every
         self._counters = {mode: itertools.count() for mode in _ROTATING}

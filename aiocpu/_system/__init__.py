@@ -20,5 +20,6 @@ is_running = _system.is_running
 library_bytes = _system.library_bytes
 lower_priority = _system.lower_priority
 open_bell = _system.open_bell
+seconds_preempted = _system.seconds_preempted
 set_mask = _system.set_mask
 sleep_with_gil = _system.sleep_with_gil

@@ -62,6 +62,12 @@ def is_running(thread_id: int) -> bool:
     return _read_with_gil(thread_id, b"stat").rpartition(b") ")[2].startswith(b"R")
 
 
+def seconds_preempted(thread_id: int) -> float:
+    """How long it has waited for a core, up to the last time that it got one; 0 if unknown."""
+    fields = _read_with_gil(thread_id, b"schedstat").split()
+    return int(fields[1]) / 1e9 if fields else 0.0
+
+
 def has_children(thread_id: int) -> bool:
     return bool(_read_with_gil(thread_id, b"children"))
 

@@ -32,6 +32,10 @@ def is_running(thread_id: int) -> bool:
     return True
 
 
+def seconds_preempted(thread_id: int) -> float:
+    return 0.0
+
+
 def has_children(thread_id: int) -> bool:
     return False
 

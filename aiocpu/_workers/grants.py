@@ -41,7 +41,7 @@ class Grant:
         self.cpus: tuple[int, ...] = ()  # one for each of the chunk's cores
         self.is_watched = delegate is not None  # whether `end` must follow every chunk
         self.is_managing = False  # False: the chunk is neither pinned nor sized
-        self.is_fully_lifted = False
+        self.is_fully_lifted = self.keeps_claim = False
         self._holder = holder
         self._permit, self._pin = holder.permit, holder.pin
         self._place = holder.pin.home
@@ -80,7 +80,9 @@ class Grant:
         extras = () if route.line else self._scheduler.borrow(self._permit)
         if extras != self._extras:
             self._move(route, extras)
-        self.team.fit(1 + len(extras), self._mask, True)
+        elif extras and not self.team.needs_fitting() and POOLS.rests_within(len(self.cpus)):
+            return
+        self.team.fit(len(self.cpus), self._mask, True)
 
     def _move(self, route: Route, extras: tuple[Permit, ...]) -> None:
         self._place, self.cpus = route.place_of(self._permit.host, extras)
@@ -100,9 +102,11 @@ class Grant:
             return self.team.end_chunk()
         # The chunk that comes next would be narrow too. If none does, `end_claim` follows.
         route = slot.route
-        return self.team.end_chunk(route.is_auto and bool(route.line or route.level.queues))
+        self.keeps_claim = route.is_auto and bool(route.line or route.level.queues)
+        return self.team.end_chunk(self.keeps_claim)
 
     def end_claim(self) -> None:
+        self.keeps_claim = False
         if self.team in POOLS.claims:
             self.team.end_chunk()
 

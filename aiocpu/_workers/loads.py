@@ -1,23 +1,24 @@
 """How much of its core each busy worker uses. Only the control thread calls this.
 
 A thread's CPU clock stands still while it is blocked. But it also does while the thread waits for
-a core, or for the GIL, and more threads would only make either worse. So both count as full use.
+a core, or for the GIL, and more threads would only make either worse. So both count as use.
 """
 
 from __future__ import annotations
 
+import operator
 import sys
-from collections.abc import Iterable
+import threading
 from time import process_time
 from typing import NamedTuple
 
 from .._sched import BLOCKED_LOAD, REVIEW_SECONDS, Permit
-from .._system import HAS_THREAD_CLOCKS, has_children
+from .._system import HAS_THREAD_CLOCKS, has_children, seconds_preempted
 from .thread import WorkerThread
 
 _SHORTEST_WINDOW = 0.7 * REVIEW_SECONDS
-_FULL_LOAD = 0.75
-_SHORTEST_SLEEP = 200e-6  # Less than this for each chunk is only the hand-over between threads.
+_FULL_LOAD = 0.8
+_SHORTEST_SLEEP = 250e-6  # Less than this for each chunk is only the hand-over between threads.
 _PARENT_LOAD = 2 * BLOCKED_LOAD  # Its child may be computing, and take much memory.
 
 
@@ -27,60 +28,87 @@ def gil_was_wanted(lateness: float) -> bool:
     return has_gil and lateness >= 0.9 * sys.getswitchinterval()
 
 
-class _Reading(NamedTuple):
-    cpu_seconds: float
-    busy_seconds: float
-    chunks: int
-    load: float | None = None
+class _Counters(NamedTuple):
+    cpu_seconds: float = 0.0
+    busy_seconds: float = 0.0
+    chunks: int = 0
+
+
+_AT_BIRTH = _Counters()
 
 
 class LoadMeter:
     def __init__(self) -> None:
-        self._readings: dict[Permit, _Reading] = {}
+        self._counters: dict[Permit, _Counters] = {}
         self._read_at = self._process_seconds = 0.0
+        self._loads: dict[Permit, float] = {}
+        self._preempted: dict[int, float] = {}  # by thread, if it was read at the last measure
 
-    def start(self, workers: Iterable[WorkerThread], now: float) -> None:
-        self._readings = {worker.permit: _read(worker.permit, now) for worker in workers}
-        self._read_at, self._process_seconds = now, process_time()
+    def start(self, workers: list[WorkerThread], now: float) -> None:
+        self._read(workers, now)
+        self._loads, self._preempted = {}, {}
+
+    def _read(self, workers: list[WorkerThread], now: float) -> None:
+        self._read_at, self._process_seconds, self._counters = now, process_time(), {}
+        for permit in [worker.permit for worker in workers if worker.thread is not None]:
+            busy = permit.busy_seconds + (0.0 if permit.slot is None else now - permit.busy_since)
+            chunks = permit.tallies[0].chunks + permit.tallies[1].chunks
+            self._counters[permit] = _Counters(permit.cpu_seconds(), busy, chunks)
 
     def measure(
-        self, workers: list[WorkerThread], now: float, lateness: float
+        self, workers: list[WorkerThread], cpus: int, now: float, lateness: float
     ) -> dict[Permit, float] | None:
         """The loads since the last measure or start, or None if that is too short a time."""
-        window, before, used = now - self._read_at, self._readings, self._process_seconds
+        window, before, process_seconds = now - self._read_at, self._counters, self._process_seconds
         if window < _SHORTEST_WINDOW:
             return None
-        self.start(workers, now)
-        busy = [worker for worker in workers if worker.permit.slot is not None]
+        self._read(workers, now)
+        process_load = (self._process_seconds - process_seconds) / window
+        gains = {
+            permit: _Counters(*map(operator.sub, counters, before.get(permit, _AT_BIRTH)))
+            for permit, counters in self._counters.items()
+        }
+        busy = [w for w in workers if w.permit.slot is not None and w.permit in gains]
         if not HAS_THREAD_CLOCKS:
-            share = (self._process_seconds - used) / window / max(len(busy), 1)
-            return {worker.permit: min(share, 1.0) for worker in busy}
-        loads, is_contended = {}, gil_was_wanted(lateness)
+            return {worker.permit: min(process_load / len(busy), 1.0) for worker in busy}
+        # Chunks that come this fast are bound by the GIL. Neither case is worth a look in /proc.
+        is_flooded = sum(gain.chunks for gain in gains.values()) * _SHORTEST_SLEEP > window
+        is_saturated = process_load > _FULL_LOAD * cpus
+        known, preempted, self._loads, self._preempted = self._loads, self._preempted, {}, {}
+        # Waiting for a core makes this thread late too, and says nothing of the GIL.
+        is_contended = not (is_flooded or is_saturated) and gil_was_wanted(
+            lateness - (self._wait_for_core(threading.get_native_id(), preempted) or 0.0)
+        )
         for worker in busy:
-            permit, reading = worker.permit, self._readings[worker.permit]
-            load = loads[permit] = _load(worker, before.get(permit), reading, is_contended)
-            self._readings[permit] = reading._replace(load=load)
+            gain, load = gains[worker.permit], known.get(worker.permit, 1.0)
+            if gain.cpu_seconds or load > _PARENT_LOAD:  # Else it has not stirred since.
+                is_full = gain.cpu_seconds and (is_flooded or (is_saturated and _computes(gain)))
+                load = 1.0 if is_full else self._load(worker, gain, preempted, is_contended)
+            self._loads[worker.permit] = load
             if load < BLOCKED_LOAD:
                 worker.give_up_extra_cores()
-        return loads
+        return self._loads
+
+    def _load(
+        self, worker: WorkerThread, gain: _Counters, preempted: dict[int, float], is_contended: bool
+    ) -> float:
+        (used, busy, chunks), thread_id = gain, worker.pin.thread_id
+        if thread_id is None or busy - used < _SHORTEST_SLEEP * max(chunks, 1):
+            return 1.0
+        share = max(used, 0.0) / busy
+        if _computes(gain) or not chunks:
+            waited = self._wait_for_core(thread_id, preempted)
+            share += (waited or 0.0) / busy
+            if share > _FULL_LOAD or (is_contended and used):
+                return 1.0
+            if (waited is None or not chunks) and worker.is_running():
+                return 1.0
+        return max(share, _PARENT_LOAD) if has_children(thread_id) else share
+
+    def _wait_for_core(self, thread_id: int, before: dict[int, float]) -> float | None:
+        total = self._preempted[thread_id] = seconds_preempted(thread_id)
+        return total - before[thread_id] if thread_id in before else None
 
 
-def _read(permit: Permit, now: float) -> _Reading:
-    busy = permit.busy_seconds + (0.0 if permit.slot is None else now - permit.busy_since)
-    return _Reading(permit.cpu_seconds(), busy, sum(tally.chunks for tally in permit.tallies))
-
-
-def _load(worker: WorkerThread, old: _Reading | None, new: _Reading, is_contended: bool) -> float:
-    old = old or _Reading(0.0, 0.0, 0)
-    used, busy = new.cpu_seconds - old.cpu_seconds, new.busy_seconds - old.busy_seconds
-    chunks, thread_id = new.chunks - old.chunks, worker.pin.thread_id
-    if not used and old.load is not None and old.load <= _PARENT_LOAD:
-        return old.load  # It has not stirred since.
-    if thread_id is None or busy - used < _SHORTEST_SLEEP * max(chunks, 1):
-        return 1.0
-    share = max(used, 0.0) / busy
-    # One that ends its chunks with next to no CPU time has not been fighting for the GIL.
-    may_want_gil = is_contended and used and not (chunks and share < BLOCKED_LOAD)
-    if share > _FULL_LOAD or may_want_gil or worker.is_running():
-        return 1.0
-    return max(share, _PARENT_LOAD) if has_children(thread_id) else share
+def _computes(gain: _Counters) -> bool:
+    return gain.cpu_seconds >= BLOCKED_LOAD * gain.busy_seconds

@@ -134,13 +134,13 @@ class Pool:
             worker.rehome(homes[permit.cpu], layout.unpinned)
 
     def _hire(self, permit: Permit) -> None:
-        if permit not in self.workers and permit.slot is not None:
+        if permit not in self.workers and (permit.slot is not None or not permit.retired):
             layout = self.scheduler.router.layout
-            home = Place(permit.slot.route.places[permit.host].cpu, layout.unpinned, False)
+            home = Place(layout.topology.cpus[layout.worker_cpus[0]], layout.unpinned, False)
             pin = Pin(home, layout.unpinned, self.trouble)
             worker = ReliefThread(self.shared, permit, pin, self._part_with)
             self.workers = self.workers | {permit: worker}
-        if permit in self.workers:
+        if permit in self.workers and not self.control.has_ended:
             self.workers[permit].spawn_or_ring()
 
     def _part_with(self, permit: Permit) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import queue
@@ -27,6 +28,12 @@ class ReliefThread(WorkerThread):
         self._finish_chunk = shared.scheduler.finish_guest_chunk
         self._sleep = self._sleep_or_leave
         self._on_end = functools.partial(on_end, permit)
+
+    def spawn_or_ring(self) -> None:
+        if self.thread is None and self.permit.slot is None:  # It is the spare.
+            with contextlib.suppress(RuntimeError):
+                self.spawn()
+        super().spawn_or_ring()
 
     def _main(self) -> None:
         try:
@@ -60,7 +67,9 @@ class Reviews:
 
     def _review(self) -> None:
         now, due, self._due = perf_counter(), self._due, None
-        loads = self._meter.measure(self._workers(), now, now - (due or now))
+        layout = self._shared.scheduler.router.layout
+        cpus = min(len(layout.usable), layout.at_once)
+        loads = self._meter.measure(self._workers(), cpus, now, now - (due or now))
         self._plan(self._shared.scheduler.review(loads))
 
     def _plan(self, delay: float | None) -> None:

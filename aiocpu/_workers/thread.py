@@ -107,12 +107,12 @@ class WorkerThread(LocalHost):
     # Serving
 
     def _serve(self) -> None:
-        permit, observers = self.permit, self.shared.observers
+        permit, grant, observers = self.permit, self.grant, self.shared.observers
         sleep, finish_chunk = self._sleep, self._finish_chunk
         while True:
             slot = permit.slot
             if slot is None:
-                if type(self.prepared_for) is not Route:
+                if self.prepared_for is None or grant.keeps_claim:
                     self._rest()
                 if not permit.retired:
                     sleep()

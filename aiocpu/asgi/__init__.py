@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-from .._checks import require_sync, whole_number
+from .._checks import brief, require_sync, whole_number
+from .._default import default_runtime
 from ..power import PowerMode
 from ..runtime import Runtime
 from ._disconnect import until_disconnect
@@ -19,19 +20,25 @@ __all__ = ["PowerMiddleware"]
 class PowerMiddleware:
     """Run each request, its streamed body included, in the mode that ``choose(scope)`` returns.
 
-    None leaves the mode alone. `Overloaded` becomes 503 with ``Retry-After``, if the response has
-    not begun. With ``cancel_on_disconnect``, an HTTP request is cancelled when its client leaves.
+    None leaves the mode alone. The modes are ``runtime``'s, or else the default runtime's.
+    `Overloaded` becomes 503 with ``Retry-After``, if the response has not begun. With
+    ``cancel_on_disconnect``, an HTTP request is cancelled when its client leaves.
     """
 
     def __init__(
         self,
         app: App,
-        runtime: Runtime,
+        runtime: Runtime | None = None,
         choose: Callable[[Message], PowerMode | str | None] | None = None,
         *,
         cancel_on_disconnect: bool = False,
         retry_after: int = 1,
     ) -> None:
+        if runtime is not None and not isinstance(runtime, Runtime):
+            raise TypeError(
+                f"runtime={brief(runtime)} is not a Runtime. Pass one or omit it, and pass a "
+                "function as choose=."
+            )
         if choose is not None:
             require_sync(choose, "choose")
         self.app = app
@@ -46,8 +53,8 @@ class PowerMiddleware:
             return
         mode = None if self._choose is None else self._choose(scope)
         server = Server(receive, send)
-        async with contextlib.nullcontext() if mode is None else self._runtime.power(mode):
-            server.note_mode_entered()
+        runtime = self._runtime or default_runtime()
+        async with contextlib.nullcontext() if mode is None else runtime.power(mode):
             async with OverloadGuard(scope, server.send, self._retry_after) as guard:
                 if self._cancel_on_disconnect and scope["type"] == "http":
                     await until_disconnect(self.app, scope, server, guard.send)
