@@ -61,6 +61,15 @@ async def duo(mixed):
 
 
 @pytest.fixture
+async def default():
+    """A new default runtime, not yet started."""
+    aiocpu.set_default_runtime(None)
+    yield (runtime := aiocpu.default_runtime())
+    aiocpu.set_default_runtime(None)
+    await runtime.aclose()
+
+
+@pytest.fixture
 def gate():
     gate = Gate()
     yield gate

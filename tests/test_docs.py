@@ -34,6 +34,7 @@ def test_a_whole_program_runs(name):
     assert run_script(PROGRAMS[name])
 
 
+@pytest.mark.usefixtures("default")
 @pytest.mark.parametrize("name", sorted(BLOCKS.keys() - PROGRAMS.keys()))
 async def test_a_fragment_runs(name, runtime, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -34,7 +34,7 @@ class PowerMiddleware:
         cancel_on_disconnect: bool = False,
         retry_after: int = 1,
     ) -> None:
-        if runtime is not None and not isinstance(runtime, Runtime):
+        if runtime is not None and not hasattr(runtime, "power"):
             raise TypeError(
                 f"runtime={brief(runtime)} is not a Runtime. Pass one or omit it, and pass a "
                 "function as choose=."
@@ -54,9 +54,9 @@ class PowerMiddleware:
         mode = None if self._choose is None else self._choose(scope)
         server = Server(receive, send)
         runtime = self._runtime or default_runtime()
-        async with contextlib.nullcontext() if mode is None else runtime.power(mode):
-            async with OverloadGuard(scope, server.send, self._retry_after) as guard:
-                if self._cancel_on_disconnect and scope["type"] == "http":
-                    await until_disconnect(self.app, scope, server, guard.send)
-                else:
-                    await self.app(scope, server.receive, guard.send)
+        block = contextlib.nullcontext() if mode is None else runtime.power(mode)
+        async with block, OverloadGuard(scope, server.send, self._retry_after) as guard:
+            if self._cancel_on_disconnect and scope["type"] == "http":
+                await until_disconnect(self.app, scope, server, guard.send)
+            else:
+                await self.app(scope, server.receive, guard.send)
