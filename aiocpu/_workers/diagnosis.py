@@ -7,17 +7,20 @@ suspect is the one that used the CPU meanwhile and has stopped.
 
 from __future__ import annotations
 
+import itertools
+import os
 import sys
 import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
 from .._checks import full_name_of
 from .._reporting import log
-from .._system import HAS_THREAD_CLOCKS, cpu_seconds, sleep_with_gil
+from .._system import HAS_THREAD_CLOCKS, cpu_seconds, seconds_preempted, sleep_with_gil
 from .control import Control
 from .loads import gil_was_wanted
 from .observers import EndedChunk, Observer
@@ -27,7 +30,9 @@ STUCK_SECONDS = 5.0
 _HOLDING_SECONDS = 0.05  # in all, before a function is named
 _LOOK_SECONDS = 0.01
 _SETTLING_SECONDS = 0.0003  # for a thread that has just lost the GIL to fall asleep
+_LEAST_WAIT = 0.1  # in switch intervals. A wait ends early if another thread had asked first.
 _MAX_FUNCTIONS = 1024
+_OUR_FILES = (threading.__file__, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 class Diagnosis(Observer):
@@ -39,6 +44,7 @@ class Diagnosis(Observer):
         self._progress: dict[str, tuple[object, float]] = {}  # by worker: where, and since when
         self._used: defaultdict[str, float] = defaultdict(float)  # by function: CPU seconds
         self._held: defaultdict[str, float] = defaultdict(float)  # those of them with the GIL
+        self._preempted = 0.0  # the control thread's time waiting for a core, at the last look
         self._named: set[tuple[str, str]] = set()
 
     # On workers
@@ -81,11 +87,15 @@ class Diagnosis(Observer):
 
     def _look_for_holders(self, workers: list[WorkerThread], lateness: float) -> None:
         used, longest, self._longest = self._read_clocks(), self._longest, {}
+        before, self._preempted = self._preempted, seconds_preempted(threading.get_native_id())
+        lateness -= self._preempted - before
         functions: dict[int, tuple[WorkerThread, str]] = {}
         for worker in workers:
             found = [longest[worker.name]] if worker.name in longest else []
             if (slot := worker.current) is not None:
                 found += [(perf_counter() - worker.permit.chunk_began(), full_name_of(slot.job.fn))]
+            if any(("GIL", name) in self._named for _, name in found):
+                return  # It explains any wait, and its neighbours would share the blame.
             if found and (thread_id := worker.pin.thread_id) in used:
                 functions[thread_id] = worker, max(found)[1]
         if len(self._used) > _MAX_FUNCTIONS:
@@ -93,14 +103,13 @@ class Diagnosis(Observer):
             self._held.clear()
         for thread_id, (_, name) in functions.items():
             self._used[name] += used[thread_id]
-        unnamed = [name for _, name in functions.values() if ("GIL", name) not in self._named]
-        if not (unnamed and gil_was_wanted(lateness)):
+        if not (functions and gil_was_wanted(lateness, _LEAST_WAIT)):
             return
         sleep_with_gil(_SETTLING_SECONDS)
         stopped = [i for i in used if i not in functions or not functions[i][0].is_running()]
         holder = max(stopped, key=used.__getitem__)
         others = sum(seconds for i, seconds in used.items() if i not in functions)
-        if holder not in functions or others > lateness / 2:  # It may have been the loop's thread.
+        if holder not in functions or others > used[holder] / 2:  # It may have been the loop.
             return
         name = functions[holder][1]
         self._held[name] += used[holder]
@@ -134,10 +143,17 @@ class Diagnosis(Observer):
                 self._log_once(
                     key,
                     "%s seems stuck: one call has run for %.0f s on %s. It is at:\n%s",
-                    *(now - since, worker.name, "".join(traceback.format_stack(frame)).rstrip()),
+                    *(now - since, worker.name, _stack_of_call(frame)),
                 )
 
     def _log_once(self, key: tuple[str, str], message: str, *args: object) -> None:
         if key not in self._named and len(self._named) < _MAX_FUNCTIONS:
             self._named.add(key)
             log(message, key[1], *args)
+
+
+def _stack_of_call(frame: FrameType) -> str:
+    """Without the frames by which the worker came to call the function."""
+    stack = traceback.extract_stack(frame)
+    own = itertools.takewhile(lambda entry: entry.filename.startswith(_OUR_FILES), stack)
+    return "".join(traceback.format_list(stack[len(list(own)) :] or stack)).rstrip()

@@ -22,10 +22,10 @@ _SHORTEST_SLEEP = 250e-6  # Less than this for each chunk is only the hand-over 
 _PARENT_LOAD = 2 * BLOCKED_LOAD  # Its child may be computing, and take much memory.
 
 
-def gil_was_wanted(lateness: float) -> bool:
+def gil_was_wanted(lateness: float, intervals: float = 0.9) -> bool:
     """Whether a thread that woke so late had to ask for the GIL, which comes after an interval."""
     has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-    return has_gil and lateness >= 0.9 * sys.getswitchinterval()
+    return has_gil and lateness >= intervals * sys.getswitchinterval()
 
 
 class _Counters(NamedTuple):
