@@ -4,8 +4,10 @@ other runs whole on a second thread. Then they swap. No outcome may depend on wh
 
 import asyncio
 import collections
+import concurrent.futures
 import contextlib
 import itertools
+import math
 import sys
 import threading
 import types
@@ -18,10 +20,12 @@ from aiocpu._loop.waiting import cancel_and_wait
 from aiocpu._native import team
 from aiocpu._native.pools import Pools
 from aiocpu._sched import Call
+from aiocpu._work.blocked import BlockedThread
 from aiocpu._work.inputs import snapshot
 from aiocpu._work.maps import MapJob
 from aiocpu._workers import pool
 from aiocpu._workers.control import Control
+from aiocpu._workers.diagnosis import Diagnosis
 from aiocpu._workers.pinning import Pin, PinTrouble
 from aiocpu._workers.runners import CALL_HERE, ItemRunner
 from aiocpu._workers.thread import Shared, WorkerThread
@@ -376,4 +380,54 @@ def test_a_footprint_that_meets_the_last_sweep_gets_another(monkeypatch):
         )
         sweeping._is_sweeping = True
         race(sweeping._sweep, lambda: (sweeper.footprints.add(1), sweeping._ask_for_sweeps()))
+        assert alarms
+
+
+def test_a_lone_loan_that_meets_a_second_borrower_lends_no_core_twice():
+    def borrow(caller):
+        (permit,) = [p for p in route.permits if p.slot is caller.job]
+        loans.extend(world.scheduler.borrow(permit))
+
+    for race in races():
+        world, loans = World(machine(3)), []
+        route = world.route(native_threads="auto")
+        world.call(route=route)
+        world.run()  # From now on a lone call's loan takes no lock.
+        first = world.call(route=route)
+        race(lambda: borrow(first), lambda: borrow(world.call(route=route)), world.scheduler)
+        assert len(loans) == len(set(loans))
+
+
+def test_a_nested_job_that_meets_its_outer_calls_cancellation_is_cancelled(plain_loop):
+    def nest():
+        sink = BlockedThread(rig.scheduler, rig.worker)
+        job = MapJob(note, snapshot((range(3),)), rig.route, sink, ItemRunner(), chunk_size=1)
+        with contextlib.suppress(concurrent.futures.CancelledError):
+            sink.run(job)
+        this_thread.host = None
+
+    def note(_):
+        late.append(bool(is_cancelled))
+
+    def cancel():
+        rig.scheduler.cancel(outer)
+        is_cancelled.append(True)
+
+    for race in races():
+        rig, late, is_cancelled = Rig(plain_loop), [], []
+        outer = rig.worker.current = rig.call()
+        race(nest, cancel, rig.scheduler)
+        assert sum(late) <= 1
+
+
+def test_a_call_that_meets_the_diagnosis_falling_asleep_is_looked_at(plain_loop):
+    for race in races():
+        rig, alarms = Rig(plain_loop), []
+        control = types.SimpleNamespace(
+            post=lambda chore: chore(), set_alarm=lambda *alarm: alarms.append(alarm)
+        )
+        diagnosis = Diagnosis(control, lambda: [rig.worker])
+        diagnosis._due = math.inf
+        diagnosis._look_for_holders = lambda *_: None
+        race(diagnosis._look, lambda: (rig.call(), diagnosis.on_begin()), rig.scheduler)
         assert alarms

@@ -1,0 +1,217 @@
+"""`spill_after`, on real threads. tests/sched/test_relief.py has its rules, on a fake clock."""
+
+import asyncio
+import hashlib
+import threading
+
+import pytest
+
+import aiocpu
+from aiocpu._sched import relief as rules
+from aiocpu._workers import relief
+
+from ..support import (
+    PATIENCE,
+    cancelled,
+    cpu,
+    linux_only,
+    mask,
+    own_threads,
+    same,
+    started,
+    until,
+)
+
+NEVER = 3600
+
+
+def is_relieved(*_):
+    return "relief" in threading.current_thread().name
+
+
+def relief_threads():
+    return [name for name in own_threads() if "relief" in name]
+
+
+def computing(has_begun, may_end):
+    has_begun.append(1)
+    while not may_end.is_set():
+        hashlib.sha256(bytes(1 << 20))
+
+
+@pytest.fixture
+async def spilling(pair):
+    async with aiocpu.Runtime(topology=pair, spill_after=0.001) as runtime:
+        yield runtime
+
+
+async def occupy(runtime, gate, **options):
+    calls = asyncio.gather(*(runtime.run(gate, **options) for _ in range(2)))
+    await gate.reached(2)
+    return calls
+
+
+async def test_high_work_gets_a_thread_at_once_and_other_work_waits(pair, gate):
+    async with aiocpu.Runtime(topology=pair, spill_after=NEVER) as runtime:
+        assert not await runtime.run(is_relieved, priority="high")
+        calls = await occupy(runtime, gate)
+        normal = await started(runtime.run(is_relieved))
+        assert await runtime.run(is_relieved, priority="high")
+        assert await runtime.parallel_map(is_relieved, range(500), priority="high") == [True] * 500
+        assert not normal.done()
+        gate.open()
+        await calls
+        assert not await normal
+    assert not own_threads()
+
+
+async def test_a_call_gets_past_calls_that_compute(spilling):
+    has_begun, may_end = [], threading.Event()
+    calls = asyncio.gather(*(spilling.run(computing, has_begun, may_end) for _ in range(2)))
+    await until(lambda: len(has_begun) == 2)
+    await spilling.run(may_end.set)
+    await calls
+
+
+@pytest.mark.parametrize("options", [{}, {"mode": "low"}, {"native_threads": "auto"}], ids=str)
+async def test_blocked_calls_do_not_count_against_a_core(spilling, options):
+    everyone = threading.Barrier(24)
+    calls = (spilling.run(everyone.wait, PATIENCE, **options) for _ in range(24))
+    assert sorted(await asyncio.gather(*calls)) == [*range(24)]
+
+
+async def test_their_number_is_bounded(spilling, gate, monkeypatch):
+    monkeypatch.setattr(rules, "MOST_PER_PRIORITY", 3)
+    calls = asyncio.gather(*(spilling.run(gate, i) for i in range(12)))
+    await gate.reached(5)
+    await spilling.run(int, priority="high")  # Each priority has its own.
+    stats = spilling.stats()
+    assert (len(gate.arrived), stats.pending) == (5, 7)
+    gate.open()
+    assert await calls == [*range(12)]
+
+
+async def test_they_end_when_idle_and_their_work_stays_counted(spilling, gate, monkeypatch):
+    monkeypatch.setattr(relief, "IDLE_SECONDS", 0.01)
+    calls = await occupy(spilling, gate)
+    assert await spilling.run(is_relieved)
+    gate.open()
+    await calls
+    await until(lambda: not relief_threads() and len(spilling.stats().workers) == 2)
+    assert spilling.stats().queues["normal"].chunks == 3
+
+
+async def test_they_run_the_initializer_whose_error_fails_one_call(pair, gate):
+    local, failures = threading.local(), []
+
+    def load():
+        if failures:
+            raise failures.pop()
+        local.model = "loaded"
+
+    async with aiocpu.Runtime(topology=pair, spill_after=0, initializer=load) as runtime:
+        calls = await occupy(runtime, gate)
+        failures.append(OSError("no model"))
+        with pytest.raises(OSError, match="no model"):
+            await runtime.run(int)
+        assert await runtime.run(lambda: (local.model, is_relieved())) == ("loaded", True)
+        gate.open()
+        await calls
+
+
+@linux_only
+async def test_they_keep_to_the_modes_cores_and_priority(mixed, gate):
+    def where():
+        return cpu(), mask(), threading.current_thread().name.endswith("-low")
+
+    async with aiocpu.Runtime(topology=mixed, spill_after=0.001) as runtime:
+        calls = [await started(runtime.run(gate, mode=mode)) for mode in ("high", "low")]
+        await gate.reached(2)
+        (big,), (little,) = mixed.big, mixed.little
+        assert await runtime.run(where, mode="high") == (big, {big}, False)
+        assert await runtime.run(where, mode="low") == (little, {little}, True)
+        gate.open()
+        await asyncio.gather(*calls)
+
+
+async def test_a_broadcast_waits_for_the_workers_themselves(spilling, gate):
+    calls = await occupy(spilling, gate)
+    broadcast = await started(spilling.broadcast(is_relieved))
+    assert await spilling.run(is_relieved)
+    gate.open()
+    await calls
+    assert await broadcast == [False, False]
+
+
+async def test_cancelling_and_closing_reach_a_relieved_call(pair, gate):
+    def wait_for_cancellation():
+        aiocpu.current_worker().on_cancel((is_cancelled := threading.Event()).set)
+        has_begun.append(1)
+        assert is_cancelled.wait(PATIENCE)
+
+    has_begun = []
+    async with aiocpu.Runtime(topology=pair, spill_after=0) as runtime:
+        calls = await occupy(runtime, gate)
+        victim = await started(runtime.run(wait_for_cancellation))
+        await until(lambda: has_begun)
+        victim.cancel()
+        await cancelled(victim)
+        last = await started(runtime.run(gate, "accepted"))
+        closing = await started(runtime.aclose())
+        await gate.reached(3)
+        gate.open()
+        await closing
+        assert (await calls, await last) == ([None, None], "accepted")
+    assert not own_threads()
+
+
+async def test_no_call_is_lost_or_repeated_as_the_cores_change(spilling, gate):
+    calls = asyncio.gather(*(spilling.run(gate, i) for i in range(12)))
+    await gate.reached(4)
+    for cpus in (spilling.plan.cpus[:1], spilling.plan.cpus[1:], None):
+        await spilling.reconfigure(cpus=cpus)
+    await gate.reached(12)
+    gate.open()
+    assert await calls == sorted(gate.passed) == [*range(12)]
+
+
+async def test_a_worker_may_wait_for_its_own_runtimes_executor(spilling):
+    def descend(depth):
+        return depth and 1 + spilling.executor().submit(descend, depth - 1).result(PATIENCE)
+
+    assert await spilling.run(descend, 6) == 6
+
+
+@linux_only
+async def test_a_blocked_auto_call_leaves_its_cores_to_the_next(pair, gate):
+    def cores():
+        return aiocpu.current_worker().native_threads
+
+    async with aiocpu.Runtime(topology=pair, spill_after=0.001, native_threads="auto") as runtime:
+        blocked = await started(runtime.run(gate))
+        await gate.reached()
+        async with asyncio.timeout(PATIENCE):
+            while await runtime.run(cores) != 2:
+                pass
+        gate.open()
+        await blocked
+
+
+async def test_a_thread_that_cannot_start_fails_one_call(spilling, gate, monkeypatch):
+    def refuse(self):
+        raise RuntimeError("can't start new thread")
+
+    calls = await occupy(spilling, gate)
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="can't start"):
+        patch.setattr(threading.Thread, "start", refuse)
+        await spilling.run(int)
+    assert await spilling.run(same, 1) == 1
+    gate.open()
+    await calls
+
+
+@pytest.mark.parametrize("name", ["spill_after", "max_queue_wait"])
+@pytest.mark.parametrize("value", [-1, "soon", float("nan"), True])
+def test_a_bad_number_of_seconds_is_named(name, value):
+    with pytest.raises((TypeError, ValueError), match=name):
+        aiocpu.Runtime(**{name: value})
