@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from ._checks import brief, is_generator, name_of, require_sync
-from ._session.options import JobOptions, check_options
+from ._session.options import LIKE_ASYNCIO, JobOptions, check_options
 from .runtime import Runtime
 
 P = ParamSpec("P")
@@ -55,11 +55,12 @@ async def to_thread(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) ->
     """Return ``fn(*args, **kwargs)``, computed on the default runtime in the mode in force.
 
     As with ``asyncio.to_thread``, a cancelled await ends at once. A call that has not started then
-    never runs, and one that has goes on; `Worker.cancelled` tells it so.
+    never runs. One that has goes on, `Worker.cancelled` tells it so, and ``asyncio.run``
+    waits for it.
     """
     runtime = _default.get(_KEY) or default_runtime()
     bound: Callable[..., R] = functools.partial(fn, **kwargs) if kwargs and callable(fn) else fn
-    return await runtime.run(bound, *args, abandon_on_cancel=True)
+    return await runtime.run(bound, *args, abandon_on_cancel=LIKE_ASYNCIO)
 
 
 class _Decorator(Protocol):

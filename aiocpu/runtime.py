@@ -26,6 +26,7 @@ from ._checks import (
 )
 from ._cpulist import cpu_ids
 from ._errors import RuntimeClosed
+from ._loop.abandoned import abandon_like_asyncio
 from ._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from ._loop.waiting import cancel_and_wait
 from ._placement.settings import NativeThreads, Settings, check_native_threads
@@ -33,7 +34,7 @@ from ._sched import Call
 from ._session.blocks import PowerBlock
 from ._session.modes import NOT_STARTED, Modes
 from ._session.options import (
-    ONLY_ABANDON,
+    AS_TO_THREAD,
     ArrayOptions,
     BatcherOptions,
     JobOptions,
@@ -57,7 +58,7 @@ from ._work.steps.step import Step
 from ._workers import stats
 from ._workers.observers import ChunkStats, Observer, observing
 from ._workers.pool import Pool
-from ._workers.runners import CALL_HERE
+from ._workers.runners import CALL_FOR_TO_THREAD, CALL_HERE
 from ._workers.trace import tracing
 from .power import Plan, PowerMode
 from .streams import Batcher, Pipeline
@@ -81,6 +82,8 @@ Ts = TypeVarTuple("Ts")
 Arrays = TypeVar("Arrays", bound="tuple[NDArray[Any], ...]")
 
 _blank = object.__new__  # Filling an object in directly takes half as long as calling its class.
+
+_NO_OPTIONS: JobOptions = {}
 
 
 class _Keep(enum.Enum):
@@ -308,12 +311,17 @@ class Runtime:
         scheduler = outbox.scheduler
         route = self._entered_route() or scheduler.router.default
         call = _blank(Call)
-        has_options = options and options != ONLY_ABANDON
-        if has_options or route.rotates or route.router is not scheduler.router:
+        call.runner = CALL_HERE
+        if options and options == AS_TO_THREAD:
+            call.runner, options = CALL_FOR_TO_THREAD, _NO_OPTIONS
+        if options or route.rotates or route.router is not scheduler.router:
             power, isolate, _ = check_options("run", options)
-            route, call.runner = self._modes.for_job(power), call_runner(isolate=isolate)
-        else:
-            call.runner = CALL_HERE
+            route = self._modes.for_job(power)
+            if isolate:
+                call.runner = call_runner(isolate=True)
+            if route.router is not scheduler.router:  # It may have been restarted meanwhile.
+                outbox = self._session.outbox()
+                scheduler = outbox.scheduler
         call.fn = fn
         call.args = args
         call.route = route
@@ -329,8 +337,11 @@ class Runtime:
             scheduler.submit_call(call)
             await call.receipt
         except BaseException as error:
-            abandon = options.get("abandon_on_cancel") or type(error) is GeneratorExit
-            await cancel_and_wait(call, outbox, abandon)
+            if call.runner is CALL_FOR_TO_THREAD:
+                abandon_like_asyncio(call, outbox)
+            else:
+                abandon = options.get("abandon_on_cancel") or type(error) is GeneratorExit
+                await cancel_and_wait(call, outbox, abandon)
             raise
         if call.error is not None:
             call.release()
@@ -496,7 +507,8 @@ class Runtime:
         checked = Kernel(kernel, window, axis, strategy, chunk_size, tile)
         if self._session.needs_start:
             await self._session.start(for_a_call=True)
-        return await checked.job(*self._session.locate(power)).run(abandon)
+        route, outbox = self._session.locate(power, is_static=checked.is_static)
+        return await checked.job(route, outbox).run(abandon)
 
     def schedule(
         self,

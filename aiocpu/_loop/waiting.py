@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextlib
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from .._errors import Overloaded
 from .._reporting import log_unheard
 from .._sched import Call, Job
+from .._system.promise import Promise
 from .outbox import Outbox
 from .scopes import raise_if_cancelled, shielded
 
@@ -124,22 +124,22 @@ def _release_once_finished(job: Job, outbox: Outbox) -> None:
         _next_delivery(job, outbox).add_done_callback(lambda _: _release_once_finished(job, outbox))
 
 
-def waiter_for(future: concurrent.futures.Future[Any]) -> asyncio.Future[None]:
-    """A waiter for another thread's future. Cancelling it leaves that future alone."""
+def waiter_for(promise: Promise[Any]) -> asyncio.Future[None]:
+    """A waiter for another thread's outcome. Cancelling it leaves that alone."""
     loop = running_loop()
     waiter = loop.create_future()
 
-    def notify(done: object) -> None:
+    def notify() -> None:
         with contextlib.suppress(RuntimeError):  # The loop has closed.
             for _ in range(2):  # Ctrl-C can swallow one.
                 loop.call_soon_threadsafe(resolve, waiter)
 
-    future.add_done_callback(notify)
+    promise.add_done_callback(notify)
     return waiter
 
 
-async def wait_for_thread(future: concurrent.futures.Future[Any]) -> None:
-    await wait_shielded(future.done, lambda: waiter_for(future))
+async def wait_for_thread(promise: Promise[Any]) -> None:
+    await wait_shielded(promise.done, lambda: waiter_for(promise))
 
 
 async def wait_for_tasks(tasks: list[asyncio.Task[None]]) -> None:

@@ -18,6 +18,7 @@ from typing import Any, Protocol
 
 from .._reporting import log
 from .._system import library_bytes
+from .._system.locking import NO_FORK
 from .adapter import Library, SharedPool
 from .blas import OpenBlas, OtherBlas
 from .mkl import Mkl
@@ -65,7 +66,8 @@ class Catalog:
 
     def update(self, lift_pin: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
         """The pin is lifted for a search: some libraries count the cores when first spoken to."""
-        import threadpoolctl
+        with NO_FORK:
+            import threadpoolctl
 
         with self._lock:
             stamp, loaded = len(sys.modules), library_bytes()

@@ -30,14 +30,21 @@ class Leader(Protocol):
 
 class Team:
     def __init__(
-        self, leader: Leader, delegate: Callable[[Callable[[], None]], None] | None = None
+        self,
+        leader: Leader,
+        delegate: Callable[[Callable[[], None]], None] | None = None,
+        keeps_limits: Callable[[], bool] = bool,
     ) -> None:
-        """``delegate`` calls a function on a thread of normal priority, if the leader's is not."""
+        """``delegate`` calls a function on a thread of normal priority, if the leader's is not.
+
+        ``keeps_limits`` says whether a library's own size bounds the "auto" chunk that is starting.
+        """
         self.alert = leader.alert
         self.members: set[int] = set()  # the ids of threads that `muster` has ever named
-        self.size_readers: list[
-            Callable[[], int]
-        ] = []  # If any, `end_chunk` must follow each chunk.
+        # If there are any, `end_chunk` must follow each chunk.
+        self.size_readers: dict[Library, Callable[[], int]] = {}
+        self._keeps_limits = keeps_limits
+        self._sizes: dict[Library, int] = {}  # as they were last set
         self._leader = leader
         self._delegate = delegate
         self._thread: int | None = None
@@ -59,9 +66,10 @@ class Team:
         """
         if len(modules) != self._stamp or CATALOG.libraries is not self._libraries:
             self._greet_new_libraries()
+        self._is_auto = is_auto
         if self._own_sizes and (count is not None or self._count is not None):
             self._resize(count)
-        self._count, self._mask, self._is_auto = count, mask, is_auto
+        self._count, self._mask = count, mask
         if self._delegate is not None:
             self._start_shared_threads()
         if count != 1:
@@ -98,8 +106,8 @@ class Team:
             if self._delegate is not None:
                 self._start_shared_threads()  # The chunk may have forked, which stops OpenBLAS's.
             POOLS.release(self)
-        for read in self.size_readers:
-            if read() != self._count:
+        for library, read in self.size_readers.items():
+            if read() != self._sizes.get(library):
                 return self._count is None
         return True
 
@@ -126,9 +134,11 @@ class Team:
         POOLS.withdraw(self)
 
     def _resize(self, count: int | None) -> None:
+        is_bounded = count != 1 and self._is_auto and self._keeps_limits()
         for library, own in self._own_sizes.items():
             if own is not None:
-                library.resize(count or own)
+                size = self._sizes[library] = min(count or own, own) if is_bounded else count or own
+                library.resize(size)
 
     def _greet_new_libraries(self) -> None:
         self._thread, self._stamp = threading.get_ident(), len(modules)
@@ -153,7 +163,7 @@ class Team:
             log("cannot size the threads of %s", library.name, error=error)
             return
         if reader := library.size_reader():
-            self.size_readers.append(reader)
+            self.size_readers[library] = reader
 
     def _start_shared_threads(self) -> None:
         """A thread inherits its creator's nice value, which it may not be allowed to shed."""

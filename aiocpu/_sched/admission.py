@@ -47,7 +47,8 @@ class AdmissionControl:
 
     def _is_relieved_at_once(self, slot: Slot) -> bool:
         route = self._dispatcher.router.successor(slot.route)
-        return self._relief is not None and self._relief.has_room(route, self._dispatcher.clock())
+        relief = self._relief
+        return relief is not None and relief.takes_at_once(route, self._dispatcher.clock())
 
     @staticmethod
     def _about_to_free(job: Job) -> int:

@@ -24,7 +24,7 @@ from .parallel import CHUNK_SECONDS, ParallelJob, ParallelSlot
 from .pending import Pending
 from .permits import Lane, NestedPermit, Permit
 from .queues import Level
-from .routes import Router
+from .routes import Route, Router
 
 _NOBODY = (None, False)
 
@@ -207,13 +207,16 @@ class Dispatcher:
 
     # Guests
 
-    def give_to_guest(self, slot: Any, guest: Permit, now: float, effects: Effects) -> None:
+    def give_to_guest(
+        self, slot: Any, choose: Callable[[Route], Permit], now: float, effects: Effects
+    ) -> None:
         """Take a slot out of its queue, whoever's turn it is. If it has no work, that is all."""
         self.in_hand = slot.job
         if slot.is_parallel and not slot.has_work():
             slot.route.level.remove(slot, slot.route.bits)
             slot.go_dormant()
         else:
+            guest = choose(slot.route)
             self._start(slot, False, now)
             effects.append(guest.wake)
             guest.count_wait(slot.route.rank, now - slot.queued_at)
@@ -242,7 +245,7 @@ class Dispatcher:
         for guest in self.nested:
             for slot in getattr(guest.job, "slots", ()) if guest.slot is None else ():
                 if slot.entry is not None and guest.slot is None:
-                    self.give_to_guest(slot, guest, now, effects)
+                    self.give_to_guest(slot, guest.itself, now, effects)
 
     # The chunk boundary
 
@@ -283,8 +286,8 @@ class Dispatcher:
         lane = permit.lane
         if lane.first.queues or lane.second.queues or not slot.has_work():
             return False
-        if permit.is_relief and lane.idle & slot.route.bits:  # It can have a core to itself.
-            return False
+        if permit.is_relief and (permit.retired or lane.idle & slot.route.bits):
+            return False  # The second: it can have a core to itself.
         return not (slot.route.faster and slow_cores.should_rest(slot, permit))
 
     def _pass_on(self, permit: Permit, is_current: bool, now: float, effects: Effects) -> None:

@@ -49,6 +49,24 @@ class Guests(ForkExpress):
         delay: float | None = self._run(review)
         return delay
 
+    def give_back(self, guest: Permit) -> None:
+        """A relief permit can get no holder. Its slot waits again, and hiring pauses."""
+
+        def give_back(guest: Permit, effects: Effects) -> None:
+            dispatcher, slot = self._dispatcher, guest.slot
+            assert self._relief is not None
+            self._relief.pause_hiring(self.clock())
+            guest.retired = True
+            if slot is not None and not (slot.is_parallel or slot.stopped):
+                guest.slot, slot.running = None, 0
+                slot.route = dispatcher.router.successor(slot.route)
+                dispatcher.offer_call(slot, effects)
+            elif slot is not None and dispatcher.finish_chunk(guest, 0, effects):
+                effects.append(slot.job.delivery())
+            dispatcher.drop([guest])
+
+        self._run(give_back, guest)
+
     # On a guest's holder
 
     def submit_nested(self, guest: NestedPermit) -> None:

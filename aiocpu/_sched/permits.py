@@ -125,3 +125,6 @@ class NestedPermit(Permit):
     def __init__(self, host: Permit, job: Any) -> None:
         super().__init__(job.route.lane, 0, host.cpu)
         self.host, self.job = host.host, job
+
+    def itself(self, route: object) -> Permit:
+        return self

@@ -14,7 +14,7 @@ from typing import Any
 
 from .dispatch import Dispatcher
 from .guard import Effects
-from .permits import Permit, ReliefPermit
+from .permits import Lane, Permit, ReliefPermit
 from .queues import Level, RunQueue
 from .routes import Route
 
@@ -28,6 +28,7 @@ BLOCKED_LOAD = 0.05
 _SURPLUS = 4
 _LEAST_EXPECTED_LOAD = 0.25  # of a chunk that is yet to start
 _SHORTEST_REVIEW = 0.001
+_PAUSE_SECONDS = 0.1  # after a thread could not be started
 
 
 class _Backlog:
@@ -51,6 +52,7 @@ class Relief:
         self._hire = hire
         self._backlogs: dict[tuple[Level, int], _Backlog] = {}
         self._has_news = False  # whether a chunk has been relieved since loads were measured
+        self._hires_from = -inf
 
     def allowed(self, route: Route, now: float) -> int:
         if route.seat is not None:  # It is for that very worker.
@@ -65,9 +67,22 @@ class Relief:
     def has_room(self, route: Route, now: float) -> bool:
         if not (allowed := self.allowed(route, now)):
             return False
+        if now < self._hires_from and not self._spare(route.lane):
+            return False
         running = self._relieving(route.level)
         own = sum(permit.slot.route.bits == route.bits for permit in running)
         return own < allowed and len(running) < MOST_PER_PRIORITY
+
+    def takes_at_once(self, route: Route, now: float) -> bool:
+        """Whether a new slot would not wait. One ahead of it may be wider, and have no room."""
+        return self.has_room(route, now) and not _next_in(route.level.queues.get(route.bits))
+
+    def pause_hiring(self, now: float) -> None:
+        self._hires_from = now + _PAUSE_SECONDS
+
+    def _spare(self, lane: Lane) -> list[Permit]:
+        permits = self._dispatcher.permits
+        return [p for p in permits if p.is_relief and p.lane is lane and not (p.slot or p.retired)]
 
     def _relieving(self, level: Level) -> list[Permit]:
         permits = self._dispatcher.permits
@@ -78,7 +93,7 @@ class Relief:
         for level in dispatcher.levels.values():
             for bits in list(level.queues):
                 while (slot := _next_in(level.queues.get(bits))) and self.has_room(slot.route, now):
-                    dispatcher.give_to_guest(slot, self._permit_for(slot.route), now, effects)
+                    dispatcher.give_to_guest(slot, self._permit_for, now, effects)
                     self._has_news = True
 
     def _permit_for(self, route: Route) -> Permit:
@@ -91,8 +106,7 @@ class Relief:
                 for core in crowding.keys() & (permit.host, *permit.helpers):
                     crowding[core] += (permit.load + BLOCKED_LOAD) * (2 - slot.route.rank)
         cores = sorted(crowding, key=crowding.__getitem__)[: route.width]
-        spare = [permit for permit in guests if permit.slot is None and not permit.retired]
-        if spare:
+        if spare := self._spare(lane):
             permit = max(spare, key=lambda permit: permit.took_at)
         else:
             permit = self._new_permit(cores[0])
@@ -172,13 +186,13 @@ class Relief:
         return min(relieved + (floor(room) if min(loads, default=1) == 1 else ceil(room) + 1), most)
 
     def _room_past_long_chunks(self, route: Route, own: list[Permit], now: float) -> int:
-        """One, if no core has been to a boundary. Each further one takes ten times the wait."""
+        """One, if no core has been to a boundary. A few more take ten times the wait each."""
         busy = [permit for permit in own if permit.load >= BLOCKED_LOAD]
         held = [permit for permit in route.permits if not route.lane.idle & permit.bit]
         if not held or now - max(permit.chunk_began() for permit in held) < self.after:
             return 0
         still_for = now - max(permit.chunk_began() for permit in (*held, *busy))
-        patience = max(self.after, REVIEW_SECONDS) * 10 ** len(busy)
+        patience = max(self.after, REVIEW_SECONDS) * 10
         if busy and (still_for < patience or len(busy) >= _SURPLUS):
             return len(own) - len(busy) + 1
         return len(own) + 1

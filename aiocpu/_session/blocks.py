@@ -30,7 +30,8 @@ class PowerBlock:
             self._session.wake()
         route = modes.in_force().children.get(self._power)
         if route is None or route.rotates or modes.scheduler is None or modes.scheduler.refusal:
-            route = modes.for_block(self._power)
+            is_on_worker = self._session.pool().own_worker() is not None
+            route = modes.for_block(self._power, is_accepted=is_on_worker)
         self._token = modes.entered.set(route)
         return modes.plan_of(route) if route.rotates else route.plan
 

@@ -76,9 +76,9 @@ class Modes:
         route = self._within(route, power)
         return self.rotated(route) if route.rotates else route
 
-    def for_block(self, power: Power) -> Route:
+    def for_block(self, power: Power, *, is_accepted: bool = False) -> Route:
         """Naming a RAND mode fixes its shift for the block; as the default, it moves job by job."""
-        route = self.nested(power)
+        route = self._within(self.in_force(), power) if is_accepted else self.nested(power)
         return self.rotated(route) if route.rotates and power[0] is not None else route
 
     def rotated(self, route: Route) -> Route:

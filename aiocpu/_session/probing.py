@@ -1,11 +1,12 @@
 """Read the topology off the loop."""
 
-import concurrent.futures
 import os
 
 from .._loop.waiting import running_loop, waiter_for
+from .._system.locking import NO_FORK
 from .._system.masks import widen_this_thread
-from .._workers.control import fulfil, start_thread
+from .._system.promise import Promise
+from .._workers.control import start_thread
 from ..topology import Topology
 
 
@@ -16,20 +17,21 @@ async def probe(root: str | os.PathLike[str] = "/") -> Topology:
     delay it. If cancelled, that pass runs to its end unobserved.
     """
     running_loop()
-    outcome: concurrent.futures.Future[Topology] = concurrent.futures.Future()
+    outcome: Promise[Topology] = Promise()
 
     def read() -> Topology:
         widen_this_thread()
         return read_blocking(root)
 
-    thread = start_thread(lambda: fulfil(outcome, read), "aiocpu-probe")
+    thread = start_thread(lambda: outcome.fulfil(read), "aiocpu-probe")
     await waiter_for(outcome)
     thread.join()
     return outcome.result()
 
 
 def read_blocking(root: str | os.PathLike[str] = "/") -> Topology:
-    from ..topology._linux.reader import read_topology
+    with NO_FORK:
+        from ..topology._linux.reader import read_topology
 
     return read_topology(root)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import os
 import threading
 import weakref
@@ -18,8 +17,9 @@ from .._loop.waiting import running_loop, wait_for_thread, waiter_for
 from .._placement.layout import Layout
 from .._placement.settings import Settings
 from .._sched import Route
-from .._system.locking import call_locked, wait_for
+from .._system.locking import call_locked
 from .._system.masks import process_mask
+from .._system.promise import Promise
 from .._workers.control import CLOSED
 from .._workers.local import LocalHost
 from .._workers.pool import Pool
@@ -38,7 +38,7 @@ class _Life:
     def __init__(self, session: Session, pool: Pool) -> None:
         self.pool = pool
         self.outboxes = Outboxes(pool.scheduler)
-        self.starting: concurrent.futures.Future[None] | None = None
+        self.starting: Promise[None] | None = None
         self.close_unattended = weakref.finalize(session, _close_unattended, pool, self.outboxes)
         self.close_unattended.atexit = False
 
@@ -109,8 +109,13 @@ class Session:
             self.last_outbox = _no_outbox
         return outbox
 
-    def locate(self, power: Power) -> tuple[Route, Outbox]:
-        """Where a job may run, and how it gets back to the caller's loop."""
+    def locate(self, power: Power, *, is_static: bool = False) -> tuple[Route, Outbox]:
+        """Where a job may run, and how it gets back to the caller's loop.
+
+        In this order: after a restart, the new scheduler takes an old route, but not the reverse.
+        """
+        if is_static:  # It needs the workers themselves, for which relief cannot stand in.
+            self.pool().refuse_own_worker(unless_relieved=False)
         return self.modes.for_job(power), self.outbox()
 
     # Starting
@@ -119,6 +124,8 @@ class Session:
         def change() -> None:
             self._starts_on_demand = is_wanted
             life = self._life
+            if life is not None:
+                life.pool.shared.is_default = is_wanted
             is_up = life and self.modes.scheduler and not (self._closed or life.pool.forked)
             self.needs_start = is_wanted and not is_up
 
@@ -143,7 +150,7 @@ class Session:
         former = self._life
         try:
             life, starting = call_locked(self._lock, self._start_once)
-            wait_for(starting)
+            starting.wait()
             self._finish_start(life, starting)
         except BaseException:
             if self._is_to_undo(former, for_a_call):
@@ -155,14 +162,16 @@ class Session:
         if self.needs_start:
             self.start_blocking(for_a_call=True)
 
-    def _start_once(self) -> tuple[_Life, concurrent.futures.Future[None]]:
+    def _start_once(self) -> tuple[_Life, Promise[None]]:
         life = self._life
         if life is None or life.pool.forked or life.pool.closed.done():
             if life is not None:
                 life.close_unattended()
             self.modes.scheduler, self.last_outbox, self._closed = None, _no_outbox, False
             life = self._life = _Life(self, self._make_pool())
+            life.pool.shared.is_default = self._starts_on_demand
         elif self._closed or life.pool.scheduler.refusal is not None:
+            life.pool.close()  # in case closing was interrupted
             raise RuntimeClosed("this runtime is being closed. It can start again after that.")
         elif self.modes.scheduler is None:
             life.pool.refuse_own_worker()  # Its initializer would wait for itself.
@@ -178,7 +187,7 @@ class Session:
             self._configure({}, None)
         self._has_run = True
 
-    def _finish_start(self, life: _Life, starting: concurrent.futures.Future[None]) -> None:
+    def _finish_start(self, life: _Life, starting: Promise[None]) -> None:
         def publish() -> None:
             if life is self._life:
                 self.modes.scheduler = life.pool.scheduler
@@ -192,8 +201,7 @@ class Session:
         life = self._life
         if life is None or life.pool.own_worker() is not None:
             return False
-        starting = life.starting
-        has_failed = starting is not None and starting.done() and starting.exception() is not None
+        has_failed = life.starting is not None and life.starting.has_failed()
         return has_failed or not (for_a_call or life is former)
 
     # Changing
@@ -263,11 +271,11 @@ class Session:
                 pool.close()
                 if asyncio._get_running_loop() is not None:  # Its batchers can submit no more.
                     pool.abort(spare=lambda job: True)
-                wait_for(pool.closed)
+                pool.closed.wait()
         finally:
             if not pool.closed.done():
                 pool.abort()
-                wait_for(pool.closed)
+                pool.closed.wait()
             life.end()
 
     def _mark_closed(self) -> _Life | None:
@@ -311,7 +319,7 @@ async def _end_threads(life: _Life) -> None:
 def _close_unattended(pool: Pool, outboxes: Outboxes) -> None:
     if not pool.forked:
         pool.close()
-        pool.closed.add_done_callback(lambda _: outboxes.close())
+        pool.closed.add_done_callback(outboxes.close)
 
 
 def _raise_pin_warning(pool: Pool) -> None:

@@ -5,6 +5,7 @@ as it does its mask and nice value. So workers block one that Linux never sends,
 """
 
 import contextlib
+import io
 import os
 import signal
 from typing import NamedTuple
@@ -67,7 +68,7 @@ def read_status(thread_id: int | str) -> dict[bytes, bytes]:
 
 def _read(path: str) -> bytes:
     try:
-        with open(path, "rb", buffering=0) as file:
+        with io.FileIO(path) as file:  # Not `open`, which users' tests often mock.
             return file.read()
     except OSError:
         return b""

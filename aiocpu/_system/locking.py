@@ -1,22 +1,22 @@
-"""Hold a lock, or wait, on a thread that Ctrl-C can interrupt."""
+"""Hold a lock on a thread that Ctrl-C can interrupt, or across a fork."""
 
-import concurrent.futures
+import os
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
 # The longest wait without a look for Ctrl-C, which wakes no thread on Windows or in a notebook.
 SIGNAL_SECONDS = 0.1
 
+# For imports on a thread of ours. A child that was forked during one would wait for it for ever.
+NO_FORK = threading.RLock()
 
-def wait_for(future: "concurrent.futures.Future[Any]") -> None:
-    done = threading.Lock()  # Not the future's own, which an interrupt could leave held.
-    done.acquire()
-    future.add_done_callback(lambda _: done.release())
-    while not done.acquire(timeout=SIGNAL_SECONDS):
-        pass
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=NO_FORK.acquire, after_in_parent=NO_FORK.release, after_in_child=NO_FORK.release
+    )
 
 
 def call_locked(lock: "threading.RLock", fn: Callable[[], T]) -> T:

@@ -11,6 +11,7 @@ from .._sched import Call, ForkJob, Job, Scheduler
 from .._system.locking import SIGNAL_SECONDS
 from .._workers.local import LocalHost
 from .._workers.nested import NestedWorker
+from .._workers.thread import WorkerThread
 
 
 class BlockedThread:
@@ -41,10 +42,13 @@ class BlockedThread:
     def run(self, job: Any) -> Any:
         """Return the job's outcome. After Ctrl-C, its running calls end first."""
         job.receipt = self
-        if self.scheduler.is_held_here():
+        # A worker with no slot could be given one of this very job, and would wait for itself.
+        is_idle = isinstance(self._outer, WorkerThread) and self._outer.permit.slot is None
+        if is_idle or self.scheduler.is_held_here():
             raise RuntimeError(
                 "runtime.blocking was called by a signal handler or finalizer that interrupted the "
-                "scheduler, so the job could never start. Call it from ordinary code."
+                "scheduler or an idle worker, so the job might never end. Call it from ordinary "
+                "code."
             )
         try:
             self._submit_and_wait(job)

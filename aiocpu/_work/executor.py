@@ -15,11 +15,13 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from .._checks import name_of, require_sync
+from .._errors import Overloaded
 from .._reporting import log
 from .._sched import Call, Scheduler
 from .._session.options import Power
 from .._session.session import Session
 from .._workers.local import LocalHost
+from .._workers.pool import Pool
 from .._workers.runners import CALL_HERE, CallRunner
 
 P = ParamSpec("P")
@@ -29,11 +31,17 @@ R = TypeVar("R")
 class _Future(concurrent.futures.Future[Any]):
     """A callback's SystemExit would skip the other callbacks, and end the worker."""
 
+    # Set if it is refused while it waits, which any thread may find out in the scheduler.
+    call_elsewhere: Callable[[Callable[[], object]], None] | None = None
+
     def add_done_callback(self, fn: Callable[[concurrent.futures.Future[Any]], object]) -> None:
         super().add_done_callback(fn if self.done() else functools.partial(_call_back, fn))
 
 
-def _call_back(fn: Callable[[Any], object], future: concurrent.futures.Future[Any]) -> None:
+def _call_back(fn: Callable[[Any], object], future: Any) -> None:
+    if future.call_elsewhere is not None:
+        future.call_elsewhere(functools.partial(_call_and_log, fn, future))
+        return
     try:
         fn(future)
     except BaseException as error:
@@ -42,12 +50,20 @@ def _call_back(fn: Callable[[Any], object], future: concurrent.futures.Future[An
         log("the done-callback %s raised", name_of(fn), error=error)
 
 
+def _call_and_log(fn: Callable[[Any], object], future: _Future) -> None:
+    try:
+        fn(future)
+    except BaseException as error:
+        log("the done-callback %s raised", name_of(fn), error=error)
+
+
 class _FutureSink:
     """Completes a thread-safe future, with no loop involved."""
 
     outlives_loop = runs_callbacks = True
 
-    def __init__(self, scheduler: Scheduler, unfinished: dict[_FutureSink, None]) -> None:
+    def __init__(self, pool: Pool, unfinished: dict[_FutureSink, None]) -> None:
+        self.pool = pool
         self.future = _Future()
         self.call: Call | None = None
         self.is_answered = False
@@ -57,7 +73,7 @@ class _FutureSink:
         self._callbacks_done = threading.Lock()
         self._callbacks_done.acquire()
         # Weakly, since a future keeps its callbacks, and a cycle would keep its result.
-        on_done = functools.partial(_cancel_with_future, scheduler, weakref.ref(self))
+        on_done = functools.partial(_cancel_with_future, pool.scheduler, weakref.ref(self))
         concurrent.futures.Future.add_done_callback(self.future, on_done)
 
     def is_closed(self) -> bool:
@@ -81,7 +97,8 @@ class _FutureSink:
             return
         self.is_answered = True
         self.handler = threading.get_ident()
-        self.start()
+        if self.start() and isinstance(call.error, Overloaded):
+            self.future.call_elsewhere = self.pool.call_back
         try:
             if call.error is not None:
                 future.set_exception(call.error)
@@ -143,10 +160,9 @@ class RuntimeExecutor(concurrent.futures.Executor):
         if callable(fn):  # By the Executor contract, anything else fails in the future.
             require_sync(fn)
         self._session.wake()
-        pool = self._session.pool()
+        route, pool = self._session.modes.for_job(self._power), self._session.pool()  # as `locate`
         pool.refuse_own_worker()
-        route = self._session.modes.for_job(self._power)
-        sink = _FutureSink(pool.scheduler, self._unfinished)
+        sink = _FutureSink(pool, self._unfinished)
         bound = functools.partial(fn, **kwargs) if kwargs else fn
         call = sink.call = Call(bound, args, route, sink, sink.future, _RUNNER)
         try:
@@ -166,7 +182,7 @@ class RuntimeExecutor(concurrent.futures.Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._is_shut_down = True
-        sinks = list(self._unfinished.copy())
+        sinks = [sink for sink in self._unfinished.copy() if not sink.pool.forked]
         if cancel_futures:
             for sink in sinks:
                 sink.future.cancel()

@@ -46,7 +46,7 @@ class Kernel:
         self._axis = _axis_index(axis, len(window.ranges))
         if strategy != "dynamic":
             strategy = one_of("strategy", strategy, ("dynamic", "static"))
-        self._static = strategy == "static"
+        self.is_static = strategy == "static"
         if (steps := optional_number("chunk_size", chunk_size)) is not None:
             if tile is not None:
                 raise ValueError(
@@ -61,12 +61,12 @@ class Kernel:
     def grid(self, route: Route) -> _Grid:
         if self._grid is not None:
             return self._grid
-        parts = route.plan.threads * (1 if self._static else _PARTS_PER_THREAD)
+        parts = route.plan.threads * (1 if self.is_static else _PARTS_PER_THREAD)
         return _Grid.of_parts(self._window, parts, self._axis)
 
     def job(self, route: Route, sink: Waiting) -> MapJob | SmallMapJob:
         grid = self.grid(route)
-        if self._static or not is_small(len(grid), route):
+        if self.is_static or not is_small(len(grid), route):
             return self.chunked_job(grid, route, sink)
         size = hash(self._window._ranges)
         return SmallMapJob(
@@ -82,7 +82,7 @@ class Kernel:
     ) -> MapJob:
         return MapJob(
             *(self._fn, _pieces(grid), route, sink, ItemRunner()),
-            static=self._static,
+            static=self.is_static,
             on_arrival=on_arrival,
             describe=_by_window(grid),
         )

@@ -225,7 +225,7 @@ def broadcast_job(
     session: Session, fn: Callable[..., Any], args: tuple[Any, ...], options: Options
 ) -> MapJob:
     require_sync(fn)
-    route, sink = session.locate(options.power)
+    route, sink = session.locate(options.power, is_static=True)
     inputs = Inputs(route.plan.threads, lambda span: [args] * len(span), lambda index: args)
     runner = item_runner(fn, isolate=options.isolate, star=True)
     return MapJob(

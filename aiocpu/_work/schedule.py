@@ -79,7 +79,7 @@ class KernelJob(Generic[R]):
             raise RuntimeError("this job has already run. Call runtime.schedule() again.")
         if self._session.needs_start:
             await self._session.start(for_a_call=True)
-        route, outbox = self._session.locate(self._power)
+        route, outbox = self._session.locate(self._power, is_static=kernel.is_static)
         self._outbox = outbox
         await raise_if_cancelled()
         self._changed = Wakeup(outbox.loop)

@@ -1,6 +1,5 @@
 """The one unpinned thread of a pool. It does what must not block the loop or inherit a pin."""
 
-import concurrent.futures
 import contextlib
 import contextvars
 import queue
@@ -12,55 +11,63 @@ from typing import TypeVar
 from .._errors import RuntimeClosed
 from .._reporting import log
 from .._system.masks import widen_this_thread
+from .._system.promise import Promise
 
 T = TypeVar("T")
 
 CLOSED = "this runtime is closed. Make the call before aclose(), or start it again."
 
 
-def start_thread(target: Callable[[], object], name: str) -> threading.Thread:
+class _Daemon(threading.Thread):
+    """A new thread is a daemon if its creator says that it is one."""
+
+    hides_being_one: Callable[[], object] = bool
+
+    @property
+    def daemon(self) -> bool:  # type: ignore[override]
+        return not self.hides_being_one()
+
+
+def start_thread(
+    target: Callable[[], object], name: str, starts_plain_threads: Callable[[], object] = bool
+) -> threading.Thread:
     """A daemon, so that exit is ours to order, and in an empty context, which 3.14 would copy."""
 
     def start() -> threading.Thread:
-        thread = threading.Thread(target=target, name=name, daemon=True)
+        thread = _Daemon(target=target, name=name, daemon=True)
+        thread.hides_being_one = starts_plain_threads
         thread.start()
         return thread
 
     return contextvars.Context().run(start)
 
 
-def fulfil(future: concurrent.futures.Future[T], chore: Callable[[], T]) -> None:
-    try:
-        future.set_result(chore())
-    except BaseException as error:
-        future.set_exception(error)
-
-
 class Control:
-    def __init__(self) -> None:
+    def __init__(self, name: str = "aiocpu-control") -> None:
         self._chores: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self.post = self._chores.put  # It is re-entrant, so signal handlers and finalizers may.
         self._alarms: dict[Callable[[], object], float] = {}
         self.has_ended = False
-        self.thread = threading.Thread(target=self._serve, name="aiocpu-control", daemon=True)
+        self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
 
     def start(self) -> None:
-        """Not in the constructor, where an interrupt would leave a thread that nobody can end."""
-        contextvars.Context().run(self.thread.start)
+        """Unless it has been. In the constructor, an interrupt would leave a thread for ever."""
+        # A thread is listed from the time that it is asked for, and has an id only once it runs.
+        if self.thread.ident is None and self.thread not in threading.enumerate():
+            contextvars.Context().run(self.thread.start)
 
-    def call(self, chore: Callable[[], T]) -> concurrent.futures.Future[T]:
-        """The future gets the chore's outcome, or RuntimeClosed if the thread ends first."""
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+    def call(self, chore: Callable[[], T]) -> Promise[T]:
+        """The chore's outcome, or RuntimeClosed if the thread ends first."""
+        promise: Promise[T] = Promise()
 
         def refuse() -> None:
-            with contextlib.suppress(concurrent.futures.InvalidStateError):
-                future.set_exception(RuntimeClosed(CLOSED))
+            promise.settle(error=RuntimeClosed(CLOSED))
 
         # Post, then look; the thread sets `has_ended`, then empties its queue.
-        self.post(lambda: refuse() if self.has_ended else fulfil(future, chore))
+        self.post(lambda: refuse() if self.has_ended else promise.fulfil(chore))
         if self.has_ended:
             refuse()
-        return future
+        return promise
 
     def set_alarm(self, delay: float, chore: Callable[[], object]) -> None:
         """On the control thread. If the chore has an alarm already, that stands."""

@@ -26,6 +26,8 @@ class Holder(Leader, Protocol):
 
     def ask_to_settle(self) -> None: ...
 
+    def runs_a_default_call(self) -> bool: ...
+
 
 class Grant:
     def __init__(
@@ -36,7 +38,7 @@ class Grant:
         delegate: Callable[[Callable[[], None]], None] | None,
     ) -> None:
         """``delegate`` is given for a low worker, as for `Team`."""
-        self.team = Team(holder, delegate)
+        self.team = Team(holder, delegate, holder.runs_a_default_call)
         self.cpu = holder.pin.home.cpu
         self.cpus: tuple[int, ...] = ()  # one for each of the chunk's cores
         self.is_watched = delegate is not None  # whether `end` must follow every chunk

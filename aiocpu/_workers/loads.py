@@ -81,7 +81,7 @@ class LoadMeter:
         )
         for worker in busy:
             gain, load = gains[worker.permit], known.get(worker.permit, 1.0)
-            if gain.cpu_seconds or load > _PARENT_LOAD:  # Else it has not stirred since.
+            if gain.cpu_seconds or load not in (0, _PARENT_LOAD):  # Else it is as asleep as before.
                 is_full = gain.cpu_seconds and (is_flooded or (is_saturated and _computes(gain)))
                 load = 1.0 if is_full else self._load(worker, gain, preempted, is_contended)
             self._loads[worker.permit] = load

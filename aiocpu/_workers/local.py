@@ -29,6 +29,8 @@ class Shared:
     initializer: Callable[[], object] | None
     ask_for_sweeps: Callable[[], None]
     observers: list[Observer] = field(default_factory=list)
+    # The default runtime's calls know nothing of aiocpu, and expect what asyncio's threads have.
+    is_default: bool = False
 
 
 class Companion(Protocol):
@@ -61,6 +63,9 @@ class LocalHost(Host):
         self._told_to_stop: Callable[[], Job | None] = lambda: None  # the last job that was
         permit.on_cancel = self._on_job_cancelled
 
+    def is_in_call(self) -> bool:
+        return self.current is not None
+
     def announce_begin(self) -> float:
         for observer in self.shared.observers.copy():
             observer.on_begin()
@@ -84,6 +89,7 @@ class LocalHost(Host):
             # An error is the expected way out of a call that was told to stop, and the siblings of
             # a failed item usually fail for the same reason.
             is_expected = job.error is not None or self._told_to_stop() is job
+            is_expected |= getattr(getattr(job, "runner", None), "drops_late_errors", False)
             log_unheard(job.fn, error, logging.DEBUG if is_expected else logging.WARNING)
 
     def drop_hooks(self) -> None:

@@ -35,6 +35,9 @@ class NestedWorker(LocalHost):
     def companion(self, companion: Companion | None) -> None:
         self._outer.companion = companion
 
+    def is_in_call(self) -> bool:
+        return self.current is not None or self._outer.is_in_call()
+
     def after_import(self) -> None:
         self._outer.after_import()
 

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import atexit
-import concurrent.futures
+import functools
 import os
 from collections.abc import Callable
-from time import perf_counter
+from time import perf_counter, time
 
 from .._native.catalog import CATALOG
 from .._native.pools import POOLS
 from .._placement.layout import Layout, Place
+from .._reporting import log
 from .._sched import Job, Permit, Scheduler, Spilling
 from .._system.offset import WakeOffset
+from .._system.promise import Promise
 from .control import CLOSED, Control
 from .diagnosis import Diagnosis
 from .local import LocalHost, Shared
@@ -47,14 +49,16 @@ class Pool:
         diagnose: bool = False,
     ) -> None:
         self.spills = spill_after is not None
+        self.started_at = time()
         self.trouble = PinTrouble()
-        self.closed: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self.closed: Promise[None] = Promise()
         self.forked = False
         self.workers: dict[Permit, WorkerThread] = {}  # replaced whole, by the control thread
         self._offset: WakeOffset | None = None
-        self._is_sweeping = False
+        self._is_sweeping = self._has_lacked_threads = False
         self._diagnosis: list[Diagnosis] = []
         self.control = Control()
+        self._callbacks = Control("aiocpu-callbacks")  # It starts on first use.
         spilling = None
         if spill_after is not None:
             spilling = Spilling(spill_after, self._hire, lambda: self._reviews.start())
@@ -93,7 +97,7 @@ class Pool:
         worker = self.own_worker()
         # Between calls, a worker may run an executor's done-callbacks, which are free to submit.
         if worker is None or (
-            worker.is_ready and (worker.current is None or (unless_relieved and self.spills))
+            worker.is_ready and (not worker.is_in_call() or (unless_relieved and self.spills))
         ):
             return
         can_nest = unless_relieved and worker.is_ready
@@ -141,11 +145,20 @@ class Pool:
             worker = ReliefThread(self.shared, permit, pin, self._part_with)
             self.workers = self.workers | {permit: worker}
         if permit in self.workers and not self.control.has_ended:
-            self.workers[permit].spawn_or_ring()
+            try:
+                self.workers[permit].spawn_or_ring()
+            except RuntimeError as error:
+                if not self._has_lacked_threads:
+                    log("could not start a relief thread, so work waits for the others: %s", error)
+                self._has_lacked_threads = True
+                self.scheduler.give_back(permit)
+                self._part_with(permit)
 
     def _part_with(self, permit: Permit) -> None:
-        if (worker := self.workers.get(permit)) is not None:
-            _join([worker])
+        """A join could take long, as a thread ends with the finalizers of its locals."""
+        if (worker := self.workers.get(permit)) is not None and _may_still_run(worker):
+            self.control.set_alarm(_PATROL_SECONDS, functools.partial(self._part_with, permit))
+        elif worker is not None:
             self.workers = {p: w for p, w in self.workers.items() if p is not permit}
             self.scheduler.dismiss(permit)
 
@@ -172,6 +185,9 @@ class Pool:
         try:
             self.scheduler.retire_all()
             _join(list(self.workers.values()))
+            if self._callbacks.thread.is_alive():
+                self._callbacks.post(self._callbacks.end)
+                self._callbacks.thread.join()
             POOLS.cap(self, None)
             CATALOG.close(self)
             for _ in range(_LAST_SWEEPS):
@@ -182,9 +198,9 @@ class Pool:
             self.shared.initializer = None
             self.stop_diagnosing()
         finally:
-            _open_pools.discard(self)
             self.control.end()
-            self.closed.set_result(None)
+            self.closed.settle()
+            _open_pools.discard(self)  # Last, so that a fork finds it either open or closed.
 
     # From any thread
 
@@ -192,6 +208,16 @@ class Pool:
         if not self._is_sweeping:
             self._is_sweeping = True
             self.control.post(lambda: self.control.set_alarm(SWEEP_SECONDS, self._sweep))
+
+    def call_back(self, callback: Callable[[], object]) -> None:
+        """Run users' code, which may wait, where no scheduling waits for it."""
+
+        def pass_on() -> None:
+            self._callbacks.start()
+            self._callbacks.post(callback)
+
+        passed = self.control.call(pass_on)
+        passed.add_done_callback(lambda: passed.has_failed() and callback())
 
     def diagnose(self) -> None:
         """Until it closes. Threads may race here, and the first to append wins."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import queue
@@ -30,10 +29,10 @@ class ReliefThread(WorkerThread):
         self._on_end = functools.partial(on_end, permit)
 
     def spawn_or_ring(self) -> None:
-        if self.thread is None and self.permit.slot is None:  # It is the spare.
-            with contextlib.suppress(RuntimeError):
-                self.spawn()
-        super().spawn_or_ring()
+        """Raise RuntimeError if the thread cannot start."""
+        if self.thread is None:
+            self.spawn()
+        self._bell.put(None)
 
     def _main(self) -> None:
         try:
@@ -69,8 +68,11 @@ class Reviews:
         now, due, self._due = perf_counter(), self._due, None
         layout = self._shared.scheduler.router.layout
         cpus = min(len(layout.usable), layout.at_once)
-        loads = self._meter.measure(self._workers(), cpus, now, now - (due or now))
-        self._plan(self._shared.scheduler.review(loads))
+        loads = None
+        try:
+            loads = self._meter.measure(self._workers(), cpus, now, now - (due or now))
+        finally:
+            self._plan(self._shared.scheduler.review(loads))
 
     def _plan(self, delay: float | None) -> None:
         if delay is not None:

@@ -17,6 +17,8 @@ _ENOUGH_TO_JUDGE = 32
 
 
 class CallRunner:
+    drops_late_errors = False  # those that come once the caller has left
+
     def run(self, call: Call, worker: LocalHost) -> int:
         if call.receipt.cancelled() or call.stopped:  # `Call.is_cancelled`, unrolled
             return 0
@@ -32,6 +34,8 @@ class CallRunner:
 
 
 CALL_HERE = CallRunner()
+CALL_FOR_TO_THREAD = CallRunner()
+CALL_FOR_TO_THREAD.drops_late_errors = True
 
 
 class ItemJob(SplitJob, abc.ABC):

@@ -59,6 +59,7 @@ class Stats:
     pending: int  # jobs of which nothing has started; what `max_pending` bounds
     rejected: int  # calls refused with Overloaded
     batchers: tuple[BatcherStats, ...] = ()  # those that are open
+    started_at: float = 0.0  # the `time.time()` from which the counters run
 
 
 def snapshot(pool: Pool, batchers: tuple[BatcherStats, ...]) -> Stats:
@@ -88,6 +89,7 @@ def snapshot(pool: Pool, batchers: tuple[BatcherStats, ...]) -> Stats:
         pending=census.pending,
         rejected=sum(counts.rejected for counts in census.levels.values()),
         batchers=batchers,
+        started_at=pool.started_at,
     )
 
 

@@ -6,7 +6,6 @@ early, late or twice, even before the thread exists.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import queue
 import threading
@@ -56,7 +55,7 @@ class WorkerThread(LocalHost):
 
     def spawn(self) -> None:
         """On the control thread, whose wide mask and normal priority the new thread inherits."""
-        self.thread = start_thread(self._main, self.name)
+        self.thread = start_thread(self._main, self.name, self.runs_a_default_call)
         self.permit.wake = functools.partial(self._bell.put, None)
 
     def spawn_or_ring(self) -> None:
@@ -160,8 +159,9 @@ class WorkerThread(LocalHost):
 
     def _delegate(self, chore: Callable[[], None]) -> None:
         """The control thread may be waiting for an initializer that needs something of ours."""
-        with contextlib.suppress(TimeoutError):
-            self.shared.control.call(chore).result(_DELEGATE_SECONDS)
+        (promise := self.shared.control.call(chore)).wait(_DELEGATE_SECONDS)
+        if promise.done():
+            promise.result()
 
     def _rest(self) -> None:
         self.grant.end_claim()
@@ -193,6 +193,9 @@ class WorkerThread(LocalHost):
             self.grant.team.refit()
 
     # From any thread
+
+    def runs_a_default_call(self) -> bool:
+        return self.shared.is_default and self.current is not None
 
     def alert(self) -> bool:
         """Prepare before the next chunk, and do afterwork after this one. Is one running?"""

@@ -71,7 +71,7 @@ class _Backend(ParallelBackendBase):
         if n_jobs == 1:
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         runtime, mode = given.get("runtime", self._runtime), given.get("mode", self._mode)
-        raise FallbackToBackend(_OwnBackend(runtime, mode, self.nesting_level))
+        raise FallbackToBackend(_AiocpuBackend(runtime, mode, self.nesting_level))
 
     @contextlib.contextmanager
     def _in_mode(self) -> Iterator[Runtime]:
@@ -80,7 +80,7 @@ class _Backend(ParallelBackendBase):
             yield runtime
 
 
-class _OwnBackend(_Backend):
+class _AiocpuBackend(_Backend):
     """The backend of one `Parallel`, since joblib's hooks do not say which is calling."""
 
     def configure(self, n_jobs: int = 1, parallel: Parallel = None, **given: Any) -> int:

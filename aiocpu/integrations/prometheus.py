@@ -64,7 +64,7 @@ class _Collector:
         self._series = {p: (self._waits.labels(p), self._runs.labels(p)) for p in _PRIORITIES}
         self._lock = threading.Lock()  # among scrapes
         self._runtimes: dict[Runtime, contextlib.ExitStack] = {}
-        self._last_counts: dict[Runtime, _Values] = {}
+        self._last_counts: dict[Runtime, tuple[float, _Values]] = {}  # after their `started_at`
         self._totals: _Values = {}
         self._batcher_names: set[str] = set()
 
@@ -100,14 +100,17 @@ class _Collector:
 
     def _read(self, runtime: Runtime) -> _Values:
         """Add its new counts to the totals, and return its gauges."""
-        before = self._last_counts.setdefault(runtime, {})
+        started_at, before = self._last_counts.setdefault(runtime, (0.0, {}))
         try:
-            values = self._values_of(runtime.stats())
+            stats = runtime.stats()
         except RuntimeClosed:  # It has not started.
             return {}
-        counts = self._last_counts[runtime] = {k: v for k, v in values.items() if k[0] in _COUNTERS}
+        values = self._values_of(stats)
+        counts = {key: value for key, value in values.items() if key[0] in _COUNTERS}
+        self._last_counts[runtime] = stats.started_at, counts
         for key, count in counts.items():
-            last = before.get(key, 0)  # A lower count has begun again, as after a restart.
+            # A lower count is a new batcher's, of the same name.
+            last = before.get(key, 0) if started_at == stats.started_at else 0
             self._totals[key] = self._totals.get(key, 0) + count - (last if count >= last else 0)
         return {key: value for key, value in values.items() if key[0] in _GAUGES}
 

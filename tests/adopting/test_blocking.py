@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
 import inspect
 import os
@@ -14,6 +15,7 @@ import pytest
 
 import aiocpu
 
+from .. import support
 from ..support import (
     PATIENCE,
     Gate,
@@ -161,6 +163,30 @@ def test_ctrl_c_at_any_point_leaves_the_runtime_sound(pair, name):
     assert not own_threads()
 
 
+@pytest.mark.parametrize("step", ["start", "close"])
+def test_ctrl_c_at_any_point_of_starting_or_closing_leaves_it_usable(pair, step, monkeypatch):
+    def wait_for_work():
+        while True:
+            with contextlib.suppress(aiocpu.RuntimeClosed):  # It may still be closing.
+                return runtime.blocking.run(abs, -1)
+
+    # A Future's methods count too: Ctrl-C can leave its lock held.
+    monkeypatch.setattr(support, "PACKAGE", (support.PACKAGE, concurrent.futures._base.__file__))
+    monkeypatch.setattr(aiocpu._default, "_default", {})
+    aiocpu.set_default_runtime(runtime := aiocpu.Runtime(topology=pair))
+    for point in range(1000):
+        if step == "close":
+            runtime.__enter__()
+        with interrupted_at(point) as intrusion:
+            runtime.__enter__() if step == "start" else runtime.__exit__(None, None, None)
+        assert wait_for_work() == 1
+        runtime.__exit__(None, None, None)
+        if not intrusion.happened:
+            break
+    assert 10 < point < 999
+    assert not own_threads()
+
+
 # From the runtime's own workers
 
 
@@ -299,7 +325,8 @@ async def test_neither_closing_nor_overload_refuses_a_nested_job(pair):
 
     def outer():
         gate()
-        return runtime.blocking.parallel_map(abs, [-1, -2])
+        with runtime.power("high"):
+            return runtime.blocking.parallel_map(abs, [-1, -2])
 
     async with aiocpu.Runtime(topology=pair, max_pending=0, max_queue_wait=0) as runtime:
         calls = [await started(runtime.run(outer)) for _ in range(2)]
@@ -323,6 +350,31 @@ async def test_a_nested_job_outlasts_its_workers_retirement(runtime, gate):
 async def test_a_worker_that_waits_for_another_runtime_just_blocks(solo, runtime):
     inner = await solo.run(runtime.blocking.run, threading.current_thread)
     assert inner in await runtime.broadcast(threading.current_thread)
+
+
+async def test_a_nested_jobs_progress_is_still_inside_the_outer_call(solo):
+    def report(_):
+        solo.executor().submit(int)
+
+    with pytest.raises(RuntimeError, match="own workers"):
+        await solo.run(lambda: solo.blocking.parallel_map(abs, [1], progress=report))
+
+
+async def test_a_finalizer_on_an_idle_worker_is_refused(runtime):
+    class Result:
+        def __del__(self):
+            try:
+                outcomes.append(runtime.blocking.parallel_map(abs, range(900)))
+            except RuntimeError as error:
+                outcomes.append(str(error))
+
+    def leave_a_finalizer():  # for just after this worker's boundary
+        finish = (worker := runtime._session.this_worker()).shared.scheduler._become_idle
+        worker.shared.scheduler._become_idle = lambda *args: (finish(*args), Result())[0]
+
+    outcomes = []
+    await runtime.run(leave_a_finalizer)
+    assert "finalizer" in outcomes[0]
 
 
 def test_an_initializer_is_refused(pair):

@@ -7,7 +7,9 @@ import functools
 import gc
 import inspect
 import os
+import sys
 import threading
+from unittest import mock
 
 import pytest
 
@@ -21,6 +23,7 @@ from ..support import (
     run_script,
     same,
     started,
+    turns,
     until,
 )
 
@@ -77,6 +80,65 @@ async def test_a_worker_may_run_a_loop_of_its_own(to_thread):
         return depth and 1 + asyncio.run(to_thread(descend, depth - 1))
 
     assert await to_thread(descend, 4) == 4
+
+
+@both
+async def test_a_thread_that_the_function_starts_is_no_daemon(to_thread, solo):
+    assert not (await to_thread(threading.Thread)).daemon
+    assert (await solo.run(threading.Thread)).daemon
+
+
+@both
+async def test_it_works_while_a_test_has_mocked_open(to_thread):
+    def read():
+        sys.modules["imported by the call"] = sys  # An import makes it look for new libraries.
+        with open("settings.txt") as file:
+            return file.read()
+
+    with (
+        mock.patch("builtins.open", mock.mock_open(read_data="text")),
+        mock.patch.dict(sys.modules),
+    ):
+        assert [await to_thread(read) for _ in range(2)] == ["text"] * 2
+
+
+@both
+async def test_an_error_after_a_cancellation_is_no_warning(to_thread, default, gate, caplog):
+    task = await started(to_thread(lambda: gate() / 0))
+    await gate.reached()
+    task.cancel()
+    gate.open()
+    await cancelled(task)
+    await default.aclose()
+    assert not caplog.records
+
+
+@both
+async def test_the_loop_ends_after_the_calls_that_it_has_abandoned(to_thread, new_loop):
+    def save():
+        has_begun.set()
+        assert loop_is_ending.wait(PATIENCE)
+        # That needs a loop, and one that has several turns left.
+        saved.append(asyncio.run_coroutine_threadsafe(turns(), loops[0]).result(PATIENCE))
+
+    async def notice_the_end():
+        try:
+            yield
+        finally:
+            loop_is_ending.set()
+
+    async def main():
+        loops.extend([asyncio.get_running_loop(), notice_the_end(), await started(to_thread(save))])
+        await anext(loops[1])
+        await until(has_begun.is_set)
+
+    def run():
+        with asyncio.Runner(loop_factory=new_loop) as runner:
+            runner.run(main())
+        return saved.copy()
+
+    has_begun, loop_is_ending, loops, saved = threading.Event(), threading.Event(), [], []
+    assert await asyncio.to_thread(run) == [None]
 
 
 @pytest.mark.parametrize("keywords", [{}, {"x": 1}])
@@ -215,7 +277,7 @@ def test_exit_waits_for_a_running_call_and_says_nothing():
             print("finished")
 
         async def main():
-            task = asyncio.create_task(aiocpu.to_thread(work))
+            task = asyncio.create_task(aiocpu.offload(work, abandon_on_cancel=True)())
             await aiocpu.to_thread(has_begun.wait)
 
         asyncio.run(main())
@@ -243,6 +305,54 @@ def test_a_forked_child_has_a_new_one_with_the_same_settings():
             print(aiocpu.default_runtime() is before, before.stats().queues["normal"].chunks)
     """
     assert run_script(source).splitlines() == ["False 1 2", "True 2"]
+
+
+@linux_only
+def test_a_fork_while_it_first_starts_leaves_the_child_no_lock():
+    source = """
+        import asyncio, faulthandler, os, sys, threading, warnings, aiocpu
+
+        warnings.filterwarnings("ignore", ".*multi-threaded")
+        is_importing, is_forking, parent = threading.Event(), threading.Event(), os.getpid()
+        os.register_at_fork(before=is_forking.set)  # It runs before aiocpu's handlers.
+
+        def hold_the_import(event, args):
+            if event == "exec" and sys.argv[1] in getattr(args[0], "co_filename", ""):
+                is_importing.set()
+                is_forking.wait()
+
+        async def main():
+            first = asyncio.create_task(aiocpu.to_thread(int))
+            await asyncio.sleep(0)
+            is_importing.wait()
+            if not (child := os.fork()):
+                faulthandler.dump_traceback_later(20, exit=True)
+                os._exit(aiocpu.default_runtime().blocking.run(int))
+            print(await first, os.waitpid(child, 0)[1])
+
+        sys.addaudithook(hold_the_import)
+        asyncio.run(main())
+    """
+    assert [run_script(source, name) for name in ("sysfs.py", "threadpoolctl.py")] == ["0 0"] * 2
+
+
+@linux_only
+def test_an_executor_in_a_forked_child_does_not_wait_for_the_parents_calls():
+    source = """
+        import faulthandler, os, threading, warnings, aiocpu
+
+        warnings.filterwarnings("ignore", ".*multi-threaded")
+        executor, may_end = aiocpu.default_runtime().executor(), threading.Event()
+        executor.submit(may_end.wait)
+        if not (child := os.fork()):
+            faulthandler.dump_traceback_later(20, exit=True)
+            with executor:
+                future = executor.submit(int)
+            os._exit(future.result(0))
+        print(os.waitpid(child, 0)[1])
+        may_end.set()
+    """
+    assert run_script(source) == "0"
 
 
 # offload

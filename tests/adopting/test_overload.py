@@ -2,12 +2,13 @@
 
 import asyncio
 import math
+import threading
 
 import pytest
 
 import aiocpu
 
-from ..support import cancelled, cores, same, started, until
+from ..support import PATIENCE, cancelled, cores, own_threads, same, started, until
 
 
 def one_core(**settings):
@@ -79,6 +80,27 @@ async def test_a_map_that_has_started_and_a_pipeline_are_not_cut_short(gate):
             await runtime.run(int)
         gate.open()
         assert await asyncio.gather(mapped, piped) == [[*range(300)], [0, 1, 2]]
+
+
+async def test_a_refused_futures_callback_may_wait_and_holds_up_no_other_refusal(gate):
+    def wait(future):
+        if threading.current_thread() is not threading.main_thread():  # Else it was added late.
+            gate()
+        told.append(future)
+
+    told = []
+    async with one_core(max_queue_wait=0.02) as runtime:
+        busy, executor = await started(runtime.run(gate)), runtime.executor()
+        waiting = [executor.submit(int) for _ in range(2)]
+        for future in waiting:
+            future.add_done_callback(wait)
+        await until(lambda: all(future.done() for future in waiting))
+        with pytest.raises(aiocpu.Overloaded):
+            await asyncio.wait_for(runtime.run(int), PATIENCE / 2)
+        gate.open()
+        await busy
+    assert len(told) == 2
+    assert not own_threads()
 
 
 async def test_a_cancelled_call_is_not_counted_as_refused(gate):

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import threading
+import time
 
 import pytest
 
@@ -75,8 +76,14 @@ async def test_a_call_gets_past_calls_that_compute(spilling):
 
 @pytest.mark.parametrize("options", [{}, {"mode": "low"}, {"native_threads": "auto"}], ids=str)
 async def test_blocked_calls_do_not_count_against_a_core(spilling, options):
+    def meet(i):
+        end = time.thread_time() + i * 50e-6  # Each has some other load before it blocks.
+        while time.thread_time() < end:
+            pass
+        return everyone.wait(PATIENCE)
+
     everyone = threading.Barrier(24)
-    calls = (spilling.run(everyone.wait, PATIENCE, **options) for _ in range(24))
+    calls = (spilling.run(meet, i, **options) for i in range(24))
     assert sorted(await asyncio.gather(*calls)) == [*range(24)]
 
 
@@ -197,17 +204,77 @@ async def test_a_blocked_auto_call_leaves_its_cores_to_the_next(pair, gate):
         await blocked
 
 
-async def test_a_thread_that_cannot_start_fails_one_call(spilling, gate, monkeypatch):
+@pytest.mark.parametrize("ends_by", ["a thread that starts", "the workers"])
+async def test_work_goes_on_waiting_if_no_thread_can_start(
+    spilling, gate, monkeypatch, caplog, ends_by
+):
     def refuse(self):
+        refusals.append(self)
         raise RuntimeError("can't start new thread")
 
+    refusals = []
+    monkeypatch.setattr(threading.Thread, "start", refuse)
     calls = await occupy(spilling, gate)
-    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="can't start"):
-        patch.setattr(threading.Thread, "start", refuse)
-        await spilling.run(int)
-    assert await spilling.run(same, 1) == 1
+    waiting = asyncio.gather(
+        *(spilling.run(same, i) for i in range(9)),
+        *(spilling.parallel_map(same, range(n), priority="high") for n in (3, 900)),
+    )
+    await until(lambda: len(refusals) > 3 or waiting.done())
+    gate.open() if ends_by == "the workers" else monkeypatch.undo()
+    assert await waiting == [*range(9), [*range(3)], [*range(900)]]
+    assert caplog.text.count("could not start a relief thread") == 1
     gate.open()
     await calls
+
+
+async def test_a_thread_that_is_slow_to_end_holds_nobody_up(spilling, gate, monkeypatch):
+    class Connection:
+        def __del__(self):
+            gate("closing")
+
+    local = threading.local()
+    monkeypatch.setattr(relief, "IDLE_SECONDS", 0.001)
+    monkeypatch.setattr(rules.Relief, "lacks_a_spare", lambda *_: False)
+    calls = await occupy(spilling, gate)
+    await spilling.run(lambda: setattr(local, "connection", Connection()))
+    await gate.reached(3)
+    assert await asyncio.wait_for(spilling.run(is_relieved), PATIENCE / 2)
+    gate.open()
+    await calls
+
+
+async def test_reviews_go_on_after_one_has_failed(spilling, gate, monkeypatch, caplog):
+    failures, measure = [OSError("once")], relief.LoadMeter.measure
+
+    def fail_once(*args):
+        if failures:
+            raise failures.pop()
+        return measure(*args)
+
+    monkeypatch.setattr(relief.LoadMeter, "measure", fail_once)
+    calls = asyncio.gather(*(spilling.run(gate) for _ in range(12)))
+    await gate.reached(12)
+    gate.open()
+    await calls
+    assert "once" in caplog.text
+
+
+async def static_schedule(runtime):
+    async with runtime.schedule(same, 2, strategy="static") as job:
+        await job
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda runtime: runtime.broadcast(int),
+        lambda runtime: runtime.parallel_for(same, 2, strategy="static"),
+        static_schedule,
+    ],
+)
+async def test_a_worker_cannot_await_what_needs_that_very_worker(spilling, use):
+    with pytest.raises(RuntimeError, match="own workers"):
+        await spilling.run(lambda: asyncio.run(asyncio.wait_for(use(spilling), PATIENCE / 2)))
 
 
 @pytest.mark.parametrize("name", ["spill_after", "max_queue_wait"])

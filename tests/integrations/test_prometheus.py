@@ -67,11 +67,11 @@ async def test_waits_runs_refusals_and_workers_are_published(instrument, scrape,
     assert age > 0 == scrape("busy_workers")["main"]
 
 
-async def test_counters_never_fall_across_a_restart(instrument, scrape, gate):
+async def test_counters_add_up_across_restarts(instrument, scrape, gate):
     runtime = one_core(max_pending=0)
     instrument(runtime)
     assert not own_threads()
-    for total, refusals in ((3, 3), (5, 2), (6, 1)):
+    for total, refusals in ((3, 3), (6, 3), (11, 5), (12, 1)):
         gate.__init__()
         async with runtime:
             busy = await started(runtime.run(gate))

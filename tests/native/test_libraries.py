@@ -361,3 +361,19 @@ async def test_an_import_of_plain_python_leaves_a_calls_own_limits_alone():
     sizes_after_import()
     async with aiocpu.Runtime() as runtime:
         same_as(await runtime.run(limit_and_import, native_threads=2), {1})
+
+
+@pytest.mark.parametrize("limit", ["OMP_NUM_THREADS", "set_num_threads", None])
+@in_fresh_process(needs=["torch"])
+async def test_the_default_runtime_keeps_a_limit_that_the_program_has_set(limit):
+    if limit == "OMP_NUM_THREADS":
+        os.environ[limit] = "1"
+    import torch
+
+    if limit == "set_num_threads":
+        torch.set_num_threads(1)
+    own = await asyncio.to_thread(torch.get_num_threads)
+    same_as(own == 1, limit is not None)
+    own = min(own, aiocpu.default_runtime().plan.threads)
+    same_as([await aiocpu.to_thread(torch.get_num_threads) for _ in range(3)], [own] * 3)
+    same_as(await aiocpu.default_runtime().run(torch.get_num_threads, native_threads=2), 2)

@@ -11,15 +11,18 @@ import math
 import sys
 import threading
 import types
+from unittest import mock
 
 import pytest
 
 import aiocpu
+from aiocpu._loop import abandoned
 from aiocpu._loop.outbox import Outbox
 from aiocpu._loop.waiting import cancel_and_wait
 from aiocpu._native import team
 from aiocpu._native.pools import Pools
 from aiocpu._sched import Call
+from aiocpu._system.promise import Promise
 from aiocpu._work.blocked import BlockedThread
 from aiocpu._work.inputs import snapshot
 from aiocpu._work.maps import MapJob
@@ -296,7 +299,32 @@ def test_a_chore_that_meets_the_control_threads_end_is_done_or_refused():
         control, futures = Control(), []
         control.start()
         race(lambda: futures.append(control.call(int)), end)
-        assert type(futures[0].exception(0)) in (type(None), aiocpu.RuntimeClosed)
+        with contextlib.suppress(aiocpu.RuntimeClosed):
+            assert futures[0].result() == 0
+
+
+def test_a_callback_that_meets_a_promises_outcome_is_called_once():
+    for race in races():
+        promise, called = Promise(), []
+        race(promise.settle, lambda: promise.add_done_callback(lambda: called.append(1)))
+        assert called == [1]
+
+
+def test_a_call_that_ends_as_it_is_abandoned_lets_its_loop_end(loop):
+    for race in races():
+        rig = Rig(loop)
+        call = rig.call()
+        stand_in = types.SimpleNamespace(run_in_executor=lambda _, *job: waits.append(job))
+        outbox, waits = types.SimpleNamespace(scheduler=rig.scheduler, loop=stand_in), []
+        with mock.patch.object(abandoned, "is_orphan", lambda loop: False):
+            race(
+                lambda: abandoned.abandon_like_asyncio(call, outbox),
+                lambda: rig.scheduler.finish_chunk(rig.permit, 1),
+                rig.scheduler,
+            )
+        for wait, *args in waits:
+            wait(*args)
+        assert call.fn is not int  # It has been released.
 
 
 @contextlib.contextmanager

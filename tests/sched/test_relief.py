@@ -63,12 +63,12 @@ def test_saturation_gets_at_most_one_relief_chunk(cores, cost):
     world.check_outcomes()
 
 
-def test_each_further_busy_chunk_takes_ten_times_the_wait_up_to_four():
+def test_three_more_busy_chunks_each_take_ten_times_the_wait():
     world = busy_world()
     calls = [world.call(LONG) for _ in range(5)]
     world.run(60)
     starts = [call.started_at for call in calls if call.ran]
-    assert starts == pytest.approx([0.01, 0.11, 1.11, 11.11], abs=0.045)
+    assert starts == pytest.approx([0.01, 0.11, 0.21, 0.31], abs=0.045)
 
 
 @pytest.mark.parametrize(("load", "count", "most"), [(0, 16, 14), (0, 60, 40), (0.1, 16, 4)])
@@ -92,6 +92,15 @@ def test_relief_goes_to_the_core_whose_chunk_is_blocked():
     call = world.call()
     run(world, until=lambda: call.is_done)
     assert call.grants == blocked.grants
+
+
+def test_narrow_calls_behind_a_wide_one_that_waits_for_relief_are_bounded():
+    world = busy_world(max_pending=2)
+    for _ in range(2):
+        world.call(LONG, world.route("high", native_threads=2))
+    world.call(route=world.route("high"))
+    with pytest.raises(Overloaded):
+        world.call(route=world.route("high"))
 
 
 def test_an_idle_runtime_is_not_reviewed():
