@@ -72,8 +72,10 @@ class Catalog:
         with self._lock:
             stamp, loaded = len(sys.modules), library_bytes()
             self._find_modules()
-            if loaded is None and self._bytes is not None:
-                return  # No descriptor is free, so a search would fail too. Try at the next import.
+            # A search reads a file with `open`. If it cannot, try again at the next import.
+            lacks_descriptors = loaded is None and self._bytes is not None
+            if lacks_descriptors or type(open).__module__ == "unittest.mock":
+                return
             if loaded != self._bytes or (loaded is None and stamp != self.stamp):
                 with lift_pin():
                     self._search(threadpoolctl)

@@ -7,9 +7,7 @@ import functools
 import gc
 import inspect
 import os
-import sys
 import threading
-from unittest import mock
 
 import pytest
 
@@ -88,18 +86,20 @@ async def test_a_thread_that_the_function_starts_is_no_daemon(to_thread, solo):
     assert (await solo.run(threading.Thread)).daemon
 
 
-@both
-async def test_it_works_while_a_test_has_mocked_open(to_thread):
-    def read():
-        sys.modules["imported by the call"] = sys  # An import makes it look for new libraries.
-        with open("settings.txt") as file:
-            return file.read()
+def test_it_works_while_a_test_has_mocked_open():
+    source = """
+        import asyncio, aiocpu
+        from unittest import mock
 
-    with (
-        mock.patch("builtins.open", mock.mock_open(read_data="text")),
-        mock.patch.dict(sys.modules),
-    ):
-        assert [await to_thread(read) for _ in range(2)] == ["text"] * 2
+        def read():
+            import sqlite3  # A new library, which is searched for.
+            with open("settings.txt") as file:
+                return file.read()
+
+        with mock.patch("builtins.open", mock.mock_open(read_data="text")) as mocked:
+            print(asyncio.run(aiocpu.to_thread(read)), mocked.call_count)
+    """
+    assert run_script(source) == "text 1"
 
 
 @both
