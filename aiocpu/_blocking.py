@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 T2 = TypeVar("T2")
+T3 = TypeVar("T3")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 Arrays = TypeVar("Arrays", bound="tuple[NDArray[Any], ...]")
@@ -95,14 +96,25 @@ class Blocking:
     ) -> list[R | Exception]: ...
     @overload
     def parallel_map(
-        self, fn: Callable[..., R], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /,
-        *more: Iterable[Any], return_exceptions: Literal[False] = False,
+        self, fn: Callable[[T, T2, T3], R], a: Iterable[T], b: Iterable[T2], c: Iterable[T3], /,
+        *, return_exceptions: Literal[False] = False, **options: Unpack[MapOptions],
+    ) -> list[R]: ...
+    @overload
+    def parallel_map(
+        self, fn: Callable[[T, T2, T3], R], a: Iterable[T], b: Iterable[T2], c: Iterable[T3], /,
+        *, return_exceptions: bool, **options: Unpack[MapOptions],
+    ) -> list[R | Exception]: ...
+    @overload
+    def parallel_map(
+        self, fn: Callable[..., R], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any],
+        d: Iterable[Any], /, *more: Iterable[Any], return_exceptions: Literal[False] = False,
         **options: Unpack[MapOptions],
     ) -> list[R]: ...
     @overload
     def parallel_map(
-        self, fn: Callable[..., R], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any], /,
-        *more: Iterable[Any], return_exceptions: bool, **options: Unpack[MapOptions],
+        self, fn: Callable[..., R], a: Iterable[Any], b: Iterable[Any], c: Iterable[Any],
+        d: Iterable[Any], /, *more: Iterable[Any], return_exceptions: bool,
+        **options: Unpack[MapOptions],
     ) -> list[R | Exception]: ...
     # fmt: on
 

@@ -149,6 +149,7 @@ def script() -> None:
         assert_type(mixed, list[int | Exception])
         assert_type(runtime.blocking.parallel_for(area, 4), list[int])
         assert_type(runtime.blocking.map_array(halve, [1])[0], NDArray[np.int64])
+        runtime.blocking.parallel_map(fill, [1], [2], "a")  # type: ignore[arg-type]
         runtime.blocking.run(parse, 1)  # type: ignore[arg-type]
         runtime.blocking.parallel_map(parse, [1])  # type: ignore[arg-type]
 

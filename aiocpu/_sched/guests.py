@@ -21,7 +21,7 @@ class Guests(ForkExpress):
         dispatcher.serve_nested(now, effects)
         if relief is not None and relief.wants_review():
             relief.serve(now, effects)
-            if not relief.is_reviewed:
+            if relief.is_overlooking():
                 effects.append(self._start_reviews)
                 relief.is_reviewed = True
         if dispatcher.has_wide_slots:  # One that kept idle permits may have gone.
@@ -44,7 +44,9 @@ class Guests(ForkExpress):
             ):
                 relief.hire_a_spare(effects)
             relief.is_reviewed = loads is None or relief.wants_review()
-            return delay if relief.is_reviewed else None
+            if not relief.is_reviewed:
+                return None
+            return (loads and relief.stays_steady(self.clock())) or delay
 
         delay: float | None = self._run(review)
         return delay

@@ -28,26 +28,30 @@ BLOCKED_LOAD = 0.05
 _SURPLUS = 4
 _LEAST_EXPECTED_LOAD = 0.25  # of a chunk that is yet to start
 _SHORTEST_REVIEW = 0.001
+_NAPS_SECONDS = 0.5  # On full cores nobody is seen to sleep, so having seen it is remembered.
+_STEADY_SECONDS = 0.05  # A review every 10 ms would take 2% of two saturated cores.
 _PAUSE_SECONDS = 0.1  # after a thread could not be started
 
 
 class _Backlog:
     """What reviews know of one queue."""
 
-    __slots__ = ("allowed", "route", "since", "until")
+    __slots__ = ("allowed", "naps_until", "route", "since", "until")
 
     def __init__(self, route: Route) -> None:
         self.route = route
         self.since = inf  # Every review from then on has found work waiting.
         self.allowed = 0
         self.until = -inf
+        self.naps_until = -inf  # Till then its chunks are taken to sleep for part of their time.
 
 
 class Relief:
     def __init__(self, dispatcher: Dispatcher, after: float, hire: Callable[[Permit], object]):
         """``hire`` is a new permit's `wake`, until it has a holder."""
         self.after = after
-        self.is_reviewed = False  # whether a review is due
+        self.is_reviewed = False  # whether a review is due soon
+        self._steady: set[tuple[Level, int]] = set()  # the queues for which a late one is due
         self._dispatcher = dispatcher
         self._hire = hire
         self._backlogs: dict[tuple[Level, int], _Backlog] = {}
@@ -138,11 +142,38 @@ class Relief:
     def wants_review(self) -> bool:
         return self._has_news or any(level.queues for level in self._dispatcher.levels.values())
 
+    def is_overlooking(self) -> bool:
+        """Whether work waits for which no review is due."""
+        levels = self._dispatcher.levels.values()
+        return not self.is_reviewed and (
+            not self._steady or any((lv, b) not in self._steady for lv in levels for b in lv.queues)
+        )
+
+    def stays_steady(self, now: float) -> float | None:
+        """After a review with loads: the time to the next, if that can be long.
+
+        It can if every chunk computes and soon ends, and each queue has relief already.
+        """
+        dispatcher = self._dispatcher
+        busy = [permit for permit in dispatcher.permits if permit.slot is not None]
+        queues = {(level, bits) for level in dispatcher.levels.values() for bits in level.queues}
+        backlogs = [self._backlogs.get(key) for key in queues]
+        if (
+            queues
+            and all(b and b.allowed and now - b.since > _STEADY_SECONDS for b in backlogs)
+            and all(permit.load == 1 for permit in busy)
+            and any(now - permit.chunk_began() < _STEADY_SECONDS for permit in busy)
+        ):
+            self._steady, self.is_reviewed = queues, False
+            return _STEADY_SECONDS
+        return None
+
     def review(self, loads: Mapping[Permit, float] | None, now: float) -> float:
         """``loads`` is how much of a core each busy permit uses. Return when to review again."""
         for permit, load in (loads or {}).items():
             permit.load = load
         self._has_news &= loads is None
+        self._steady = set()
         delay = min(max(self.after, _SHORTEST_REVIEW), REVIEW_SECONDS)
         for level in self._dispatcher.levels.values():
             for bits, queue in level.queues.items():
@@ -158,7 +189,7 @@ class Relief:
             if to_go <= 0 or own:
                 allowed = backlog.allowed if now < backlog.until else 0
                 if loads is not None:
-                    allowed = self._room_on_cores(route, len(own))
+                    allowed = self._room_on_cores(backlog, len(own), now)
                 backlog.allowed = max(allowed, self._room_past_long_chunks(route, own, now))
                 backlog.until = now + IDLE_SECONDS
             elif backlog.since == inf and now >= backlog.until:
@@ -167,8 +198,9 @@ class Relief:
                 delay = min(delay, to_go)
         return delay
 
-    def _room_on_cores(self, route: Route, relieved: int) -> int:
+    def _room_on_cores(self, backlog: _Backlog, relieved: int, now: float) -> int:
         """How many relief chunks would fill the route's cores, if they are like those running."""
+        route = backlog.route
         loads = [
             permit.load
             for permit in self._dispatcher.permits
@@ -183,7 +215,10 @@ class Relief:
         most = _SURPLUS + blocked + max(0, capacity - len(route.permits))
         room = (capacity - sum(loads)) / expected
         # Chunks that sometimes sleep fill the cores only if there are a few too many of them.
-        return min(relieved + (floor(room) if min(loads, default=1) == 1 else ceil(room) + 1), most)
+        allowed = relieved + (floor(room) if min(loads, default=1) == 1 else ceil(room) + 1)
+        if room > 0 and sum(BLOCKED_LOAD <= load < 1 for load in loads) > len(loads) / 2:
+            backlog.naps_until = now + _NAPS_SECONDS
+        return min(max(allowed, _SURPLUS if now < backlog.naps_until else 0), most)
 
     def _room_past_long_chunks(self, route: Route, own: list[Permit], now: float) -> int:
         """One, if no core has been to a boundary. A few more take ten times the wait each."""
@@ -200,6 +235,7 @@ class Relief:
     def forget(self) -> None:
         """The permits have changed."""
         self._backlogs.clear()
+        self._steady = set()
 
 
 def _next_in(queue: RunQueue | None) -> Any:

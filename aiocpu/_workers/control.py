@@ -5,6 +5,7 @@ import contextvars
 import queue
 import threading
 from collections.abc import Callable
+from math import inf
 from time import perf_counter
 from typing import TypeVar
 
@@ -70,8 +71,8 @@ class Control:
         return promise
 
     def set_alarm(self, delay: float, chore: Callable[[], object]) -> None:
-        """On the control thread. If the chore has an alarm already, that stands."""
-        self._alarms.setdefault(chore, perf_counter() + delay)
+        """On the control thread. If the chore has an alarm already, the earlier one stands."""
+        self._alarms[chore] = min(perf_counter() + delay, self._alarms.get(chore, inf))
 
     def end(self) -> None:
         """On the control thread: leave after the chores that are posted."""

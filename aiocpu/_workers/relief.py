@@ -8,7 +8,7 @@ import queue
 from collections.abc import Callable
 from time import perf_counter
 
-from .._sched import IDLE_SECONDS, Permit, Slot
+from .._sched import IDLE_SECONDS, REVIEW_SECONDS, Permit, Slot
 from .loads import LoadMeter
 from .local import Shared
 from .pinning import Pin
@@ -60,7 +60,7 @@ class Reviews:
         self._due: float | None = None
 
     def start(self) -> None:
-        if self._due is None:
+        if self._due is None or self._due > perf_counter() + REVIEW_SECONDS:
             self._meter.start(self._workers(), perf_counter())
             self._plan(self._shared.scheduler.review(None))
 

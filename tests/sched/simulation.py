@@ -8,6 +8,7 @@ from aiocpu import PowerMode, Topology
 from aiocpu._placement.layout import Layout
 from aiocpu._placement.settings import Settings
 from aiocpu._sched import (
+    REVIEW_SECONDS,
     Admission,
     Call,
     NestedPermit,
@@ -213,10 +214,12 @@ class Holder:
 class World:
     def __init__(self, topology, max_pending=None, spill_after=None):
         self.spill_after = spill_after
+        self.failing_hires = 0  # how many of the next relief threads cannot start
+        self.may_lack_relief = False
         self._next_review = math.inf
         spilling = Spilling(spill_after, self._hire, self._start_reviews)
         self.now = 0.0
-        self.wakes = self._most_late = 0
+        self.wakes = self.reviews = self._most_late = 0
         self.chores = deque()
         self.callers = []
         self.holders = {}
@@ -233,14 +236,20 @@ class World:
         self.configure(topology)
 
     def _hire(self, permit):
+        if permit not in self.holders and self.failing_hires:
+            self.failing_hires -= 1
+            self.scheduler.give_back(permit)
+            self.may_lack_relief = True
+            return
         self.holders[permit] = self.holders.get(permit) or Holder(self, permit)
         permit.wake()
 
     def _start_reviews(self):
-        if self._next_review == math.inf:
+        if self._next_review > self.now + REVIEW_SECONDS:
             self._review(None)
 
     def _review(self, loads):
+        self.reviews += 1
         delay = self.scheduler.review(loads)
         self._next_review = math.inf if delay is None else self.now + delay
 
@@ -428,7 +437,8 @@ class World:
             not (isinstance(job, Feed) or getattr(job, "has_started", False)) for job in pending
         )
         self._check_forks(held)
-        limit = self.scheduler.max_pending
+        # A job that was admitted for a relief thread that then failed to start waits after all.
+        limit = None if self.may_lack_relief else self.scheduler.max_pending
         late = sum(permit.slot is not None and permit.slot.job.finished for permit in held)
         self._most_late = max(self._most_late, late)  # Admission counts those as free.
         unstarted = Counter(
@@ -456,7 +466,8 @@ class World:
             route = routes[0]
             if self.spill_after is not None and route.seat is None:
                 assert self._next_review < math.inf, "work waits, and no review is due"
-                assert route.urgency or levels[route.level], "high work has no relief"
+                is_served = route.urgency or levels[route.level] or self.may_lack_relief
+                assert is_served, "high work has no relief"
             if route.max_wait is not None and not (caller.grants or isinstance(caller.job, Feed)):
                 assert self.wants_patrols, "a deadline would pass unseen"
         for guest in self.holders:

@@ -63,6 +63,17 @@ def test_saturation_gets_at_most_one_relief_chunk(cores, cost):
     world.check_outcomes()
 
 
+def test_steady_saturation_is_reviewed_rarely_but_a_new_queue_at_once():
+    world = World(machine(2), spill_after=AFTER)
+    for _ in range(100):
+        world.call(0.025)
+    run(world, 0.5)
+    assert world.reviews < 20
+    low = [world.call(LONG, world.route("low")) for _ in range(3)][-1]
+    run(world, until=lambda: low.ran)
+    assert waited(low) == pytest.approx(AFTER)
+
+
 def test_three_more_busy_chunks_each_take_ten_times_the_wait():
     world = busy_world()
     calls = [world.call(LONG) for _ in range(5)]
@@ -78,6 +89,16 @@ def test_chunks_that_sleep_get_more_up_to_a_bound(load, count, most):
         world.call(0.2, load=load)
     assert run(world) == most
     world.check_outcomes()
+
+
+def test_chunks_that_were_seen_to_nap_keep_their_threads_on_full_cores():
+    world = World(machine(2), spill_after=AFTER)
+    calls = [world.call(0.01, load=0.5) for _ in range(200)]
+    run(world, 0.05)
+    for call in calls:
+        call.load = 1.0
+    run(world, 0.1)
+    assert len(world.relieved()) == 4
 
 
 def test_high_work_gets_one_for_each_core_that_lesser_work_has():

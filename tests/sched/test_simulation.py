@@ -37,6 +37,8 @@ class Chaos:
             self.operations += [self.nest] * 2 + [self.step] * 10
         if spill_after is not None:
             self.operations += [self.block] * 2 + [self.dismiss]
+        if spill_after is not None and seed % 4 == 2:
+            self.operations += [self.run_out_of_threads]
 
     def topology(self):
         return machine(
@@ -72,6 +74,9 @@ class Chaos:
     def dismiss(self):
         for permit in [permit for permit in self.world.holders if permit.is_relief]:
             self.world.scheduler.dismiss(permit)
+
+    def run_out_of_threads(self):
+        self.world.failing_hires = self.rng.randint(1, 3)
 
     def nest(self):
         world, route = self.world, self.route()
