@@ -46,6 +46,7 @@ class Outbox:
         "loop",
         "run_token",
         "scheduler",
+        "stand_in",
         "watched",
     )
 
@@ -61,6 +62,7 @@ class Outbox:
         self._rung = False
         # A job whose workers may ring from native code, which can add no receipt.
         self.watched: ForkJob | None = None
+        self.stand_in: Any = None  # for the calls that `abandoned` waits for
         self.bell: Bell | None = None
         with contextlib.suppress(OSError, NotImplementedError):
             if (bell := open_bell()) is not None:

@@ -18,7 +18,7 @@ from typing import Any, Protocol
 
 from .._reporting import log
 from .._system import library_bytes
-from .._system.locking import NO_FORK
+from .._system.locking import import_between_forks
 from .adapter import Library, SharedPool
 from .blas import OpenBlas, OtherBlas
 from .mkl import Mkl
@@ -66,9 +66,7 @@ class Catalog:
 
     def update(self, lift_pin: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
         """The pin is lifted for a search: some libraries count the cores when first spoken to."""
-        with NO_FORK:
-            import threadpoolctl
-
+        threadpoolctl = import_between_forks("threadpoolctl")
         with self._lock:
             stamp, loaded = len(sys.modules), library_bytes()
             self._find_modules()

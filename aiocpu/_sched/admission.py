@@ -45,6 +45,13 @@ class AdmissionControl:
             pending.set_deadline(job, self._dispatcher.clock() + route.max_wait)
         return None
 
+    def count_again(self, call: Call) -> None:
+        route, pending = call.route, self._dispatcher.pending
+        if self.max_pending is not None and call.admission is Admission.BOUNDED:
+            pending.counted[route.urgency].add(call)
+        if route.max_wait is not None and call.admission is not Admission.UNBOUNDED:
+            pending.set_deadline(call, call.queued_at + route.max_wait)
+
     def _is_relieved_at_once(self, slot: Slot) -> bool:
         route = self._dispatcher.router.successor(slot.route)
         relief = self._relief

@@ -9,6 +9,7 @@ from typing import Any
 from . import loans
 from .express_forks import ForkExpress
 from .guard import Effects, Operation
+from .job import Call
 from .permits import NestedPermit, Permit
 from .routes import Route
 
@@ -62,7 +63,7 @@ class Guests(ForkExpress):
             if slot is not None and not (slot.is_parallel or slot.stopped):
                 guest.slot, slot.running = None, 0
                 slot.route = dispatcher.router.successor(slot.route)
-                dispatcher.offer_call(slot, effects)
+                self._wait_again(slot, effects)
             elif slot is not None and dispatcher.finish_chunk(guest, 0, effects):
                 effects.append(slot.job.delivery())
             dispatcher.drop([guest])
@@ -144,6 +145,9 @@ class Guests(ForkExpress):
 
     def end_loan(self, permit: Permit) -> None:
         permit.lane.loans.pop(permit, None)
+
+    @abc.abstractmethod
+    def _wait_again(self, call: Call, effects: Effects) -> None: ...
 
     @abc.abstractmethod
     def _run(self, operation: Operation, subject: object = None) -> Any: ...

@@ -14,7 +14,7 @@ from .census import Census
 from .fork import ForkJob
 from .guard import REENTERED, Effects, Operation
 from .guests import Guests
-from .job import Job, Reservation
+from .job import Call, Job, Reservation
 from .parallel import ParallelJob
 from .permits import Lane, Permit
 from .relief import Relief
@@ -130,6 +130,16 @@ class Scheduler(Guests):
     def _submit_deferred(self, job: Job) -> None:
         if (refusal := self._run(self._submit, job)) is not None:
             self.cancel(job, refusal)
+
+    def _wait_again(self, call: Call, effects: Effects) -> None:
+        """It was taken from the head of its queue, and could not run after all."""
+        queued_at = call.queued_at
+        self._dispatcher.offer_call(call, effects)
+        if not call.running:
+            call.queued_at = queued_at
+            call.route.level.queues[call.route.bits].calls.move_to_end(call, last=False)
+            self._admission.count_again(call)
+            self._ask_for_patrols(effects)
 
     def reserve(self, reservation: Reservation) -> None:
         """Make closing wait while ``reservation`` is outstanding."""

@@ -3,7 +3,7 @@
 import os
 
 from .._loop.waiting import running_loop, waiter_for
-from .._system.locking import NO_FORK
+from .._system.locking import import_between_forks
 from .._system.masks import widen_this_thread
 from .._system.promise import Promise
 from .._workers.control import start_thread
@@ -30,8 +30,8 @@ async def probe(root: str | os.PathLike[str] = "/") -> Topology:
 
 
 def read_blocking(root: str | os.PathLike[str] = "/") -> Topology:
-    with NO_FORK:
-        from ..topology._linux.reader import read_topology
+    import_between_forks("aiocpu.topology._linux.reader")
+    from ..topology._linux.reader import read_topology
 
     return read_topology(root)
 

@@ -284,6 +284,11 @@ class Session:
             return None
         if life is not None:
             life.pool.refuse_own_worker(unless_relieved=False)
+            if life.pool.is_calling_back():
+                raise RuntimeError(
+                    "a future's done-callback cannot close its runtime, which waits for the "
+                    "callback. Close it from the loop, or from another thread."
+                )
             life.pool.start()  # in case starting was interrupted
         self._closed, self.needs_start = True, self._starts_on_demand
         self.last_outbox = _no_outbox

@@ -1,8 +1,11 @@
 """Hold a lock on a thread that Ctrl-C can interrupt, or across a fork."""
 
+import functools
+import importlib
 import os
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -10,13 +13,22 @@ T = TypeVar("T")
 # The longest wait without a look for Ctrl-C, which wakes no thread on Windows or in a notebook.
 SIGNAL_SECONDS = 0.1
 
-# For imports on a thread of ours. A child that was forked during one would wait for it for ever.
-NO_FORK = threading.RLock()
+_no_fork = threading.RLock()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=NO_FORK.acquire, after_in_parent=NO_FORK.release, after_in_child=NO_FORK.release
+        before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_no_fork.release
     )
+
+
+@functools.cache
+def import_between_forks(name: str) -> ModuleType:
+    """For a thread of ours. A child that was forked during the import would wait for it for ever.
+
+    Only the first call waits for a fork, which goes on to take locks that later callers may hold.
+    """
+    with _no_fork:
+        return importlib.import_module(name)
 
 
 def call_locked(lock: "threading.RLock", fn: Callable[[], T]) -> T:

@@ -110,11 +110,18 @@ class _FutureSink:
             if not future.done():
                 raise
             log("a done-callback raised", error=error)
+        if self.future.call_elsewhere is None:
+            self._end()
+        else:  # after the callbacks
+            self.handler = None
+            self.future.call_elsewhere(self._end)
+        self.call = call.error = None
+        call.release()
+
+    def _end(self) -> None:
         self._unfinished.pop(self, None)
         with contextlib.suppress(RuntimeError):
             self._callbacks_done.release()
-        self.call = call.error = None
-        call.release()
 
     def wait(self) -> None:
         with contextlib.suppress(RuntimeError), self._callbacks_done:
@@ -198,7 +205,8 @@ class RuntimeExecutor(concurrent.futures.Executor):
                 "shutdown(wait=True) was called by a signal handler or finalizer that interrupted "
                 "the scheduler, so the futures could never finish. Pass wait=False there."
             )
-        if is_callback or pool.own_worker() is not None:  # Callbacks could wait for each other.
+        if is_callback or pool.is_calling_back() or pool.own_worker() is not None:
+            # Callbacks could wait for each other.
             concurrent.futures.wait([sink.future for sink in sinks])
             return
         for sink in sinks:

@@ -26,7 +26,7 @@ class _Daemon(threading.Thread):
 
     @property
     def daemon(self) -> bool:  # type: ignore[override]
-        return not self.hides_being_one()
+        return not (threading.get_ident() == self.ident and self.hides_being_one())
 
 
 def start_thread(
@@ -49,13 +49,26 @@ class Control:
         self.post = self._chores.put  # It is re-entrant, so signal handlers and finalizers may.
         self._alarms: dict[Callable[[], object], float] = {}
         self.has_ended = False
-        self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._name = name
+        self._threads: list[threading.Thread] = []  # that have started. Only the first serves.
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self._threads)
+
+    @property
+    def thread(self) -> threading.Thread:
+        return self._threads[0]
+
+    def is_here(self) -> bool:
+        return (
+            self.has_started and self.thread.ident == threading.get_ident() and not self.has_ended
+        )
 
     def start(self) -> None:
-        """Unless it has been. In the constructor, an interrupt would leave a thread for ever."""
-        # A thread is listed from the time that it is asked for, and has an id only once it runs.
-        if self.thread.ident is None and self.thread not in threading.enumerate():
-            contextvars.Context().run(self.thread.start)
+        """Unless it has been. After Ctrl-C nobody can tell yet, so there may be two tries."""
+        if not self._threads:
+            self._threads.append(start_thread(self._serve, self._name))
 
     def call(self, chore: Callable[[], T]) -> Promise[T]:
         """The chore's outcome, or RuntimeClosed if the thread ends first."""
@@ -79,6 +92,9 @@ class Control:
         self.has_ended = True
 
     def _serve(self) -> None:
+        self._threads.append(threading.current_thread())
+        if self.thread is not threading.current_thread():
+            return
         widen_this_thread()
         while not (self.has_ended and self._chores.empty()):
             try:

@@ -78,7 +78,7 @@ class Pool:
 
     def start(self) -> None:
         """Start the control thread, unless it has been. Nothing else works before this."""
-        if self.control.thread.ident is None:
+        if not self.control.has_started:
             _open_pools.add(self)
             self.control.start()
 
@@ -86,6 +86,10 @@ class Pool:
         """The calling thread, if it is one of this pool's."""
         host = this_thread.host
         return host if isinstance(host, LocalHost) and host.shared is self.shared else None
+
+    def is_calling_back(self) -> bool:
+        """Whether this is the thread of `call_back`, for which closing waits."""
+        return self._callbacks.is_here()
 
     def main_thread_names(self) -> list[str]:
         return [w.name for p, w in self.workers.items() if p.bit and not (w.is_low or p.retired)]
@@ -185,7 +189,7 @@ class Pool:
         try:
             self.scheduler.retire_all()
             _join(list(self.workers.values()))
-            if self._callbacks.thread.is_alive():
+            if self._callbacks.has_started:
                 self._callbacks.post(self._callbacks.end)
                 self._callbacks.thread.join()
             POOLS.cap(self, None)

@@ -86,6 +86,36 @@ async def test_a_thread_that_the_function_starts_is_no_daemon(to_thread, solo):
     assert (await solo.run(threading.Thread)).daemon
 
 
+async def test_to_other_threads_a_busy_worker_is_still_a_daemon(gate):
+    task = await started(aiocpu.to_thread(gate))
+    await gate.reached()
+    assert all(thread.daemon for thread in threading.enumerate() if thread.name in own_threads())
+    gate.open()
+    await task
+
+
+async def test_abandoned_calls_leave_the_loops_executor_free(gate):
+    asyncio.get_running_loop().set_default_executor(concurrent.futures.ThreadPoolExecutor(2))
+    calls = asyncio.gather(*(aiocpu.to_thread(gate) for _ in range(4)), return_exceptions=True)
+    await gate.reached(4)
+    calls.cancel()
+    await cancelled(calls)
+    assert await asyncio.wait_for(asyncio.to_thread(same, 1), PATIENCE / 2) == 1
+    gate.open()
+
+
+async def test_an_error_that_meets_a_cancellation_is_logged_at_debug_level(default, caplog):
+    caplog.set_level("DEBUG", "aiocpu")
+    await default.start()
+    task = asyncio.ensure_future(aiocpu.to_thread(divmod, 1, 0))
+    await asyncio.sleep(0)
+    while default.stats().running:  # The loop must not hear of it first.
+        pass
+    task.cancel()
+    await cancelled(task)
+    assert [(r.levelname, r.exc_info[0]) for r in caplog.records] == [("DEBUG", ZeroDivisionError)]
+
+
 def test_it_works_while_a_test_has_mocked_open():
     source = """
         import asyncio, aiocpu
@@ -334,6 +364,31 @@ def test_a_fork_while_it_first_starts_leaves_the_child_no_lock():
         asyncio.run(main())
     """
     assert [run_script(source, name) for name in ("sysfs.py", "threadpoolctl.py")] == ["0 0"] * 2
+
+
+@linux_only
+def test_a_fork_that_waits_for_a_lock_does_not_hold_up_its_holders_import():
+    source = """
+        import os, threading, warnings
+
+        lock, is_held, is_forking = threading.Lock(), threading.Event(), threading.Event()
+        os.register_at_fork(before=lambda: (is_forking.set(), lock.acquire()))  # as logging does
+        import aiocpu
+
+        def work():
+            with lock:
+                is_held.set()
+                is_forking.wait()
+                import colorsys
+
+        warnings.filterwarnings("ignore", ".*multi-threaded")
+        aiocpu.default_runtime().executor().submit(work)
+        is_held.wait()
+        if not (child := os.fork()):
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert run_script(source) == "0"
 
 
 @linux_only

@@ -8,7 +8,7 @@ import pytest
 
 import aiocpu
 
-from ..support import PATIENCE, cancelled, cores, own_threads, same, started, until
+from ..support import PATIENCE, Gate, cancelled, cores, own_threads, same, started, until
 
 
 def one_core(**settings):
@@ -101,6 +101,28 @@ async def test_a_refused_futures_callback_may_wait_and_holds_up_no_other_refusal
         await busy
     assert len(told) == 2
     assert not own_threads()
+
+
+async def test_shutdown_waits_for_a_refused_futures_callback_which_cannot_close(gate):
+    def tidy_up(_):
+        executor.shutdown()
+        may_end()
+        with pytest.raises(RuntimeError, match="cannot close"):
+            runtime.__exit__(None, None, None)
+        told.append(True)
+
+    may_end, told = Gate(), []
+    async with one_core(max_queue_wait=0) as runtime:
+        busy, executor = await started(runtime.run(gate)), runtime.executor()
+        with runtime._session.pool().scheduler._guard.lock:  # No refusal precedes the callback.
+            executor.submit(int).add_done_callback(tidy_up)
+        await may_end.reached()
+        shutdown = await started(asyncio.to_thread(lambda: (executor.shutdown(), told.copy())))
+        await asyncio.wait([shutdown], timeout=0.01)
+        may_end.open()
+        assert await shutdown == (None, [True])
+        gate.open()
+        await busy
 
 
 async def test_a_cancelled_call_is_not_counted_as_refused(gate):

@@ -11,7 +11,6 @@ import math
 import sys
 import threading
 import types
-from unittest import mock
 
 import pytest
 
@@ -310,21 +309,29 @@ def test_a_callback_that_meets_a_promises_outcome_is_called_once():
         assert called == [1]
 
 
-def test_a_call_that_ends_as_it_is_abandoned_lets_its_loop_end(loop):
+def test_a_call_that_ends_as_it_is_abandoned_lets_its_loop_end(plain_loop):
     for race in races():
-        rig = Rig(loop)
+        rig, stand_in = Rig(plain_loop), abandoned._StandIn()
         call = rig.call()
-        stand_in = types.SimpleNamespace(run_in_executor=lambda _, *job: waits.append(job))
-        outbox, waits = types.SimpleNamespace(scheduler=rig.scheduler, loop=stand_in), []
-        with mock.patch.object(abandoned, "is_orphan", lambda loop: False):
-            race(
-                lambda: abandoned.abandon_like_asyncio(call, outbox),
-                lambda: rig.scheduler.finish_chunk(rig.permit, 1),
-                rig.scheduler,
-            )
-        for wait, *args in waits:
-            wait(*args)
-        assert call.fn is not int  # It has been released.
+        waiter = threading.Thread(target=stand_in.wait, daemon=True)
+        race(
+            lambda: (stand_in.adopt(call), waiter.start()),
+            lambda: rig.scheduler.finish_chunk(rig.permit, 1),
+            rig.scheduler,
+        )
+        waiter.join(PATIENCE)
+        assert (waiter.is_alive(), call.fn is int) == (False, False)
+
+
+def test_a_call_that_is_abandoned_as_its_stand_in_leaves_is_still_waited_for(plain_loop):
+    for race in races():
+        rig, stand_in = Rig(plain_loop), abandoned._StandIn()
+        calls = [rig.new_call(), rig.new_call()]
+        for call in calls:
+            call.finished = True
+        stand_in.adopt(calls[0])
+        race(stand_in.wait, lambda: (stand_in.adopt(calls[1]), stand_in.wait()))
+        assert not [call for call in calls if call.fn is int]
 
 
 @contextlib.contextmanager

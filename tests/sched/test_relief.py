@@ -124,6 +124,17 @@ def test_narrow_calls_behind_a_wide_one_that_waits_for_relief_are_bounded():
         world.call(route=world.route("high"))
 
 
+def test_calls_whose_threads_cannot_start_keep_their_place_and_their_limits():
+    world = busy_world(max_pending=2)
+    world.failing_hires = 1000
+    calls = [world.call(route=world.route("high", wait=0.3)) for _ in range(2)]
+    run(world, 0.25)
+    with pytest.raises(Overloaded):
+        world.call(route=world.route("high"))
+    run(world, 0.1)
+    assert [type(call.job.error) for call in calls] == [Overloaded] * 2
+
+
 def test_an_idle_runtime_is_not_reviewed():
     world = World(machine(2), spill_after=AFTER)
     for _ in range(9):
