@@ -22,7 +22,7 @@ CLOSED = "this runtime is closed. Make the call before aclose(), or start it aga
 class _Daemon(threading.Thread):
     """A new thread is a daemon if its creator says that it is one."""
 
-    hides_being_one: Callable[[], object] = bool
+    hides_being_one: Callable[[], object]
 
     @property
     def daemon(self) -> bool:  # type: ignore[override]
@@ -30,13 +30,18 @@ class _Daemon(threading.Thread):
 
 
 def start_thread(
-    target: Callable[[], object], name: str, starts_plain_threads: Callable[[], object] = bool
+    target: Callable[[], object],
+    name: str,
+    starts_plain_threads: Callable[[], object] | None = None,
 ) -> threading.Thread:
     """A daemon, so that exit is ours to order, and in an empty context, which 3.14 would copy."""
 
     def start() -> threading.Thread:
-        thread = _Daemon(target=target, name=name, daemon=True)
-        thread.hides_being_one = starts_plain_threads
+        if starts_plain_threads is None:
+            thread = threading.Thread(target=target, name=name, daemon=True)
+        else:
+            thread = _Daemon(target=target, name=name, daemon=True)
+            thread.hides_being_one = starts_plain_threads
         thread.start()
         return thread
 
