@@ -120,8 +120,9 @@ def test_leaving_the_block_waits_for_accepted_work(pair):
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_starts_no_further_item_and_a_second_does_not_wait(presses):
     source = """
-        import sys, time, aiocpu
+        import signal, sys, time, aiocpu
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         ran = []
 
         def work(item):
