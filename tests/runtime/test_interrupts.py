@@ -97,6 +97,7 @@ def complete(loop, awaitable):
         with contextlib.suppress(KeyboardInterrupt):
             loop.call_soon(loop.stop)
             loop.run_forever()
+        time.sleep(1e-6)  # Else this thread has the GIL back before one on an idle core wakes.
     return task
 
 
