@@ -162,8 +162,10 @@ async def test_overload_never_cuts_a_parallel_short(runtime, parallel, monkeypat
 
 
 async def test_closing_the_runtime_fails_a_parallel_unless_its_worker_started_it(
-    pair, parallel, gate
+    pair, parallel, gate, monkeypatch
 ):
+    # A turn that has begun may finish, and one of any length could hold all nine tasks.
+    monkeypatch.setattr("aiocpu.integrations.joblib._TURN_SECONDS", 0)
     async with aiocpu.Runtime(topology=pair) as runtime:
         outside = parallel(runtime, gate, range(9), -2, return_as="generator")
         inside = runtime.executor().submit(parallel, runtime, gate, range(9), -2)
@@ -220,6 +222,7 @@ def test_ctrl_c_starts_no_further_task():
                 signal.raise_signal(signal.SIGINT)
             gate(item)
 
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
         register()
         gate = Gate()
         with aiocpu.Runtime() as runtime:
