@@ -2,7 +2,8 @@
 
 While workers are busy, the control thread looks at them. If it had to wait for the GIL, someone
 held it. Now that it has the GIL itself, a worker that is still running does not need it. So the
-suspect is the one that used the CPU meanwhile and has stopped.
+suspects are those that used the CPU meanwhile and have stopped. A victim that waits for the GIL has
+stopped too, so the blame goes to the one that is least often seen to compute without it.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from time import perf_counter
 from types import FrameType
 from typing import Any
@@ -31,8 +33,22 @@ _HOLDING_SECONDS = 0.05  # in all, before a function is named
 _LOOK_SECONDS = 0.01
 _SETTLING_SECONDS = 0.0003  # for a thread that has just lost the GIL to fall asleep
 _LEAST_WAIT = 0.1  # in switch intervals. A wait ends early if another thread had asked first.
+_LEAST_USE = 0.1  # of the busiest suspect's CPU time since the last look, to be one too
 _MAX_FUNCTIONS = 1024
 _OUR_FILES = (threading.__file__, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+
+
+@dataclass
+class _Record:
+    """A function's CPU seconds, by what the look at their end found."""
+
+    used: float = 0.0
+    held: float = 0.0  # It had the GIL while another thread waited.
+    free: float = 0.0  # It was computing without the GIL.
+
+    @property
+    def free_share(self) -> float:
+        return self.free / self.used if self.used else 0.0
 
 
 class Diagnosis(Observer):
@@ -42,8 +58,7 @@ class Diagnosis(Observer):
         self._longest: dict[str, tuple[float, str]] = {}  # each worker's chunk, since the last look
         self._clocks: dict[int, float] = {}  # by thread
         self._progress: dict[str, tuple[object, float]] = {}  # by worker: where, and since when
-        self._used: defaultdict[str, float] = defaultdict(float)  # by function: CPU seconds
-        self._held: defaultdict[str, float] = defaultdict(float)  # those of them with the GIL
+        self._records: defaultdict[str, _Record] = defaultdict(_Record)  # by function
         self._preempted = 0.0  # the control thread's time waiting for a core, at the last look
         self._named: set[tuple[str, str]] = set()
 
@@ -98,22 +113,22 @@ class Diagnosis(Observer):
                 return  # It explains any wait, and its neighbours would share the blame.
             if found and (thread_id := worker.pin.thread_id) in used:
                 functions[thread_id] = worker, max(found)[1]
-        if len(self._used) > _MAX_FUNCTIONS:
-            self._used.clear()
-            self._held.clear()
+        if len(self._records) > _MAX_FUNCTIONS:
+            self._records.clear()
         for thread_id, (_, name) in functions.items():
-            self._used[name] += used[thread_id]
+            self._records[name].used += used[thread_id]
         if not (functions and gil_was_wanted(lateness, _LEAST_WAIT)):
             return
-        sleep_with_gil(_SETTLING_SECONDS)
-        stopped = [i for i in used if i not in functions or not functions[i][0].is_running()]
-        holder = max(stopped, key=used.__getitem__)
-        others = sum(seconds for i, seconds in used.items() if i not in functions)
-        if holder not in functions or others > used[holder] / 2:  # It may have been the loop.
+        records = {i: self._records[name] for i, (_, name) in functions.items()}
+        holder = _likeliest_holder(records, used)
+        if holder is None or functions[holder][0].is_running():  # It only waits for a core.
             return
-        name = functions[holder][1]
-        self._held[name] += used[holder]
-        if self._held[name] > max(_HOLDING_SECONDS, self._used[name] / 3):
+        others = sum(seconds for i, seconds in used.items() if i not in functions)
+        if others > used[holder] / 2:  # It may have been the loop.
+            return
+        name, record = functions[holder][1], records[holder]
+        record.held += used[holder]
+        if record.held > max(_HOLDING_SECONDS, record.used / 3):
             self._log_once(
                 ("GIL", name),
                 "%s holds the GIL, which delays the event loop and the other workers: one thread "
@@ -150,6 +165,21 @@ class Diagnosis(Observer):
         if key not in self._named and len(self._named) < _MAX_FUNCTIONS:
             self._named.add(key)
             log(message, key[1], *args)
+
+
+def _likeliest_holder(records: dict[int, _Record], used: dict[int, float]) -> int | None:
+    """Keep the GIL for a moment, and see which of these threads can do without it."""
+    before = {i: cpu_seconds(i, is_process=False) for i in records}
+    sleep_with_gil(_SETTLING_SECONDS)
+    stopped = []
+    for i, record in records.items():
+        if cpu_seconds(i, is_process=False) - before[i] > _SETTLING_SECONDS / 2:
+            record.free += used[i]
+        else:
+            stopped.append(i)
+    least = _LEAST_USE * max((used[i] for i in stopped), default=0.0)
+    suspects = [i for i in stopped if used[i] > least]
+    return min(suspects, key=lambda i: (records[i].free_share, -used[i]), default=None)
 
 
 def _stack_of_call(frame: FrameType) -> str:

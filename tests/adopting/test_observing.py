@@ -9,6 +9,7 @@ import time
 import pytest
 
 import aiocpu
+from aiocpu._system import is_running
 from aiocpu._workers import diagnosis
 
 from ..support import PATIENCE, linux_only, own_threads, same, started, until
@@ -137,6 +138,23 @@ async def test_the_function_that_holds_the_gil_is_named_and_its_neighbour_is_not
         await calls
     assert [line.split()[0] for line in logged(caplog, "holds the GIL")] == ["parse"]
     assert "isolate=True" in caplog.text
+
+
+@linux_only
+async def test_a_victim_that_has_had_more_cpu_than_the_holder_is_not_blamed(gate):
+    threads = [threading.Thread(target=gate) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    await gate.reached(3)
+    victim, holder, sleeper = (thread.native_id for thread in threads)
+    await until(lambda: not any(map(is_running, (victim, holder, sleeper))))
+    records = {
+        victim: diagnosis._Record(used=0.05, free=0.02),
+        holder: diagnosis._Record(used=0.02),
+        sleeper: diagnosis._Record(used=0.0001),
+    }
+    used = {victim: 0.012, holder: 0.004, sleeper: 0.0001}
+    assert diagnosis._likeliest_holder(records, used) == holder
 
 
 @linux_only
