@@ -15,12 +15,13 @@ from ._moved import register_former_homes as _register_former_homes
 from ._session.probing import probe
 from ._work.schedule import Chunk, KernelJob
 from ._work.steps.step import Step
+from ._workers.instances import PerWorker, per_worker
 from ._workers.observers import ChunkStats
 from ._workers.stats import BatcherStats, QueueStats, Stats, WorkerStats
 from ._workers.worker import Worker, current_worker, unpinned
 from .power import Plan, PowerMode, plan
 from .runtime import Runtime
-from .streams import Batcher, Pipeline, PipelineStats, StageStats
+from .streams import Batcher, Completions, Pipeline, PipelineStats, StageStats, Stream
 from .topology import Cpu, Topology
 from .window import Window
 
@@ -36,9 +37,11 @@ __all__ = [
     "Blocking",
     "Chunk",
     "ChunkStats",
+    "Completions",
     "Cpu",
     "KernelJob",
     "Overloaded",
+    "PerWorker",
     "Pipeline",
     "PipelineStats",
     "Plan",
@@ -49,6 +52,7 @@ __all__ = [
     "StageStats",
     "Stats",
     "Step",
+    "Stream",
     "Topology",
     "TopologyError",
     "Window",
@@ -59,6 +63,7 @@ __all__ = [
     "current_worker",
     "default_runtime",
     "offload",
+    "per_worker",
     "plan",
     "probe",
     "set_default_runtime",

@@ -30,17 +30,18 @@ from ._loop.abandoned import abandon_like_asyncio
 from ._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from ._loop.waiting import cancel_and_wait
 from ._placement.settings import NativeThreads, Settings, check_native_threads
-from ._sched import Call
+from ._sched import MAX_STREAMS, Call
 from ._session.blocks import PowerBlock
 from ._session.modes import NOT_STARTED, Modes
 from ._session.options import (
     AS_TO_THREAD,
     ArrayOptions,
-    BatcherOptions,
+    CompletionOptions,
     JobOptions,
     MapOptions,
     Priority,
     SplitOptions,
+    StreamOptions,
     check_options,
     check_power,
     check_split_options,
@@ -61,7 +62,7 @@ from ._workers.pool import Pool
 from ._workers.runners import CALL_FOR_TO_THREAD, CALL_HERE
 from ._workers.trace import tracing
 from .power import Plan, PowerMode
-from .streams import Batcher, Pipeline
+from .streams import Batcher, Completions, Pipeline, Stream
 from .streams._limits import BatchLimits
 from .streams._waiting_room import WaitingRoom
 from .topology import Topology
@@ -98,9 +99,9 @@ class Runtime:
 
     Constructing starts nothing; use ``async with``, ``with``, or `start` and `aclose`.
 
-    ``max_pending`` and ``max_queue_wait`` refuse work with `Overloaded`. With ``spill_after``, work
-    that has waited that many seconds behind running calls gets a thread of its own. ``diagnose``
-    logs the functions that hold the GIL or seem stuck.
+    ``max_pending``, ``max_queue_wait`` and ``max_streams`` refuse work with `Overloaded`. With
+    ``spill_after``, work that has waited that many seconds behind running calls gets a thread of
+    its own. ``diagnose`` logs the functions that hold the GIL or seem stuck.
 
     The methods that run work share these options. ``mode``, ``threads``, ``priority`` and
     ``native_threads`` are as in `power`, for this call; kernels and `broadcast` lack the last, as
@@ -125,6 +126,7 @@ class Runtime:
         spill_after: float | None = None,
         max_queue_wait: float | None = None,
         diagnose: bool = False,
+        max_streams: int = MAX_STREAMS,
     ) -> None:
         settings = Settings().updated(mode=mode, threads=threads, cpus=cpus, smt=smt, pin=pin)
         settings = replace(
@@ -143,6 +145,7 @@ class Runtime:
             optional_seconds("spill_after", spill_after),
             self._observers,
             diagnose=bool(diagnose),
+            max_streams=whole_number("max_streams", max_streams, 0),
         )
         self._modes = Modes(whole_number("rotate_every", rotate_every))
         self._entered_route = self._modes.entered.get
@@ -164,6 +167,7 @@ class Runtime:
         """Refuse new calls, wait for the accepted ones, and stop the workers.
 
         If cancelled, it fails the accepted calls with `RuntimeClosed` after their running chunks.
+        So it does the streams that have not ended after two seconds.
         """
         await self._session.close()
 
@@ -236,7 +240,7 @@ class Runtime:
         """A snapshot of each worker, each priority's queue and each open batcher."""
         self._start_if_never_started()
         batchers = [read() for read in self._session.batchers.copy().values()]
-        return stats.snapshot(self._session.pool(), tuple(filter(None, batchers)))
+        return stats.snapshot(self._session.pool(), list(filter(None, batchers)))
 
     def observe(
         self, callback: Callable[[ChunkStats], object]
@@ -597,6 +601,133 @@ class Runtime:
 
     # Streams and executors
 
+    @overload
+    def stream(
+        self,
+        fn: Callable[[*Ts], Iterable[T]],
+        /,
+        *args: *Ts,
+        buffer: int = 8,
+        **options: Unpack[StreamOptions],
+    ) -> Stream[T]: ...
+
+    @overload
+    def stream(
+        self,
+        fn: Callable[[*Ts], object],
+        /,
+        *args: *Ts,
+        buffer: int = 8,
+        **options: Unpack[StreamOptions],
+    ) -> Stream[Any]: ...
+
+    def stream(
+        self,
+        fn: Callable[[*Ts], object],
+        /,
+        *args: *Ts,
+        buffer: int = 8,
+        **options: Unpack[StreamOptions],
+    ) -> Stream[Any]:
+        """A block in which to read what ``fn(*args)`` yields, or gives to `Worker.emit`.
+
+        ``fn`` keeps one thread to its end. Each step runs on one of its mode's cores, in turn with
+        other work, and while ``buffer`` items are unread it holds none. Only entering the block can
+        raise `Overloaded`. Leaving it closes the generator on its thread.
+        """
+        how = check_options("stream", options, StreamOptions.__optional_keys__)
+        return Stream(fn, args, buffer, how, self._session)
+
+    @overload
+    def as_completed(
+        self,
+        fn: Callable[[T], R],
+        a: Iterable[T],
+        /,
+        *,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[CompletionOptions],
+    ) -> Completions[R]: ...
+
+    @overload
+    def as_completed(
+        self,
+        fn: Callable[[T], R],
+        a: Iterable[T],
+        /,
+        *,
+        return_exceptions: bool,
+        **options: Unpack[CompletionOptions],
+    ) -> Completions[R | Exception]: ...
+
+    @overload
+    def as_completed(
+        self,
+        fn: Callable[[T, T2], R],
+        a: Iterable[T],
+        b: Iterable[T2],
+        /,
+        *,
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[CompletionOptions],
+    ) -> Completions[R]: ...
+
+    @overload
+    def as_completed(
+        self,
+        fn: Callable[[T, T2], R],
+        a: Iterable[T],
+        b: Iterable[T2],
+        /,
+        *,
+        return_exceptions: bool,
+        **options: Unpack[CompletionOptions],
+    ) -> Completions[R | Exception]: ...
+
+    @overload
+    def as_completed(
+        self,
+        fn: Callable[..., R],
+        a: Iterable[Any],
+        b: Iterable[Any],
+        c: Iterable[Any],
+        /,
+        *more: Iterable[Any],
+        return_exceptions: Literal[False] = False,
+        **options: Unpack[CompletionOptions],
+    ) -> Completions[R]: ...
+
+    @overload
+    def as_completed(
+        self,
+        fn: Callable[..., R],
+        a: Iterable[Any],
+        b: Iterable[Any],
+        c: Iterable[Any],
+        /,
+        *more: Iterable[Any],
+        return_exceptions: bool,
+        **options: Unpack[CompletionOptions],
+    ) -> Completions[R | Exception]: ...
+
+    def as_completed(
+        self,
+        fn: Callable[..., Any],
+        /,
+        *iterables: Iterable[Any],
+        buffer: int = 64,
+        chunk_size: int | None = None,
+        return_exceptions: bool = False,
+        **options: Unpack[JobOptions],
+    ) -> Completions[Any]:
+        """`parallel_map` as a block in which to read ``(index, result)`` pairs as they finish.
+
+        It runs at most ``buffer`` items, and a chunk for each worker, ahead of the reader. The
+        first error starts no further item, and is raised after the results that had finished.
+        """
+        how = check_options("as_completed", options)
+        return Completions(fn, iterables, buffer, chunk_size, return_exceptions, how, self._session)
+
     def pipeline(self, source: Iterable[T] | AsyncIterable[T], buffer: int = 64) -> Pipeline[T]:
         """Begin a chain of stages over ``source``. ``buffer`` bounds the items each stage holds."""
         return Pipeline._over(source, whole_number("buffer", buffer), self._session)
@@ -611,12 +742,13 @@ class Runtime:
         cost: Callable[[list[T]], float] | None = None,
         sort_key: Callable[[T], Any] | None = None,
         max_pending: int | None = None,
-        **options: Unpack[BatcherOptions],
+        item_errors: bool = False,
+        **options: Unpack[JobOptions],
     ) -> Batcher[T, R]:
         """Gather single items from many callers into lists for ``fn``. See `Batcher`."""
-        how = check_options("batcher", options, BatcherOptions.__optional_keys__)
+        how = check_options("batcher", options)
         waiting = WaitingRoom(BatchLimits("max_size", max_size, max_wait, max_cost, cost), sort_key)
-        return Batcher(fn, waiting, max_pending, how, self._session)
+        return Batcher(fn, waiting, max_pending, bool(item_errors), how, self._session)
 
     def executor(self, mode: PowerMode | str | None = None) -> concurrent.futures.Executor:
         """An executor whose calls run in ``mode``, or else in the mode in force at each submit."""

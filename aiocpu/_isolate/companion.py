@@ -69,7 +69,7 @@ def unpicklable(what: str, error: Exception) -> TypeError:
 
 def _culprit_in(fn: Callable[..., Any]) -> str:
     with contextlib.suppress(TypeError, ValueError):
-        used = inspect.getclosurevars(fn)
+        used = inspect.getclosurevars(inspect.unwrap(fn))
         for name, value in {**used.nonlocals, **used.globals}.items():
             if not can_pack(value):
                 return f"the variable {name!r}, which {name_of(fn)} uses,"

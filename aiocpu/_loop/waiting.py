@@ -103,7 +103,7 @@ async def cancel_and_wait(job: Job, outbox: Outbox, abandon: bool) -> None:
             _release_once_finished(job, outbox)
 
 
-def report_unheard(job: Job) -> None:
+def report_unheard(job: Any) -> None:
     """Its caller is leaving. To one who has given up anyway, a refusal is no news."""
     if job.error is not None and not isinstance(error := job.take_error(), Overloaded):
         log_unheard(job.fn, error)
@@ -149,10 +149,11 @@ async def wait_for_tasks(tasks: list[asyncio.Task[None]]) -> None:
 class Wakeup:
     """Wakes every task that is waiting now. For use on one loop."""
 
-    __slots__ = ("_waiters", "loop")
+    __slots__ = ("_waiters", "loop", "was_missed")
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
+        self.was_missed = False  # Its user may clear this, to hear of a wake that found nobody.
         self._waiters: list[asyncio.Future[None]] = []
 
     def wait(self) -> asyncio.Future[None]:
@@ -167,3 +168,5 @@ class Wakeup:
             for waiter in self._waiters:
                 resolve(waiter)
             self._waiters.clear()
+        else:
+            self.was_missed = True

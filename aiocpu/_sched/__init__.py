@@ -3,9 +3,11 @@
 These names are the wall: the rest of the package imports nothing else from here.
 """
 
+from .admission import MAX_STREAMS
 from .census import Census
 from .fork import TINY_PIECE_SECONDS, ForkJob, ForkSlot, PhasedJob
-from .job import Admission, Call, Job, Reservation, Runner, Sink, Slot
+from .job import Admission, Call, Job, Reservation, Runner, Sink, Slot, StreamJob
+from .parallel import CHUNK_SECONDS
 from .permits import NestedPermit, Permit
 from .relief import BLOCKED_LOAD, IDLE_SECONDS, REVIEW_SECONDS
 from .routes import ONE_CORE_EACH, PRIORITIES, Request, Route, remember
@@ -15,7 +17,9 @@ from .split import SplitJob, SplitSlot
 
 __all__ = [
     "BLOCKED_LOAD",
+    "CHUNK_SECONDS",
     "IDLE_SECONDS",
+    "MAX_STREAMS",
     "ONE_CORE_EACH",
     "PRIORITIES",
     "REVIEW_SECONDS",
@@ -39,6 +43,7 @@ __all__ = [
     "Spilling",
     "SplitJob",
     "SplitSlot",
+    "StreamJob",
     "is_quicker_to_leave",
     "lead_over",
     "remember",

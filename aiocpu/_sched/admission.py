@@ -7,12 +7,24 @@ from .job import Admission, Call, Job, Reservation, Slot
 from .parallel import ParallelJob
 from .relief import Relief
 
+MAX_STREAMS = 1024  # by default; docs/limits.md states it
+
+_OUTLAST_CLOSING = (Admission.RESERVED, Admission.CONTINUED)
+_NEVER_OVERLOADED = (Admission.UNBOUNDED, Admission.CONTINUED)
+
 
 class AdmissionControl:
-    def __init__(self, dispatcher: Dispatcher, max_pending: int | None, relief: Relief | None):
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        max_pending: int | None,
+        max_streams: int,
+        relief: Relief | None,
+    ) -> None:
         self._dispatcher = dispatcher
         self._relief = relief
         self.max_pending = max_pending
+        self.max_streams = max_streams
         self.is_sealed = False  # whether reserved work is refused too
         self.reservations: dict[Reservation, None] = {}
 
@@ -21,10 +33,17 @@ class AdmissionControl:
 
         ``refusal`` says why new work is refused, once closing.
         """
-        if refusal is not None and (self.is_sealed or job.admission is not Admission.RESERVED):
+        if refusal is not None and (self.is_sealed or job.admission not in _OUTLAST_CLOSING):
             return RuntimeClosed(refusal)
+        is_new_stream = job.has_own_thread and job.admission is not Admission.CONTINUED
+        if is_new_stream and len(self._dispatcher.streams) >= self.max_streams:
+            job.route.level.rejected += 1
+            return Overloaded(
+                f"{self.max_streams} streams are open, which is max_streams, and each has a "
+                "thread. Retry later, leave the streams that are done with, or raise max_streams."
+            )
         route, limit = job.route, self.max_pending if job.admission is Admission.BOUNDED else None
-        if (limit is None and route.max_wait is None) or job.admission is Admission.UNBOUNDED:
+        if (limit is None and route.max_wait is None) or job.admission in _NEVER_OVERLOADED:
             return None
         assert isinstance(job, Call | ParallelJob)
         slots = job.slots if isinstance(job, ParallelJob) else (job,)
@@ -80,6 +99,7 @@ class AdmissionControl:
 
     def is_drained(self) -> bool:
         """Whether no accepted work is left."""
-        if any(permit.slot is not None for permit in self._dispatcher.permits):
+        dispatcher = self._dispatcher
+        if dispatcher.streams or any(permit.slot is not None for permit in dispatcher.permits):
             return False
         return self.is_sealed or not any(r.is_outstanding() for r in self.reservations)

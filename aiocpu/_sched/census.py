@@ -40,6 +40,11 @@ class Census:
             job.admission is Admission.BOUNDED and not (job.has_started or job.stopped)
             for job in list(dispatcher.splits)
         )
+        streams = list(dispatcher.streams)
+        self.streams = len(streams)
+        self.pending -= sum(  # They are among the queues' calls, and have started.
+            job.admission is not Admission.BOUNDED and job.route.level.holds(job) for job in streams
+        )
         self.levels = {
             "high": self._count_level(dispatcher.main, 0),
             "normal": self._count_level(dispatcher.main, 1),

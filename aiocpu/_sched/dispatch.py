@@ -19,7 +19,7 @@ from typing import Any
 from . import shares, slow_cores, turns
 from .fork import ForkJob, ForkSlot
 from .guard import Effects
-from .job import Call, Job, Slot
+from .job import Call, Job, Slot, StreamJob
 from .parallel import CHUNK_SECONDS, ParallelJob, ParallelSlot
 from .pending import Pending
 from .permits import Lane, NestedPermit, Permit
@@ -42,19 +42,22 @@ class Dispatcher:
         self.has_wide_slots = False  # whether any may be queued
         self.in_hand: Job | None = None  # between its queue and its permit, for `repair`
         self.splits: dict[ParallelJob, None] = {}  # those with items queued or running
+        self.streams: dict[StreamJob, None] = {}  # those that are open
         self.pending = Pending()
 
     # Offering slots
 
     def offer_call(self, call: Call, effects: Effects) -> None:
-        route = call.route
         if self.can_start(call):
             call.running = 1
             self._grant_at_once(call, self.clock(), effects)
         else:
-            call.queued_at = self.clock()
-            self.has_wide_slots |= route.width > 1
-            route.level.add_call(call, route.bits)
+            self._enqueue_call(call, self.clock())
+
+    def _enqueue_call(self, call: Call, now: float) -> None:
+        call.queued_at = now
+        self.has_wide_slots |= call.route.width > 1
+        call.route.level.add_call(call, call.route.bits)
 
     def offer_parallel(self, job: ParallelJob, effects: Effects) -> None:
         self.splits[job] = None
@@ -276,10 +279,27 @@ class Dispatcher:
         if not items and lane.first.queues and slot.route.rank:
             lane.overtakes = turns.PATIENCE_TURNS  # Its caller had left, so that was no turn.
         self._pass_on(permit, is_current, now, effects)
-        if lane.short_handed:  # A fast core may have come free, or have left the job.
-            for job in [job for job, is_held_back in lane.short_handed.items() if is_held_back]:
-                self.offer_dormant(job, now, effects, job.wakes_at_once)
+        if lane.short_handed:
+            self._offer_the_held_back(lane, now, effects)
         return delivers
+
+    def end_turn(self, permit: Permit, goes_on: bool, effects: Effects) -> None:
+        """A stream's boundary. It may be given the same permit again."""
+        job, lane, now = permit.slot, permit.lane, self.clock()
+        is_current = job.route.router is self.router
+        job.running, job.route = 0, self.router.successor(job.route)
+        if goes_on:
+            if job.route.rank and lane.short_handed:
+                self.fill_urgent_jobs(lane, effects)
+            self._enqueue_call(job, now)
+        self._pass_on(permit, is_current, now, effects)
+        if lane.short_handed:
+            self._offer_the_held_back(lane, now, effects)
+
+    def _offer_the_held_back(self, lane: Lane, now: float, effects: Effects) -> None:
+        """A fast core may have come free, or have left the job."""
+        for job in [job for job, is_held_back in lane.short_handed.items() if is_held_back]:
+            self.offer_dormant(job, now, effects, job.wakes_at_once)
 
     @staticmethod
     def _goes_on(slot: ParallelSlot, permit: Permit) -> bool:
@@ -373,7 +393,7 @@ class Dispatcher:
         if job.finished:
             effects.append(job.delivery())
         else:
-            effects += [functools.partial(p.on_cancel, job) for p in self._running(job)]
+            effects += [functools.partial(p.on_cancel, job) for p in self.permits_of(job)]
 
-    def _running(self, job: Job) -> list[Permit]:
+    def permits_of(self, job: Job) -> list[Permit]:
         return [p for p in self.permits if p.slot is not None and p.slot.job is job]

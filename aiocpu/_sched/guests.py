@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -60,6 +61,9 @@ class Guests(ForkExpress):
             assert self._relief is not None
             self._relief.pause_hiring(self.clock())
             guest.retired = True
+            if slot is not None and slot.has_own_thread:  # It needs none, and may have begun.
+                effects.append(functools.partial(slot.pass_permit, guest))
+                return
             if slot is not None and not (slot.is_parallel or slot.stopped):
                 guest.slot, slot.running = None, 0
                 slot.route = dispatcher.router.successor(slot.route)

@@ -1,4 +1,4 @@
-"""What every job shares, what the scheduler asks of its surroundings, and the single call."""
+"""What every job shares, what the scheduler asks of its surroundings, calls and streams."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import enum
 import functools
 from collections.abc import Callable
 from contextvars import Context, copy_context
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
+from .permits import Permit
 from .routes import Route
 
 _NO_CONTEXT = Context()
@@ -54,6 +55,7 @@ class Admission(enum.Enum):
     BOUNDED = enum.auto()  # refused past max_pending, and once closing
     UNBOUNDED = enum.auto()  # refused once closing; it has backpressure of its own
     RESERVED = enum.auto()  # refused only once closing has stopped waiting for it
+    CONTINUED = enum.auto()  # likewise, and it has started, so it has no deadline
 
 
 class Slot(Protocol):
@@ -81,7 +83,8 @@ class Job:
         *("sink", "stopped"),
     )
 
-    admission: ClassVar[Admission] = Admission.BOUNDED
+    admission = Admission.BOUNDED
+    has_own_thread = False
 
     fn: Callable[..., Any]
     context: Context
@@ -165,3 +168,20 @@ class Call(Job):
         super().release()
         self.args = ()
         self.result = None
+
+
+class StreamJob(Call):
+    """A call on a thread of its own, in many turns. It is open from `submit` to `close_stream`.
+
+    If it is `BOUNDED`, `submit` asks for its first turn, and else its thread does.
+    """
+
+    has_own_thread = True
+    is_open = False
+
+    def is_cancelled(self) -> bool:
+        return self.stopped
+
+    def pass_permit(self, permit: Permit) -> None:
+        """From any thread, unlocked: it has been given ``permit``. The news may be out of date."""
+        raise NotImplementedError

@@ -20,6 +20,7 @@ class ParallelSlot:
     )
 
     is_parallel = True
+    has_own_thread = False
     job: ParallelJob
     runner: Runner
     index: int

@@ -77,6 +77,10 @@ class Level:
             queue = self.queues[bits] = RunQueue()
         return queue
 
+    def holds(self, call: Any) -> bool:
+        queue = self.queues.get(call.route.bits)
+        return queue is not None and call in queue.calls
+
     def remove(self, slot: Any, bits: int) -> None:
         """Take a slot out of its queue, if it is there."""
         queue = self.queues.get(bits)

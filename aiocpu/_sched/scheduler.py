@@ -1,4 +1,4 @@
-"""The operations that take the lock. `guests` has more, and `express` short cuts through some."""
+"""The operations that take the lock. `guests` and `streams` have more; `express` has short cuts."""
 
 from __future__ import annotations
 
@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 from .._errors import RuntimeClosed
 from .._placement.layout import Layout
-from .admission import AdmissionControl
+from .admission import MAX_STREAMS, AdmissionControl
 from .census import Census
 from .fork import ForkJob
 from .guard import REENTERED, Effects, Operation
-from .guests import Guests
-from .job import Call, Job, Reservation
+from .job import Admission, Call, Job, Reservation, StreamJob
 from .parallel import ParallelJob
 from .permits import Lane, Permit
 from .relief import Relief
-from .routes import Router
+from .routes import Route, Router
 from .split import SplitJob
+from .streams import StreamTurns
 from .upkeep import Upkeep
 
 Chore = Callable[[], object]
@@ -31,7 +31,7 @@ class Spilling(NamedTuple):
     start_reviews: Chore  # is posted when `review` has something to do
 
 
-class Scheduler(Guests):
+class Scheduler(StreamTurns):
     """Any thread may call any method, also from a signal handler or a finalizer."""
 
     router: Router  # This, `refusal` and `max_pending` may be read without the lock.
@@ -45,6 +45,7 @@ class Scheduler(Guests):
         start_patrols: Chore,
         on_drained: Chore,
         spilling: Spilling | None = None,
+        max_streams: int = MAX_STREAMS,
     ) -> None:
         """``post`` must be re-entrant, and run its chores in order on a thread without signals.
 
@@ -57,7 +58,7 @@ class Scheduler(Guests):
             relief = Relief(dispatcher, spilling.after, lambda p: post(functools.partial(hire, p)))
             self._start_reviews = functools.partial(post, spilling.start_reviews)
         super().__init__(dispatcher, max_pending, relief, post)
-        self._admission = AdmissionControl(dispatcher, max_pending, relief)
+        self._admission = AdmissionControl(dispatcher, max_pending, max_streams, relief)
         self._start_patrols = functools.partial(post, start_patrols)
         self._on_drained = functools.partial(post, on_drained)
         self._spare: Callable[[Job], bool] = lambda job: True  # what `abort` leaves alone
@@ -118,6 +119,10 @@ class Scheduler(Guests):
             dispatcher.fill_urgent_jobs(job.route.lane, effects)
         if (refusal := self._admission.admit(job, self.refusal)) is not None:
             return refusal
+        if job.has_own_thread:
+            job.is_open, dispatcher.streams[job] = True, None
+            if job.admission is not Admission.BOUNDED:
+                return None
         if isinstance(job, ParallelJob):
             dispatcher.offer_parallel(job, effects)
             self._ask_for_patrols(effects)
@@ -140,6 +145,15 @@ class Scheduler(Guests):
             call.route.level.queues[call.route.bits].calls.move_to_end(call, last=False)
             self._admission.count_again(call)
             self._ask_for_patrols(effects)
+
+    def count_refusals(self, route: Route, count: int) -> None:
+        """Of work that was given `Overloaded` before it became a job."""
+
+        def add(route: Route, effects: Effects) -> None:
+            route.level.rejected += count
+
+        if self._guard.run(add, route) is REENTERED:
+            self._post(functools.partial(self._guard.run, add, route))
 
     def reserve(self, reservation: Reservation) -> None:
         """Make closing wait while ``reservation`` is outstanding."""
@@ -268,6 +282,9 @@ class Scheduler(Guests):
             return
         for job in jobs:
             self._abort_unless_spared(job)
+
+    def open_streams(self) -> list[StreamJob]:
+        return list(self._dispatcher.streams.copy())
 
     def _abort_unless_spared(self, job: Job) -> None:
         if not self._spare(job):

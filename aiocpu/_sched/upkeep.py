@@ -26,7 +26,7 @@ class Upkeep(Dispatcher):
                 job.end_solo()
                 job.route.lane.short_handed[job] = False
         for job in [job for lane in self.lanes for job in lane.short_handed]:
-            slow_cores.watch(job, self._running(job), now)
+            slow_cores.watch(job, self.permits_of(job), now)
             self.offer_dormant(job, now, effects, job.wakes_at_once)
 
     def split_overdue_chunks(self, effects: Effects) -> None:
@@ -43,7 +43,7 @@ class Upkeep(Dispatcher):
     def live_jobs(self) -> list[Job]:
         slots = [permit.slot for permit in self.permits if permit.slot is not None]
         slots += [slot for level in self.levels.values() for slot in level.slots()]
-        return list(dict.fromkeys([*self.splits, *(slot.job for slot in slots)]))
+        return list(dict.fromkeys([*self.splits, *self.streams, *(slot.job for slot in slots)]))
 
     # Reconfiguring and repairing
 
@@ -118,7 +118,7 @@ class Upkeep(Dispatcher):
         effects += [permit.wake for permit in self.permits if permit.slot is not None]
         queued = {slot for level in self.levels.values() for slot in level.slots()}
         for fork in self.main.forks | self.low.forks:
-            running = [permit.slot for permit in self._running(fork)]
+            running = [permit.slot for permit in self.permits_of(fork)]
             fork.running = len(running)
             fork.dormant = [s for s in fork.slots if s not in queued and s not in running]
             for slot in fork.dormant:
@@ -134,6 +134,6 @@ class Upkeep(Dispatcher):
             if not (job.finished or job.stopped or job.error):
                 job.error = RuntimeError("an exception interrupted the scheduling of this call.")
             job.stopped = True  # First, in case a worker is just taking it from the line.
-            job.running = len(self._running(job))
+            job.running = len(self.permits_of(job))
             self.cancel(job, effects)
         self.in_hand = None

@@ -22,7 +22,7 @@ class StageOptions(PowerOptions, total=False):
     native_threads: NativeThreads | None
 
 
-class BatcherOptions(StageOptions, total=False):
+class StreamOptions(StageOptions, total=False):
     abandon_on_cancel: bool
 
 
@@ -40,13 +40,18 @@ class ArrayOptions(SplitOptions, total=False):
     progress: Callable[[int], object] | None
 
 
-class JobOptions(BatcherOptions, total=False):
+class JobOptions(StreamOptions, total=False):
     isolate: bool
 
 
 class MapOptions(JobOptions, total=False):
     chunk_size: int | None
     progress: Callable[[int], object] | None
+
+
+class CompletionOptions(JobOptions, total=False):
+    buffer: int
+    chunk_size: int | None
 
 
 # What a block or a job asks for, checked: mode, threads, CPUs, priority, native threads and the

@@ -60,7 +60,8 @@ class Session:
         self.settings = settings
         self.topology = topology
         self.modes = modes
-        self.batchers: dict[object, Callable[[], BatcherStats | None]] = {}  # those that are open
+        # Each open one gives its counters, and how many of its batches the scheduler has queued.
+        self.batchers: dict[object, Callable[[], tuple[BatcherStats, int] | None]] = {}
         self.last_outbox: Callable[[], Outbox | None] = _no_outbox  # a weak reference
         self.needs_start = False  # whether the next use is to start it
         self._starts_on_demand = self._closed = self._has_run = False

@@ -21,9 +21,7 @@ class Inputs(NamedTuple):
 def snapshot(iterables: tuple[Iterable[Any], ...]) -> Inputs:
     """With several iterables, each item is a tuple of arguments."""
     if not iterables:
-        raise TypeError(
-            "parallel_map got nothing to map over. Pass at least one iterable after fn."
-        )
+        raise TypeError("there is nothing to map over. Pass at least one iterable after fn.")
     columns = _columns(iterables)
     first = columns[0]
     if len(columns) > 1:

@@ -1,6 +1,7 @@
 """Choose between running here and running in a companion."""
 
 import functools
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -13,6 +14,13 @@ def call_runner(*, isolate: bool) -> CallRunner:
 
 def item_runner(fn: Any, *, isolate: bool, star: bool = False) -> ItemRunner:
     return _isolated().IsolatedItemRunner(fn, star=star) if isolate else ItemRunner(star=star)
+
+
+def isolated_batches(fn: Any) -> Callable[..., list[Any]]:
+    _isolated()
+    from .._isolate.batches import IsolatedBatches
+
+    return IsolatedBatches(fn)
 
 
 @functools.cache

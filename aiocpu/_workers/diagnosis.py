@@ -26,7 +26,7 @@ from .._system import HAS_THREAD_CLOCKS, cpu_seconds, seconds_preempted, sleep_w
 from .control import Control
 from .loads import gil_was_wanted
 from .observers import EndedChunk, Observer
-from .thread import WorkerThread
+from .placed import PlacedThread
 
 STUCK_SECONDS = 5.0
 _HOLDING_SECONDS = 0.05  # in all, before a function is named
@@ -52,7 +52,7 @@ class _Record:
 
 
 class Diagnosis(Observer):
-    def __init__(self, control: Control, workers: Callable[[], list[WorkerThread]]) -> None:
+    def __init__(self, control: Control, workers: Callable[[], list[PlacedThread]]) -> None:
         self._control, self._workers = control, workers
         self._due: float | None = None  # Workers set it, and the control thread moves or clears it.
         self._longest: dict[str, tuple[float, str]] = {}  # each worker's chunk, since the last look
@@ -100,11 +100,11 @@ class Diagnosis(Observer):
                 self._due = perf_counter() + _LOOK_SECONDS
                 self._set_alarm()
 
-    def _look_for_holders(self, workers: list[WorkerThread], lateness: float) -> None:
+    def _look_for_holders(self, workers: list[PlacedThread], lateness: float) -> None:
         used, longest, self._longest = self._read_clocks(), self._longest, {}
         before, self._preempted = self._preempted, seconds_preempted(threading.get_native_id())
         lateness -= self._preempted - before
-        functions: dict[int, tuple[WorkerThread, str]] = {}
+        functions: dict[int, tuple[PlacedThread, str]] = {}
         for worker in workers:
             found = [longest[worker.name]] if worker.name in longest else []
             if (slot := worker.current) is not None:
@@ -137,7 +137,7 @@ class Diagnosis(Observer):
                 lateness * 1e3,
             )
 
-    def _look_for_stuck_calls(self, workers: list[WorkerThread], now: float) -> None:
+    def _look_for_stuck_calls(self, workers: list[PlacedThread], now: float) -> None:
         before, self._progress = self._progress, {}
         for worker in workers:
             slot: Any = worker.current

@@ -45,8 +45,9 @@ class Grant:
         self.is_managing = False  # False: the chunk is neither pinned nor sized
         self.is_fully_lifted = self.keeps_claim = False
         self._holder = holder
-        self._permit, self._pin = holder.permit, holder.pin
+        self.permit, self._pin = holder.permit, holder.pin  # A stream's thread changes permits.
         self._place = holder.pin.home
+        self._lifted_to: Place | None = None  # A stream's turn may end inside `lifted`.
         self._scheduler = scheduler
         self._ask_for_sweeps = ask_for_sweeps
         self._is_low = delegate is not None
@@ -65,7 +66,7 @@ class Grant:
     def begin(self, route: Route) -> bool:
         """Return whether this holds for one chunk only. Else it does for the route's next ones."""
         self.settle_if_due()
-        permit = self._permit
+        permit = self.permit
         extras = self._scheduler.borrow(permit) if route.is_auto else permit.helpers
         self._move(route, extras)
         count, mask = 1 + len(extras) if route.sizes_libraries else None, self._mask
@@ -79,7 +80,7 @@ class Grant:
 
     def begin_again(self, route: Route) -> None:
         """`begin`, if the last chunk was of this "auto" route and nothing has happened since."""
-        extras = () if route.line else self._scheduler.borrow(self._permit)
+        extras = () if route.line else self._scheduler.borrow(self.permit)
         if extras != self._extras:
             self._move(route, extras)
         elif extras and not self.team.needs_fitting() and POOLS.rests_within(len(self.cpus)):
@@ -87,20 +88,22 @@ class Grant:
         self.team.fit(len(self.cpus), self._mask, True)
 
     def _move(self, route: Route, extras: tuple[Permit, ...]) -> None:
-        self._place, self.cpus = route.place_of(self._permit.host, extras)
+        self._place, self.cpus = route.place_of(self.permit.host, extras)
         self.cpu, self._extras, pin = self._place.cpu, extras, self._pin
         pin.move(self._place)
         mask = self._mask = None if pin.mask == route.router.layout.given else pin.mask
+        if self._lifted_to is not None:
+            pin.move(self._lifted_to)
         if mask is not None or self._is_low:
             self._note(mask)
 
     def end(self) -> bool:
         """After a chunk. Return whether the libraries are still as `begin` left them."""
-        slot = self._permit.slot
+        slot = self.permit.slot
         if self._is_low and self._footprint is not None:
             self._footprint.note_function(slot.job.fn)
         if self._extras:
-            self._scheduler.end_loan(self._permit)
+            self._scheduler.end_loan(self.permit)
             return self.team.end_chunk()
         # The chunk that comes next would be narrow too. If none does, `end_claim` follows.
         route = slot.route
@@ -114,24 +117,24 @@ class Grant:
 
     def give_up(self) -> None:
         """From any thread: end the chunk's loan and its claim. If late, that frees the next's."""
-        self._scheduler.end_loan(self._permit)
+        self._scheduler.end_loan(self.permit)
         if self.team in POOLS.claims:
             POOLS.release(self.team)
 
     @contextlib.contextmanager
     def lifted(self, *, fully: bool) -> Iterator[None]:
         """Go to the runtime's CPUs or, ``fully``, to the process's, and back."""
-        pin, place, was_fully_lifted = self._pin, self._place, self.is_fully_lifted
+        pin, outer, was_fully_lifted = self._pin, self._lifted_to, self.is_fully_lifted
         self.is_fully_lifted |= fully
         mask = frozenset((self.is_fully_lifted and process_mask()) or pin.unpinned)
-        self._place = Place(place.cpu, mask, False)
-        pin.move(self._place)
+        self._lifted_to = Place(self._place.cpu, mask, False)
+        pin.move(self._lifted_to)
         try:
             yield
         finally:
-            self._place, self.is_fully_lifted = place, was_fully_lifted
+            self._lifted_to, self.is_fully_lifted = outer, was_fully_lifted
             self.team.note_lifted()
-            pin.move(place, again=True)  # A library may have moved it meanwhile.
+            pin.move(outer or self._place, again=True)  # A library may have moved it meanwhile.
 
     # What calls leave behind
 

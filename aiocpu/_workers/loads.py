@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from .._sched import BLOCKED_LOAD, REVIEW_SECONDS, Permit
 from .._system import HAS_THREAD_CLOCKS, has_children, seconds_preempted
-from .thread import WorkerThread
+from .placed import PlacedThread
 
 _SHORTEST_WINDOW = 0.7 * REVIEW_SECONDS
 _FULL_LOAD = 0.8
@@ -40,37 +40,41 @@ _AT_BIRTH = _Counters()
 class LoadMeter:
     def __init__(self) -> None:
         self._counters: dict[Permit, _Counters] = {}
+        self._users: dict[Permit, str] = {}  # whose clock each was read from
         self._read_at = self._process_seconds = 0.0
         self._loads: dict[Permit, float] = {}
         self._preempted: dict[int, float] = {}  # by thread, if it was read at the last measure
 
-    def start(self, workers: list[WorkerThread], now: float) -> None:
+    def start(self, workers: list[PlacedThread], now: float) -> None:
         self._read(workers, now)
         self._loads, self._preempted = {}, {}
 
-    def _read(self, workers: list[WorkerThread], now: float) -> None:
+    def _read(self, workers: list[PlacedThread], now: float) -> None:
         self._read_at, self._process_seconds, self._counters = now, process_time(), {}
-        for permit in [worker.permit for worker in workers if worker.thread is not None]:
+        self._users = {w.permit: w.name for w in workers if w.thread is not None}
+        for permit in self._users:
             busy = permit.busy_seconds + (0.0 if permit.slot is None else now - permit.busy_since)
             chunks = permit.tallies[0].chunks + permit.tallies[1].chunks
             self._counters[permit] = _Counters(permit.cpu_seconds(), busy, chunks)
 
     def measure(
-        self, workers: list[WorkerThread], cpus: int, now: float, lateness: float
+        self, workers: list[PlacedThread], cpus: int, now: float, lateness: float
     ) -> dict[Permit, float] | None:
         """The loads since the last measure or start, or None if that is too short a time."""
         window, before, process_seconds = now - self._read_at, self._counters, self._process_seconds
         if window < _SHORTEST_WINDOW:
             return None
+        users = self._users
         self._read(workers, now)
         process_load = (self._process_seconds - process_seconds) / window
         gains = {
             permit: _Counters(*map(operator.sub, counters, before.get(permit, _AT_BIRTH)))
             for permit, counters in self._counters.items()
         }
-        busy = [w for w in workers if w.permit.slot is not None and w.permit in gains]
+        # A stream's thread may move on to another permit meanwhile.
+        busy = [(w, p) for w in workers if (p := w.permit).slot is not None and p in gains]
         if not HAS_THREAD_CLOCKS:
-            return {worker.permit: min(process_load / len(busy), 1.0) for worker in busy}
+            return {permit: min(process_load / len(busy), 1.0) for _, permit in busy}
         # Chunks that come this fast are bound by the GIL. Neither case is worth a look in /proc.
         is_flooded = sum(gain.chunks for gain in gains.values()) * _SHORTEST_SLEEP > window
         is_saturated = process_load > _FULL_LOAD * cpus
@@ -79,18 +83,20 @@ class LoadMeter:
         is_contended = not (is_flooded or is_saturated) and gil_was_wanted(
             lateness - (self._wait_for_core(threading.get_native_id(), preempted) or 0.0)
         )
-        for worker in busy:
-            gain, load = gains[worker.permit], known.get(worker.permit, 1.0)
-            if gain.cpu_seconds or load not in (0, _PARENT_LOAD):  # Else it is as asleep as before.
+        for worker, permit in busy:
+            gain, load = gains[permit], known.get(permit, 1.0)
+            if users.get(permit, worker.name) != worker.name:  # Two clocks do not compare.
+                load = 1.0 if is_saturated or is_contended or worker.is_running() else 0.0
+            elif gain.cpu_seconds or load not in (0, _PARENT_LOAD):  # Else it is still asleep.
                 is_full = gain.cpu_seconds and (is_flooded or (is_saturated and _computes(gain)))
                 load = 1.0 if is_full else self._load(worker, gain, preempted, is_contended)
-            self._loads[worker.permit] = load
+            self._loads[permit] = load
             if load < BLOCKED_LOAD:
                 worker.give_up_extra_cores()
         return self._loads
 
     def _load(
-        self, worker: WorkerThread, gain: _Counters, preempted: dict[int, float], is_contended: bool
+        self, worker: PlacedThread, gain: _Counters, preempted: dict[int, float], is_contended: bool
     ) -> float:
         (used, busy, chunks), thread_id = gain, worker.pin.thread_id
         if thread_id is None or busy - used < _SHORTEST_SLEEP * max(chunks, 1):

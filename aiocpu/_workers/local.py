@@ -16,7 +16,7 @@ from .control import Control
 from .grants import Grant
 from .hooks import CancelHooks
 from .observers import EndedChunk, Observer
-from .pinning import Pin
+from .pinning import Pin, PinTrouble
 from .worker import Host, Worker
 
 
@@ -29,6 +29,7 @@ class Shared:
     initializer: Callable[[], object] | None
     ask_for_sweeps: Callable[[], None]
     observers: list[Observer] = field(default_factory=list)
+    trouble: PinTrouble = field(default_factory=PinTrouble)
     # The default runtime's calls know nothing of aiocpu, and expect what asyncio's threads have.
     is_default: bool = False
 
@@ -43,7 +44,7 @@ class Companion(Protocol):
 
 
 class LocalHost(Host):
-    """A worker thread, or a job nested in one's chunk. Only that thread writes its fields."""
+    """One of a pool's threads, or a job nested in its chunk. Only that thread writes its fields."""
 
     grant: Grant
     companion: Companion | None
@@ -61,7 +62,7 @@ class LocalHost(Host):
         self.cancel_nested: Callable[[], None] | None = None  # while its chunk waits for a job
         self.last_chain_ended = self.stands_by_from = 0.0  # of compiled chains
         self._told_to_stop: Callable[[], Job | None] = lambda: None  # the last job that was
-        permit.on_cancel = self._on_job_cancelled
+        self.was_asked_for = False  # whether its function has called `current_worker`
 
     def is_in_call(self) -> bool:
         return self.current is not None
@@ -99,7 +100,7 @@ class LocalHost(Host):
                 self._told_to_stop = weakref.ref(self.hooks.job)
             self.hooks = None
 
-    def _on_job_cancelled(self, job: Job) -> None:
+    def on_job_cancelled(self, job: Job) -> None:
         """From any thread. The nested job is read first: the worker may move on meanwhile."""
         cancel_nested, slot = self.cancel_nested, self.current
         if (hooks := self.hooks) is not None and hooks.job is job:
@@ -113,6 +114,7 @@ class LocalHost(Host):
         slot, grant = self.current, self.grant
         if slot is None:
             return None
+        self.was_asked_for = True
         return Worker._at(
             self, slot.job, slot.index, slot.count, grant.cpu, grant.cpus, self.pin.holds
         )

@@ -5,21 +5,24 @@ from __future__ import annotations
 import atexit
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import perf_counter, time
 
 from .._native.catalog import CATALOG
 from .._native.pools import POOLS
 from .._placement.layout import Layout, Place
 from .._reporting import log
-from .._sched import Job, Permit, Scheduler, Spilling
+from .._sched import MAX_STREAMS, Job, Permit, Scheduler, Spilling
 from .._system.offset import WakeOffset
 from .._system.promise import Promise
+from .borrower import BorrowingJob
+from .borrowers import Borrowers
 from .control import CLOSED, Control
 from .diagnosis import Diagnosis
 from .local import LocalHost, Shared
 from .observers import Observer
 from .pinning import Pin, PinTrouble
+from .placed import PlacedThread
 from .relief import ReliefThread, Reviews
 from .strays import SWEEP_SECONDS, SWEEPER
 from .thread import WorkerThread
@@ -47,6 +50,7 @@ class Pool:
         observers: list[Observer] | None = None,
         *,
         diagnose: bool = False,
+        max_streams: int = MAX_STREAMS,
     ) -> None:
         self.spills = spill_after is not None
         self.started_at = time()
@@ -69,9 +73,12 @@ class Pool:
             start_patrols=lambda: self.control.set_alarm(_PATROL_SECONDS, self._patrol),
             on_drained=self._shut_down,
             spilling=spilling,
+            max_streams=max_streams,
         )
         self.shared = Shared(self.scheduler, self.control, initializer, self._ask_for_sweeps)
         self.shared.observers = [] if observers is None else observers
+        self.shared.trouble = self.trouble
+        self._borrowers = Borrowers(self.shared)
         self._reviews = Reviews(self.shared, self._list_workers)
         if diagnose:
             self.diagnose()
@@ -94,8 +101,8 @@ class Pool:
     def main_thread_names(self) -> list[str]:
         return [w.name for p, w in self.workers.items() if p.bit and not (w.is_low or p.retired)]
 
-    def _list_workers(self) -> list[WorkerThread]:
-        return list(self.workers.values())
+    def _list_workers(self) -> list[PlacedThread]:
+        return [worker.occupant() for worker in self.workers.values()]
 
     def refuse_own_worker(self, *, unless_relieved: bool = True) -> None:
         worker = self.own_worker()
@@ -188,7 +195,8 @@ class Pool:
             return
         try:
             self.scheduler.retire_all()
-            _join(list(self.workers.values()))
+            self._borrowers.end()
+            _join([*self.workers.values(), *self._borrowers.threads])
             if self._callbacks.has_started:
                 self._callbacks.post(self._callbacks.end)
                 self._callbacks.thread.join()
@@ -212,6 +220,10 @@ class Pool:
         if not self._is_sweeping:
             self._is_sweeping = True
             self.control.post(lambda: self.control.set_alarm(SWEEP_SECONDS, self._sweep))
+
+    def hire(self, job: BorrowingJob) -> None:
+        """Find an open stream a thread. If it has stopped, close it instead."""
+        self.control.post(functools.partial(self._borrowers.hire, job))
 
     def call_back(self, callback: Callable[[], object]) -> None:
         """Run users' code, which may wait, where no scheduling waits for it."""
@@ -237,10 +249,12 @@ class Pool:
 
     def close(self) -> None:
         """Refuse new work. `closed` resolves once the accepted work and the threads have ended."""
+        self.control.post(self._borrowers.begin_closing)
         self.scheduler.close(CLOSED)
 
     def abort(self, spare: Callable[[Job], bool] = lambda job: False) -> None:
         """Close, and fail the accepted jobs after their running chunks."""
+        self.control.post(self._borrowers.begin_closing)
         self.scheduler.abort(CLOSED, spare)
 
 
@@ -263,7 +277,7 @@ def _may_still_run(worker: WorkerThread) -> bool:
     return worker.permit.slot is not None or bool(worker.thread and worker.thread.is_alive())
 
 
-def _join(workers: list[WorkerThread]) -> None:
+def _join(workers: Iterable[PlacedThread]) -> None:
     for worker in workers:
         if worker.thread is not None:
             worker.thread.join()
@@ -287,7 +301,7 @@ def _disown_after_fork() -> None:
         pool.scheduler.refuse_after_fork(_FORKED)
         if pool._offset is not None:
             pool._offset.close()
-        for worker in pool.workers.values():
+        for worker in (*pool.workers.values(), *pool._borrowers.threads):
             if worker.companion is not None:
                 worker.companion.disown()
     _open_pools.clear()

@@ -12,6 +12,7 @@ from .._sched import IDLE_SECONDS, REVIEW_SECONDS, Permit, Slot
 from .loads import LoadMeter
 from .local import Shared
 from .pinning import Pin
+from .placed import PlacedThread
 from .thread import WorkerThread
 
 _numbers = itertools.count(1)
@@ -54,7 +55,7 @@ class ReliefThread(WorkerThread):
 class Reviews:
     """On the control thread."""
 
-    def __init__(self, shared: Shared, workers: Callable[[], list[WorkerThread]]) -> None:
+    def __init__(self, shared: Shared, workers: Callable[[], list[PlacedThread]]) -> None:
         self._shared, self._workers = shared, workers
         self._meter = LoadMeter()
         self._due: float | None = None

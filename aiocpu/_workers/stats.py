@@ -37,7 +37,7 @@ class QueueStats:
     chunks: int  # chunks started
     wait_seconds: float  # their total time in the queue; divide by `chunks` for the mean
     max_wait_seconds: float
-    rejected: int = 0  # jobs that raised Overloaded
+    rejected: int = 0  # jobs, and batchers' items, that raised Overloaded
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,13 +56,15 @@ class Stats:
     workers: tuple[WorkerStats, ...]
     queues: Mapping[str, QueueStats]  # by priority
     running: int  # chunks running now
-    pending: int  # jobs of which nothing has started; what `max_pending` bounds
-    rejected: int  # calls refused with Overloaded
+    pending: int  # jobs of which nothing has started, and the items that wait in batchers
+    rejected: int  # jobs, and batchers' items, that were refused with Overloaded
     batchers: tuple[BatcherStats, ...] = ()  # those that are open
     started_at: float = 0.0  # the `time.time()` from which the counters run
+    streams: int = 0  # those that are open; what `max_streams` bounds
 
 
-def snapshot(pool: Pool, batchers: tuple[BatcherStats, ...]) -> Stats:
+def snapshot(pool: Pool, batchers: list[tuple[BatcherStats, int]]) -> Stats:
+    """Each batcher comes with its number of queued batches, whose items it counts itself."""
     census = pool.scheduler.census()
     threads = pool.workers
     holders = {held: threads[p].name for held, p in census.held_by.items() if p in threads}
@@ -71,25 +73,28 @@ def snapshot(pool: Pool, batchers: tuple[BatcherStats, ...]) -> Stats:
             name=worker.name,
             cpu=permit.cpu,
             lane=permit.lane.name,
-            pin=census.pin if worker.pin.holds else "none",
-            pinned=worker.pin.holds,
-            mask=tuple(sorted(worker.pin.mask)),
+            pin=census.pin if pin.holds else "none",
+            pinned=pin.holds,
+            mask=tuple(sorted(pin.mask)),
             held_by=holders.get(permit),
             function=_function_on(permit) if counts.native_threads else None,
             relief=permit.is_relief,
             **counts._asdict(),
         )
         for permit, counts in census.permits.items()
-        if (worker := threads.get(permit)) is not None and worker.is_ready
+        if (worker := threads.get(permit)) is not None
+        if worker.is_ready or worker.occupant().is_ready or counts.chunks
+        for pin in [worker.occupant().pin]
     )
     return Stats(
         workers=workers,
         queues={name: QueueStats(**counts._asdict()) for name, counts in census.levels.items()},
         running=census.running,
-        pending=census.pending,
+        pending=max(0, census.pending + sum(each.pending - queued for each, queued in batchers)),
         rejected=sum(counts.rejected for counts in census.levels.values()),
-        batchers=batchers,
+        batchers=tuple(each for each, _ in batchers),
         started_at=pool.started_at,
+        streams=census.streams,
     )
 
 

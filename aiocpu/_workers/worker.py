@@ -55,6 +55,7 @@ class Host(abc.ABC):
 
 class _ThisThread(threading.local):
     host: Host | None = None
+    has_instances = False  # from `per_worker`
 
 
 this_thread = _ThisThread()
@@ -124,6 +125,20 @@ class Worker:
         require_sync(callback, "callback")
         self._host.on_cancel(self._job, callback)
 
+    def emit(self, item: object) -> None:
+        """In a stream's function: give the reader an item, as ``yield`` would.
+
+        It waits while the buffer is full. Once the reader has left it raises GeneratorExit, to
+        unwind the function. Other threads may call it too, until the function returns.
+        """
+        emit = getattr(self._job, "emit_from_fn", None)
+        if emit is None:
+            raise RuntimeError(
+                "emit() was called in a function that has no stream. Run it with "
+                "`async with runtime.stream(fn) as items`, or return its items."
+            )
+        emit(item)
+
     def scratch(
         self, shape: int | Sequence[int], dtype: DTypeLike, *, key: Hashable = None
     ) -> NDArray[Any]:
@@ -142,7 +157,7 @@ def current_worker() -> Worker:
     host = this_thread.host
     worker = host.worker() if host is not None else None
     if worker is None:
-        raise _outside_a_call("current_worker")
+        raise outside_a_call("current_worker")
     return worker
 
 
@@ -151,12 +166,12 @@ def unpinned() -> Iterator[None]:
     """Lift this worker's pin for a block, so that threads and processes started there are free."""
     host = this_thread.host
     if host is None:
-        raise _outside_a_call("unpinned")
+        raise outside_a_call("unpinned")
     with host.lift_pin():
         yield
 
 
-def _outside_a_call(name: str) -> RuntimeError:
+def outside_a_call(name: str) -> RuntimeError:
     return RuntimeError(
         f"{name}() was called on thread {threading.current_thread().name!r}, outside any function "
         "that a runtime is running. Call it inside the function given to run or parallel_map."

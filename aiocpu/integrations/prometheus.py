@@ -29,7 +29,7 @@ _GAUGES = {
     "batcher_pending": ("batcher", (), "Items waiting in open batchers."),
 }
 _COUNTERS = {
-    "rejected": ("priority", _PRIORITIES, "Jobs that raised Overloaded."),
+    "rejected": ("priority", _PRIORITIES, "Jobs, and items of batchers, that raised Overloaded."),
     "batcher_rejected": ("batcher", (), "Items of batchers that raised Overloaded."),
     "batcher_batches": ("batcher", (), "Batches that have run."),
     "batcher_items": ("batcher", (), "Items in the batches that have run."),

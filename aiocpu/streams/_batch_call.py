@@ -11,26 +11,30 @@ from .._checks import name_of
 from .._loop.outbox import Outbox
 from .._loop.waiting import Wakeup
 from .._sched import Admission, Call, Route
+from .._work.runners import isolated_batches
 from .._workers.local import LocalHost
 from .._workers.runners import CallRunner
+from ._map_stages import Named
 from ._waiting_room import Ticket
 
 
 class Batch(Call):
-    __slots__ = ("ended", "tickets")
+    __slots__ = ("callers", "ended", "item_errors", "tickets")
 
     admission = Admission.RESERVED
 
     def __init__(
         self,
-        fn: Callable[..., Any],
+        runner: BatchRunner,
         tickets: list[Ticket],
         route: Route,
         outbox: Outbox,
         on_arrival: Callable[[Batch], None],
     ) -> None:
-        super().__init__(fn, (), route, outbox, partial(on_arrival, self), _RUNNER)
+        super().__init__(runner.fn, (), route, outbox, partial(on_arrival, self), runner)
         self.tickets = tickets
+        self.callers = len(tickets)  # that have not left
+        self.item_errors: dict[int, BaseException] = {}  # by position
         self.ended = Wakeup(outbox.loop)
 
     def is_cancelled(self) -> bool:
@@ -39,24 +43,43 @@ class Batch(Call):
     def release(self) -> None:
         self.tickets, self.result = [], None  # Together, since its arrival may be repeated.
         self.error, self.receipt = None, self.ended.wake  # A late delivery needs a receipt.
+        self.item_errors = {}
         super().release()
 
 
-class _BatchRunner(CallRunner):
+class BatchRunner(CallRunner):
+    def __init__(self, fn: Callable[..., Any], *, isolate: bool, item_errors: bool) -> None:
+        self.fn = fn
+        self._call = Named(_call_for_errors if item_errors else _call_for_results, fn)
+        self._isolated = isolated_batches(self._call) if isolate else None
+
     def run(self, call: Call, worker: LocalHost) -> int:
         assert isinstance(call, Batch)
         # The last moment at which a cancelled item can be left out.
         tickets = call.tickets = [ticket for ticket in call.tickets if not ticket.waiter.done()]
         if call.stopped or not tickets:
             return 0
+        items = [ticket.item for ticket in tickets]
         try:
-            call.result = call.context.run(_call, call.fn, [ticket.item for ticket in tickets])
+            if self._isolated is None:
+                call.result, call.item_errors = call.context.run(self._call, items)
+            else:
+                call.result = self._isolated(call, worker, items, call.item_errors)
         except BaseException as error:
             worker.fail(call, error)
         return len(tickets)
 
 
-_RUNNER = _BatchRunner()
+def _call_for_results(fn: Callable[..., Any], items: list[Any]) -> tuple[list[Any], dict[int, Any]]:
+    return _call(fn, items), {}
+
+
+def _call_for_errors(fn: Callable[..., Any], items: list[Any]) -> tuple[list[Any], dict[int, Any]]:
+    results = _call(fn, items)
+    errors = {at: result for at, result in enumerate(results) if isinstance(result, Exception)}
+    for at in errors:
+        results[at] = None
+    return results, errors
 
 
 def _call(fn: Callable[[list[Any]], Any], items: list[Any]) -> list[Any]:

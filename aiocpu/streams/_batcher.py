@@ -20,7 +20,7 @@ from .._sched import Route
 from .._session.options import Options
 from .._session.session import Session
 from .._workers.stats import BatcherStats
-from ._batch_call import Batch
+from ._batch_call import Batch, BatchRunner
 from ._waiting_room import Ticket, WaitingRoom
 
 T = TypeVar("T")
@@ -33,8 +33,9 @@ class Batcher(Generic[T, R]):
     """From `Runtime.batcher`: inside ``async with``, ``await batcher(item)`` gives its result.
 
     A batch starts when it is full or its oldest item has waited ``max_wait``, and one of the plan's
-    threads is free of this batcher's other batches. An error fails that batch alone. A cancelled
-    item that has not started never runs; if its batch is running, the cancellation waits for it.
+    threads is free of this batcher's other batches. An error fails that batch alone; with
+    ``item_errors``, a result that is an Exception fails its own caller. A cancelled item that has
+    not started never runs; if its batch is running, the cancellation waits for it.
     """
 
     _route: Route
@@ -45,11 +46,13 @@ class Batcher(Generic[T, R]):
         fn: Callable[[list[T]], Iterable[R]],
         room: WaitingRoom,
         max_pending: int | None,
+        item_errors: bool,
         options: Options,
         session: Session,
     ) -> None:
         require_sync(fn)
         self._fn = fn
+        self._runner = BatchRunner(fn, isolate=options.isolate, item_errors=item_errors)
         self._room = room
         self._max_pending = optional_number("max_pending", max_pending)
         self._options = options
@@ -58,7 +61,7 @@ class Batcher(Generic[T, R]):
         self._batches: set[Batch] = set()
         self._timer: asyncio.TimerHandle | None = None
         self._deadline: float | None = None
-        self._overdue: Ticket | None = None
+        self._timed_out_at = -math.inf
         self._was_entered = self._is_open = self._is_hurrying = False
         self._rejected = self._batches_run = self._items_run = 0
 
@@ -130,35 +133,37 @@ class Batcher(Generic[T, R]):
             raise
         if ticket.error is not None:
             try:
-                raise ticket.error
+                raise BaseException.with_traceback(ticket.error, ticket.traceback)
             finally:
-                ticket.error = None
+                ticket.error = ticket.traceback = None
         result: R = ticket.result
         return result
 
     def _ticket_for(self, item: T) -> Ticket:
         if not self._is_open:
             raise RuntimeClosed(_NOT_OPEN)
-        loop, sort_key = self._outbox.loop, self._room.sort_key
+        loop = self._outbox.loop
         if asyncio._get_running_loop() is not loop:
             raise RuntimeError("this batcher was entered on another loop. Open one on each loop.")
         is_bounded = self._max_pending is not None and self._scheduler.refusal is None
         if is_bounded and (waiting := self._waiting()) >= (self._max_pending or 0):
-            self._rejected += 1
+            self._count_refusals(1)
             raise Overloaded(
                 f"{waiting} items are waiting for {name_of(self._fn)}, which is "
                 f"max_pending={self._max_pending}. Retry later, or raise max_pending."
             )
-        try:
-            key = None if sort_key is None else sort_key(item)
-        except (StopIteration, asyncio.CancelledError) as error:
-            raise awaitable_error(error, sort_key) from error
-        return Ticket(item, key, loop.time(), loop.create_future())
+        return Ticket(item, self._room.key_for(item), loop.time(), loop.create_future())
+
+    def _queued_batches(self) -> list[Batch]:
+        return [batch for batch in self._batches.copy() if not (batch.running or batch.finished)]
 
     def _waiting(self) -> int:
-        queued = (batch for batch in self._batches.copy() if not (batch.running or batch.finished))
-        in_batches = sum(not t.waiter.done() for batch in queued for t in batch.tickets)
-        return len(self._room.tickets) + in_batches
+        return len(self._room.tickets) + sum(batch.callers for batch in self._queued_batches())
+
+    def _count_refusals(self, count: int, already_counted: int = 0) -> None:
+        self._rejected += count
+        if count > already_counted:
+            self._scheduler.count_refusals(self._route, count - already_counted)
 
     async def _withdraw(self, ticket: Ticket) -> None:
         ticket.waiter.cancel()
@@ -167,7 +172,8 @@ class Batcher(Generic[T, R]):
         if batch is None:
             self._advance()
             return
-        if all(other.waiter.done() for other in batch.tickets):
+        batch.callers -= 1
+        if not batch.callers:
             self._scheduler.cancel(batch)
         # A batch that is not running yet will see that the waiter is cancelled.
         if batch.running and not self._options.abandon:
@@ -181,16 +187,15 @@ class Batcher(Generic[T, R]):
         if self._route.max_wait is not None:
             self._expire(self._route.max_wait)
         while len(self._batches) < self._route.at_once and (oldest := room.first()):
-            max_wait = room.limits.max_wait
+            max_wait, now = room.limits.max_wait, max(loop.time(), self._timed_out_at)
             due_at = math.inf if max_wait is None else oldest.arrived + max_wait
             try:
-                is_late = oldest is self._overdue or loop.time() >= due_at
-                if not (self._is_hurrying or is_late or room.is_full()):
-                    deadline = due_at
+                if not (self._is_hurrying or now >= due_at or room.is_full(now)):
+                    deadline = min(due_at, room.look_again_at)
                     break
                 chosen = room.choose()
-            except BaseException as error:
-                self._fail(room.oldest(room.limits.size), error)
+            except BaseException as error:  # It is no Exception, and must reach somebody.
+                self._fail(room.oldest(1), error)
             else:
                 self._start(chosen)
         if deadline is None and self._route.max_wait is not None and (oldest := room.first()):
@@ -207,7 +212,7 @@ class Batcher(Generic[T, R]):
         while len(self._batches) >= self._route.at_once and (oldest := self._room.first()):
             if self._outbox.loop.time() <= self._expires_at(oldest, limit):
                 return
-            self._rejected += 1
+            self._count_refusals(1)
             refusal = Overloaded(
                 f"no worker was free for {name_of(self._fn)} within max_queue_wait={limit} "
                 "seconds, so this item was dropped. Retry later, or raise max_queue_wait."
@@ -224,13 +229,12 @@ class Batcher(Generic[T, R]):
 
     def _on_timer(self) -> None:
         # Loops round their timers, so the clock may say that a little time is left.
-        self._timer, self._overdue = None, self._room.first()
+        self._timer, self._timed_out_at = None, self._deadline or -math.inf
         self._advance()
-        self._overdue = None
 
     def _start(self, tickets: list[Ticket]) -> None:
         route = self._session.modes.rotated(self._route) if self._route.rotates else self._route
-        batch = Batch(self._fn, tickets, route, self._outbox, self._on_batch_end)
+        batch = Batch(self._runner, tickets, route, self._outbox, self._on_batch_end)
         batch.context = self._context.copy()
         try:
             self._batches.add(batch)
@@ -246,15 +250,18 @@ class Batcher(Generic[T, R]):
             raise
         finally:
             for ticket in tickets:  # Last, since closing waits only while they are here.
-                del self._room.tickets[ticket]
+                self._room.tickets.pop(ticket, None)
 
     def _fail(self, tickets: list[Ticket], error: BaseException) -> None:
         for ticket in tickets:
             ticket.resolve(None, awaitable_error(error, self._room.limits.cost or self._fn))
-            del self._room.tickets[ticket]
+            self._room.tickets.pop(ticket, None)
 
     def _on_batch_end(self, batch: Batch) -> None:
         error, results = batch.error, batch.result or [None] * len(batch.tickets)
+        for at, item_error in batch.item_errors.items():
+            if not batch.tickets[at].resolve(None, awaitable_error(item_error, self._fn)):
+                log_unheard(self._fn, item_error)
         heard = [t.resolve(result, error) for t, result in zip(batch.tickets, results, strict=True)]
         if error is not None and not any(heard):
             log_unheard(self._fn, error)
@@ -262,7 +269,7 @@ class Batcher(Generic[T, R]):
             self._batches_run += bool(batch.tickets)
             self._items_run += len(batch.tickets)
         elif isinstance(error, Overloaded):
-            self._rejected += sum(heard)
+            self._count_refusals(sum(heard), already_counted=1)
         self._batches.discard(batch)
         batch.ended.wake()
         self._advance()
@@ -288,9 +295,9 @@ class _Reservation:
             and batcher._outbox.loop.is_running()
         )
 
-    def stats(self) -> BatcherStats | None:
+    def stats(self) -> tuple[BatcherStats, int] | None:
         batcher = self._batcher()
-        return None if batcher is None else batcher.stats()
+        return None if batcher is None else (batcher.stats(), len(batcher._queued_batches()))
 
     def hurry(self) -> None:
         if (batcher := self._batcher()) is not None:

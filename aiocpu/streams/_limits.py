@@ -1,9 +1,15 @@
-"""When a batch is full."""
+"""When a batch is full.
+
+``cost`` sees a whole batch at each call. So a small batch is tried after every item, and a large
+one at growing intervals, on the assumption that an item never lowers its cost.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 from .._checks import brief, non_negative, require_sync, whole_number
+
+SMALL_BATCH = 64
 
 
 class BatchLimits:
@@ -27,11 +33,36 @@ class BatchLimits:
         self.max_cost = 0.0 if max_cost is None else non_negative("max_cost", max_cost)
         self.cost = cost
 
-    def admits(self, batch: list[Any], item: Any) -> bool:
-        """An empty batch admits anything, so that an item over the limit still runs, alone."""
-        return not batch or self.cost is None or self.cost([*batch, item]) <= self.max_cost
+    def fitting(self, items: list[Any], known: int = 0) -> tuple[int, BaseException | None]:
+        """How many of the leading items fit, if ``known`` do; and what the next made `cost` raise.
 
-    def is_full(self, batch: list[Any]) -> bool:
-        if len(batch) >= self.size:
-            return True
-        return bool(batch) and self.cost is not None and self.cost(batch[:]) >= self.max_cost
+        The first always does, so that an item over the limit still runs, alone.
+        """
+        if self.cost is None:
+            return len(items), None
+        fit, unfit, error = max(known, 1), len(items) + 1, None
+        while fit + 1 < unfit:
+            if fit < SMALL_BATCH:
+                count = fit + 1
+            else:
+                count = min(2 * fit, len(items)) if unfit > len(items) else (fit + unfit) // 2
+            try:
+                if self.cost(items[:count]) <= self.max_cost:
+                    fit = count
+                else:
+                    unfit, error = count, None
+            except Exception as raised:
+                unfit, error = count, raised
+        return min(fit, len(items)), error
+
+    def is_at_max_cost(self, batch: list[Any]) -> bool:
+        return bool(batch) and self.cost is not None and bool(self.cost(batch[:]) >= self.max_cost)
+
+
+def next_look(checked: int) -> int:
+    """The size at which a growing batch is tried again, unless `look_delay` passes first."""
+    return checked + (1 if checked < SMALL_BATCH else checked // 8)
+
+
+def look_delay(size: int) -> float:
+    return 0.001 + 2e-6 * size

@@ -10,9 +10,11 @@ import asyncio
 import contextvars
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
 from time import perf_counter
 from typing import Any
 
+from .._checks import name_of
 from .._loop.outbox import Outbox
 from .._loop.waiting import cancel_and_wait, wait_for_tasks
 from .._reporting import awaitable_error, log
@@ -33,6 +35,22 @@ class MapSpec:
     skip: bool
     isolate: bool
     power: Power
+    is_filter: bool = False  # If so, a result says whether to pass its item on.
+
+
+class Named:
+    """``helper(fn, item)`` as a function of the item, under ``fn``'s name. It can be pickled."""
+
+    def __init__(self, helper: Callable[[Any, Any], Any], fn: Callable[[Any], Any]) -> None:
+        self._helper, self.__wrapped__ = helper, fn
+        self.__name__ = self.__qualname__ = name_of(fn)
+
+    def __call__(self, item: Any) -> Any:
+        return self._helper(self.__wrapped__, item)
+
+
+def truth_of(fn: Callable[[Any], Any], item: Any) -> bool:
+    return bool(fn(item))
 
 
 class _MapStage(Stage):
@@ -67,11 +85,11 @@ class _MapStage(Stage):
     def _pass_on(self, span: range, results: list[Any]) -> None:
         items = list(map(self._inputs.pop, span))
         if Failure not in map(type, results):
-            self.put(results)
+            self.put(list(compress(items, results)) if self._spec.is_filter else results)
             return
         for number, item, result in zip(span, items, results, strict=True):
             if type(result) is not Failure:
-                self.put([result])
+                self.put([item][: bool(result)] if self._spec.is_filter else [result])
                 continue
             error = self.blame(result.error, f", on item {number}{glimpse(item)}")
             if result.is_fatal:
@@ -93,9 +111,10 @@ class ThreadedStage(_MapStage):
 
     def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:
         spec = self._spec
+        self.route = self._session.modes.for_job(spec.power)
         self.job = FeedJob(
             spec.fn,
-            self._session.modes.for_job(spec.power),
+            self.route,
             outbox,
             item_runner(spec.fn, isolate=spec.isolate),
             concurrency=spec.concurrency,
@@ -182,6 +201,7 @@ class AsyncStage(_MapStage):
             began = perf_counter()
             try:
                 result = await self._spec.fn(self._inputs[number])
+                result = bool(result) if self._spec.is_filter else result
             except BaseException as error:
                 if self.is_orphan or (self._stopping and isinstance(error, asyncio.CancelledError)):
                     raise

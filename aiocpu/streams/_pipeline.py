@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Generic, NoReturn, TypeVar, Unpack, overload
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Generic, NoReturn, TypeGuard, TypeVar, Unpack, overload
 
 from .._checks import (
     brief,
@@ -19,18 +19,30 @@ from .._checks import (
 from .._loop.scopes import raise_if_cancelled
 from .._session.options import INHERITED, StageOptions, check_options
 from .._session.session import Session
-from ._batch_stages import BatchStage, UnbatchStage
+from ._batch_stage import BatchStage
+from ._generator_stages import FlatMapStage, TransformStage, list_of
 from ._limits import BatchLimits
-from ._map_stages import AsyncStage, MapSpec, ThreadedStage
+from ._map_stages import AsyncStage, MapSpec, Named, ThreadedStage, truth_of
 from ._run import Run
 from ._sources import source_stage
 from ._stage import PipelineStats, Stage
+from ._unbatch_stage import UnbatchStage
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 R = TypeVar("R")
 
 _MakeStage = Callable[[str, int], Stage]
+
+
+class _EachOptions(StageOptions, total=False):
+    """For the stages that call a function on each item. `Pipeline.map` has the defaults."""
+
+    concurrency: int
+    ordered: bool
+    on_error: str
+    isolate: bool
+    name: str | None
 
 
 @dataclass
@@ -53,9 +65,12 @@ class Pipeline(Generic[T_co]):
     def __init__(self, origin: _Origin, steps: tuple[tuple[str, _MakeStage], ...]) -> None:
         self._origin = origin
         self._steps = steps
-        self._stages = [source_stage(origin.source, origin.buffer)]
-        self._stages += [make(name, origin.buffer) for name, make in steps]
         self._run: Run[T_co] | None = None
+
+    @cached_property
+    def _stages(self) -> list[Stage]:
+        source, buffer = self._origin.source, self._origin.buffer
+        return [source_stage(source, buffer), *(make(name, buffer) for name, make in self._steps)]
 
     @staticmethod
     def _over(source: Iterable[T] | AsyncIterable[T], buffer: int, session: Session) -> Pipeline[T]:
@@ -67,7 +82,7 @@ class Pipeline(Generic[T_co]):
         return Pipeline(_Origin(source, buffer, session), ())
 
     def _then(self, name: str, make: _MakeStage) -> Pipeline[Any]:
-        taken, unique, number = {stage.name for stage in self._stages}, name, 1
+        taken, unique, number = {"source", *(step[0] for step in self._steps)}, name, 1
         while unique in taken:
             number += 1
             unique = f"{name} #{number}"
@@ -115,24 +130,100 @@ class Pipeline(Generic[T_co]):
         A plain function runs on the workers, an async one on the loop. With ``on_error="skip"``,
         an item that raises is logged, counted and left out.
         """
-        require_callable("fn", fn)
-        power = check_options("map", options, StageOptions.__optional_keys__).power
-        skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
-        spec = MapSpec(fn, whole_number("concurrency", concurrency), ordered, skip, isolate, power)
-        session, name = self._origin.session, name or name_of(fn)
-        if not is_async(fn):
-            return self._then(name, partial(ThreadedStage, spec=spec, session=session))
-        if is_async_generator(fn):
+        return self._each(
+            name or name_of(fn),
+            _spec("map", fn, concurrency, ordered, on_error, isolate, **options),
+        )
+
+    def _each(self, name: str, spec: MapSpec) -> Pipeline[Any]:
+        if is_async_generator(spec.fn):
             raise TypeError(
-                f"{name_of(fn)} is an async generator, and a stage gives one result per item. "
-                "Return a list from it, and add .unbatch()."
+                f"{name_of(spec.fn)} is an async generator, and this stage takes one result per "
+                "item. Use .flat_map(), or return a list from it and add .unbatch()."
             )
-        if isolate:
-            raise ValueError(
-                f"{name_of(fn)} is async and runs on the loop, so isolate=True cannot apply. "
-                "Pass a plain function, or drop isolate=True."
+        kind = AsyncStage if is_async(spec.fn) else ThreadedStage
+        return self._then(name, partial(kind, spec=spec, session=self._origin.session))
+
+    @overload
+    def filter(
+        self, fn: Callable[[T_co], TypeGuard[R]], **options: Unpack[_EachOptions]
+    ) -> Pipeline[R]: ...
+
+    @overload
+    def filter(
+        self, fn: Callable[[T_co], object], **options: Unpack[_EachOptions]
+    ) -> Pipeline[T_co]: ...
+
+    def filter(
+        self, fn: Callable[[T_co], object], **options: Unpack[_EachOptions]
+    ) -> Pipeline[Any]:
+        """Pass on the items for which ``fn`` is true. It runs as in `map`, and has its options."""
+        name = options.pop("name", None) or name_of(fn)
+        spec = _spec("filter", fn, **options)
+        test = fn if is_async(fn) else Named(truth_of, fn)
+        return self._each(name, replace(spec, fn=test, is_filter=True))
+
+    @overload
+    def flat_map(
+        self,
+        fn: Callable[[T_co], AsyncIterable[R] | Coroutine[Any, Any, Iterable[R]]],
+        **options: Unpack[_EachOptions],
+    ) -> Pipeline[R]: ...
+
+    @overload
+    def flat_map(
+        self, fn: Callable[[T_co], Iterable[R]], **options: Unpack[_EachOptions]
+    ) -> Pipeline[R]: ...
+
+    def flat_map(self, fn: Callable[[T_co], Any], **options: Unpack[_EachOptions]) -> Pipeline[Any]:
+        """Pass on all that ``fn`` yields or returns for each item. It has `map`'s options.
+
+        A plain function or generator runs as in `Runtime.stream`, and so may be endless. With
+        ``isolate``, each item's results are listed in the companion first.
+        """
+        name = options.pop("name", None) or name_of(fn)
+        spec = _spec("flat_map", fn, **options)
+        if spec.isolate:
+            return self._each(name, replace(spec, fn=Named(list_of, fn))).unbatch()
+        if is_async(fn) and not is_async_generator(fn):
+            return self._each(name, spec).unbatch()
+        return self._then(name, partial(FlatMapStage, spec=spec, session=self._origin.session))
+
+    @overload
+    def transform(
+        self,
+        fn: Callable[[Iterator[T_co]], Iterable[R]],
+        *,
+        name: str | None = None,
+        **options: Unpack[StageOptions],
+    ) -> Pipeline[R]: ...
+
+    @overload
+    def transform(
+        self,
+        fn: Callable[[AsyncIterator[T_co]], AsyncIterable[R]],
+        *,
+        name: str | None = None,
+        **options: Unpack[StageOptions],
+    ) -> Pipeline[R]: ...
+
+    def transform(
+        self, fn: Callable[[Any], Any], *, name: str | None = None, **options: Unpack[StageOptions]
+    ) -> Pipeline[Any]:
+        """A stage with state: the generator ``fn`` is given an iterator of all the items.
+
+        What it yields after the last is its flush. It runs as in `Runtime.stream`, and holds no
+        core while it waits for an item. If it returns early, the stages before it stop.
+        """
+        check_options("transform", options, StageOptions.__optional_keys__)
+        spec = _spec("transform", fn, **options)
+        if is_async(fn) and not is_async_generator(fn):
+            raise TypeError(
+                f"{name_of(fn)} is async and does not yield, so it would give no items. "
+                "Make it a generator, async or plain."
             )
-        return self._then(name, partial(AsyncStage, spec=spec, session=session))
+        make = partial(TransformStage, spec=spec, session=self._origin.session)
+        return self._then(name or name_of(fn), make)
 
     def batch(
         self,
@@ -150,8 +241,8 @@ class Pipeline(Generic[T_co]):
         return self._then("batch", partial(BatchStage, limits=limits))
 
     def unbatch(self: Pipeline[Iterable[T]]) -> Pipeline[T]:
-        """Pass on the elements of each item."""
-        return self._then("unbatch", UnbatchStage)
+        """Pass on the elements of each item. One that runs code for them does so off the loop."""
+        return self._then("unbatch", partial(UnbatchStage, session=self._origin.session))
 
     def stats(self) -> PipelineStats:
         """Each stage's counters, before, during or after the run."""
@@ -169,21 +260,48 @@ class Pipeline(Generic[T_co]):
         session.modes.nested(INHERITED)  # Refuse a closed runtime before all else.
         outbox = session.outbox()
         await raise_if_cancelled()
-        self._run = Run(self._stages, outbox)
+        run: Run[T_co] = Run(self._stages, outbox)
+        try:
+            run.open()
+        except BaseException:
+            del self._stages  # It may be tried again.
+            raise
+        self._run = run
         self._origin.is_spent = isinstance(self._origin.source, Iterator | AsyncIterator)
         try:
             self._run.start()
         except BaseException:
-            await self._run.leave()
+            await self._run.leave(True)
             raise
         return self._run
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         if self._run is not None:
-            await self._run.leave()
+            await self._run.leave(error is not None)
 
     def __aiter__(self) -> NoReturn:
         raise TypeError(
             "a pipeline is iterated inside its block, so that leaving can stop its work: "
             "`async with pipeline as results: async for item in results: ...`"
         )
+
+
+def _spec(
+    method: str,
+    fn: Callable[[Any], Any],
+    /,
+    concurrency: int = 1,
+    ordered: bool = True,
+    on_error: str = "raise",
+    isolate: bool = False,
+    **options: object,
+) -> MapSpec:
+    require_callable("fn", fn)
+    power = check_options(method, options, _EachOptions.__optional_keys__).power
+    skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
+    if isolate and is_async(fn):
+        raise ValueError(
+            f"{name_of(fn)} is async and runs on the loop, so isolate=True cannot apply. "
+            "Pass a plain function, or drop isolate=True."
+        )
+    return MapSpec(fn, whole_number("concurrency", concurrency), ordered, skip, isolate, power)

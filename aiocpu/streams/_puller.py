@@ -11,7 +11,9 @@ It refers to the loop only weakly, so that a pipeline on a dead loop is collecte
 from __future__ import annotations
 
 import contextvars
+import ctypes
 import queue
+import sys
 import threading
 import weakref
 from collections import deque
@@ -19,7 +21,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from .._reporting import awaitable_error
+from .._reporting import awaitable_error, log
 from .._system.masks import widen_this_thread
 from .._workers.control import start_thread
 from ._counters import Counters
@@ -30,6 +32,11 @@ _END = object()
 def closers(source: object, iterator: object, method: str) -> list[Any]:
     owners = [iterator] if iterator is source else [iterator, source]
     return [close for owner in owners if callable(close := getattr(owner, method, None))]
+
+
+def _keep_stdin_open() -> None:
+    """Python aborts at exit if it closes a file whose lock a blocked thread holds."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(sys.stdin))
 
 
 class Puller:
@@ -47,7 +54,7 @@ class Puller:
         self._counters = counters
         self._announcer = weakref.WeakMethod(announce)
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._is_stopped = self._wants_room = False
+        self._is_stopped = self._wants_room = self._is_left_behind = False
         self.is_announced = self.has_ended = False
         self.failure: BaseException | None = None
         self.thread: threading.Thread | None = None
@@ -67,6 +74,18 @@ class Puller:
         self._is_stopped = True
         self._bell.put(None)
 
+    def leave_behind(self) -> bool:
+        """Return whether it is still running. Set, then look; it ends, and then looks."""
+        self._is_left_behind = True
+        if not self.has_ended:
+            _keep_stdin_open()
+        return not self.has_ended
+
+    def log_failure(self) -> None:
+        failure, self.failure = self.failure, None
+        if failure is not None:
+            log("a pipeline's source raised as it was left", error=failure)
+
     # On its own thread
 
     def _main(self) -> None:
@@ -81,6 +100,9 @@ class Puller:
         except BaseException as error:
             self.failure = awaitable_error(error, self._source)
         self.has_ended = True
+        if self._is_left_behind:
+            self._ready.clear()
+            self.log_failure()
         self._announce()
 
     def _pull(self, iterator: Any) -> None:

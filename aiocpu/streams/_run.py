@@ -9,23 +9,24 @@ from __future__ import annotations
 import asyncio
 import functools
 import itertools
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from .._loop.outbox import Outbox
-from .._loop.waiting import Wakeup, wait_for_tasks
+from .._loop.waiting import Wakeup, wait_shielded
 from .._reporting import log
+from ._reader import Reader
 from ._stage import Stage, spawn
 
 T = TypeVar("T")
 
 
-class Run(Generic[T]):
+class Run(Reader[T]):
     def __init__(self, stages: list[Stage], outbox: Outbox) -> None:
         loop = outbox.loop
         self._stages = stages
         self._last = stages[-1]
+        super().__init__(loop, self._last.ready, self._last.on_taken)
         self._readable = self._last.reader = Wakeup(loop)
-        self._left = False
         self._delivered: BaseException | None = None
         for stage in stages:
             stage.changed = Wakeup(loop)
@@ -36,6 +37,16 @@ class Run(Generic[T]):
         self._cancelled = 0  # how many stages, from the source on, have been told to stop
         self._begun: dict[int, asyncio.Task[Any]] = {}
         self._tasks: list[asyncio.Task[None]] = []
+
+    def open(self) -> None:
+        """If a stage is refused, nothing has run."""
+        try:
+            for stage in self._stages:
+                stage.open()
+        except BaseException:
+            for stage in self._stages:
+                stage.abandon()
+            raise
 
     def start(self) -> None:
         for position, stage in enumerate(self._stages):
@@ -56,7 +67,9 @@ class Run(Generic[T]):
             stage.end(error)
             self._cancel_first(position)
         else:
-            stage.end(stage.upstream.error if position else None)
+            is_early = position and not stage.upstream.is_exhausted  # A transform may return.
+            stage.end(stage.upstream.error if position and not is_early else None)
+            self._cancel_first(position if is_early else 0)
 
     def _cancel_first(self, count: int) -> None:
         """A stage that has not begun cancels itself. Else it would never run its clean-up."""
@@ -65,37 +78,39 @@ class Run(Generic[T]):
             if position in self._begun:
                 self._begun[position].cancel()
 
-    def __aiter__(self) -> Run[T]:
-        return self
+    def _has_ended(self) -> bool:
+        return self._last.ended
 
-    async def __anext__(self) -> T:
-        last = self._last
-        while not last.ready:
-            if self._left:
-                raise RuntimeError(
-                    "this pipeline's block has been left. Read its results inside `async with`."
-                )
-            if last.ended:
-                if last.error is None or self._delivered is not None:
-                    raise StopAsyncIteration
-                self._delivered = last.error
-                raise _raisable(last.error)
-            await self._readable.wait()
-        item: T = last.ready.popleft()
-        last.on_taken()
-        return item
+    def _take_error(self) -> BaseException | None:
+        is_first, self._delivered = self._delivered is None, self._last.error
+        return self._delivered if is_first else None
 
-    async def leave(self) -> None:
-        self._left = True
+    def _arrival(self) -> asyncio.Future[None]:
+        return self._readable.wait()
+
+    async def leave(self, has_error: bool) -> None:
+        self._is_left = True
         if self._last.is_orphan:
             return
         try:
+            if not (has_error or any(stage.error is not None for stage in self._stages)):
+                self._stages[0].is_patient = True
             self._cancel_first(len(self._stages))
-            await wait_for_tasks(self._tasks)
+            await wait_shielded(
+                lambda: all(task.done() for task in self._tasks), self._wait_for_end
+            )
         finally:
             if not self._last.is_orphan:
                 self._readable.wake()
                 self._clear()
+
+    async def _wait_for_end(self) -> None:
+        try:
+            await asyncio.wait(self._tasks)
+        except asyncio.CancelledError:
+            self._stages[0].is_patient = False
+            self._stages[0].changed.wake()
+            raise
 
     def _clear(self) -> None:
         seen: list[Any] = [self._delivered]
@@ -119,12 +134,3 @@ def _end_if_cut_short(stage: Stage, task: asyncio.Task[None]) -> None:
     if not stage.ended:
         stage.end(_CutShort("the pipeline's tasks were cancelled or interrupted before its end."))
     stage.reader.wake()
-
-
-def _raisable(error: BaseException) -> BaseException:
-    """From ``__anext__``, this one would pass for the end of the stream."""
-    if not isinstance(error, StopAsyncIteration):
-        return error
-    wrapped = RuntimeError("a pipeline stage raised StopAsyncIteration")
-    wrapped.__cause__ = error
-    return wrapped

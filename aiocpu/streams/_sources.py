@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import itertools
+import threading
 from collections.abc import AsyncIterable, Iterable
 from time import perf_counter
 from typing import Any
@@ -13,9 +14,10 @@ from .._loop.outbox import Outbox
 from .._loop.waiting import wait_for_tasks, wait_shielded
 from .._reporting import awaitable_error, log
 from ._puller import Puller, closers
+from ._reader import ITEMS_PER_TURN
 from ._stage import Stage, spawn
 
-_ITEMS_PER_TURN = 1024  # of the loop, however large the buffer
+_BLOCKED_SECONDS = 1.0  # how long an error or a cancellation waits for a source's `next()`
 
 
 def source_stage(source: Iterable[Any] | AsyncIterable[Any], buffer: int) -> Stage:
@@ -46,7 +48,7 @@ class _PlainSource(_Source):
     async def run(self) -> None:
         iterator = iter(self._source)
         while True:
-            room = min(self.buffer, _ITEMS_PER_TURN) - len(self.ready)
+            room = min(self.buffer, ITEMS_PER_TURN) - len(self.ready)
             self.put(items := list(itertools.islice(iterator, room)))
             if len(items) < room:
                 return
@@ -55,6 +57,8 @@ class _PlainSource(_Source):
 
 class _ThreadSource(_Source):
     """Any other iterable may block, so a thread of its own advances it."""
+
+    _is_overdue = False
 
     def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:
         self._outbox = outbox
@@ -71,10 +75,31 @@ class _ThreadSource(_Source):
         finally:
             puller.stop()
             if puller.thread is not None and not self.is_orphan:
-                await wait_shielded(lambda: puller.has_ended, self.changed.wait)
-                puller.thread.join()  # It has only to return.
-                self._failure, puller.failure = puller.failure, None
-                self._log_failure()
+                await self._wait_for_the_thread(puller.thread)
+
+    async def _wait_for_the_thread(self, thread: threading.Thread) -> None:
+        """Nothing can interrupt ``next()``, and an error or Ctrl-C must not wait for ever."""
+        puller = self._puller
+        timer = self.changed.loop.call_later(_BLOCKED_SECONDS, self._on_overdue)
+        try:
+            await wait_shielded(
+                lambda: puller.has_ended or (self._is_overdue and not self.is_patient),
+                self.changed.wait,
+            )
+        finally:
+            timer.cancel()
+            if puller.leave_behind():
+                log(
+                    "a pipeline's source is still blocked in next() or close(), so its thread is "
+                    "left behind. When it returns, its item is dropped and the source is closed."
+                )
+            else:
+                thread.join()  # It has only to return.
+            puller.log_failure()
+
+    def _on_overdue(self) -> None:
+        self._is_overdue = True
+        self.changed.wake()
 
     def _announce(self) -> None:
         self._outbox.deliver(self._on_arrival)
@@ -131,7 +156,5 @@ class _AsyncSource(_Source):
                 began = perf_counter()
                 self.put([await anext(iterator)])
                 self.counters.busy_seconds += perf_counter() - began
-                if (
-                    self.counters.items % _ITEMS_PER_TURN == 0
-                ):  # It may never wait of its own accord.
+                if not self.counters.items % ITEMS_PER_TURN:  # It may never wait by itself.
                     await asyncio.sleep(0)

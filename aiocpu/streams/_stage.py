@@ -16,6 +16,7 @@ from typing import Any
 from .._loop.outbox import Outbox
 from .._loop.waiting import Wakeup, is_orphan
 from .._reporting import add_note
+from .._sched import Route
 from ._counters import Counters
 
 # A stage holds no more than this, whatever it is allowed: reading further ahead gains nothing.
@@ -48,6 +49,8 @@ class Stage(abc.ABC):
     upstream: Stage
     changed: Wakeup  # woken when this stage may be able to go on
     reader: Wakeup  # the next stage's `changed`, or the consumer's
+    route: Route | None = None  # if its function runs on the workers
+    is_patient = False  # for a source: whether leaving waits for it however long it is blocked
 
     def __init__(self, name: str, buffer: int, concurrency: int = 1) -> None:
         self.name = name
@@ -60,6 +63,12 @@ class Stage(abc.ABC):
 
     def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:  # noqa: B027
         """In the entering task, before any stage runs: take up the mode in force there."""
+
+    def open(self) -> None:  # noqa: B027
+        """Likewise, once all are prepared: be admitted, or raise."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """Undo `open`, or what there was of it."""
 
     @abc.abstractmethod
     async def run(self) -> None:
@@ -98,11 +107,16 @@ class Stage(abc.ABC):
         return error
 
     async def pause(self, reason: str | None) -> None:
+        """A wake since the last pause ends this one. An eager task can wake as it is started."""
         self.counters.note_idle(reason)
         try:
-            await self.changed.wait()
+            await (asyncio.sleep(0) if self.changed.was_missed else self.changed.wait())
         finally:
+            self.changed.was_missed = False
             self.counters.note_idle(None)
+
+    def busy_seconds(self) -> float:
+        return self.counters.busy_seconds
 
     def stats(self) -> StageStats:
         return StageStats(
@@ -110,7 +124,7 @@ class Stage(abc.ABC):
             concurrency=self.concurrency,
             items=self.counters.items,
             errors=self.counters.errors,
-            busy_seconds=self.counters.busy_seconds,
+            busy_seconds=self.busy_seconds(),
             blocked_seconds=self.counters.idle_seconds("blocked"),
             starved_seconds=self.counters.idle_seconds("starved"),
         )

@@ -1,28 +1,34 @@
 """A batcher's waiting items, and which of them form the next batch.
 
-The oldest item is in every batch that is formed, so none can starve.
+The oldest item is in every batch that is formed, so none can starve. An item whose own key or cost
+is bad is refused as it comes. Trouble that takes two items is nobody's fault, and fails neither.
 """
 
 from __future__ import annotations
 
 import asyncio
-import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from numbers import Real
+from types import TracebackType
 from typing import Any
 
-from .._checks import require_sync
+from .._checks import brief, name_of, require_sync
 from .._loop.waiting import resolve
-from ._limits import BatchLimits
+from .._reporting import awaitable_error, log
+from ._limits import SMALL_BATCH, BatchLimits, look_delay, next_look
 
 _BATCHES_SORTED = 16  # How far down the queue to look for like-sized items.
+
+_NO_ORDER = "the keys from sort_key %s do not compare, so their items are batched as they came"
+_NO_COST = "cost %s raised for items that are each acceptable alone, so they are kept apart"
 
 
 class Ticket:
     """One caller's item."""
 
-    __slots__ = ("arrived", "batch", "error", "item", "key", "result", "waiter")
+    __slots__ = ("arrived", "batch", "error", "item", "key", "result", "traceback", "waiter")
 
     def __init__(self, item: Any, key: Any, arrived: float, waiter: asyncio.Future[None]) -> None:
         self.item = item
@@ -32,12 +38,14 @@ class Ticket:
         self.batch: Any = None  # once it is in one
         self.result: Any = None
         self.error: BaseException | None = None
+        self.traceback: TracebackType | None = None  # Else each caller's would add to the next's.
 
     def resolve(self, result: Any, error: BaseException | None) -> bool:
         """Return whether the caller is still there."""
         if self.waiter.done():
             return False
         self.result, self.error = result, error
+        self.traceback = None if error is None else error.__traceback__
         resolve(self.waiter)
         return True
 
@@ -49,47 +57,124 @@ class WaitingRoom:
         self.limits = limits
         self.sort_key = sort_key
         self.tickets: OrderedDict[Ticket, None] = OrderedDict()
+        self.look_again_at = math.inf  # when to ask `is_full` again, if it has put off looking
+        self._checked = 0  # how many were waiting when it last looked
+        self._logged: set[str] = set()
+
+    def key_for(self, item: Any) -> Any:
+        """Raise if the item could be in no batch."""
+        sort_key, cost = self.sort_key, self.limits.cost
+        key = None
+        if sort_key is not None:
+            key = _ask(sort_key, item)
+            _require_order("sort_key", sort_key, item, key, key, "a number, a string or a tuple")
+        if cost is not None:
+            amount = _ask(cost, [item])
+            _require_order("cost", cost, item, amount, self.limits.max_cost, "a number")
+        return key
 
     def first(self) -> Ticket | None:
         for ticket in self.tickets:
             if not ticket.waiter.done():
                 return ticket
+            return next(iter(self.oldest(1)), None)
         return None
 
     def oldest(self, count: int) -> list[Ticket]:
-        present = (ticket for ticket in self.tickets if not ticket.waiter.done())
-        return list(itertools.islice(present, min(count, len(self.tickets))))
+        """Those whose callers have left are dropped, so that they are passed over only once."""
+        present: list[Ticket] = []
+        gone: list[Ticket] = []
+        for ticket in self.tickets:
+            (gone if ticket.waiter.done() else present).append(ticket)
+            if len(present) == count:
+                break
+        for ticket in gone:
+            del self.tickets[ticket]
+        return present
 
-    def is_full(self) -> bool:
-        if self.limits.cost is None:
-            return len(self.tickets) >= self.limits.size
-        return self.limits.is_full([ticket.item for ticket in self.oldest(self.limits.size)])
+    def is_full(self, now: float) -> bool:
+        waiting = len(self.tickets)
+        if waiting >= self.limits.size or self.limits.cost is None:
+            return waiting >= self.limits.size
+        if SMALL_BATCH < waiting < next_look(self._checked):
+            self.look_again_at = min(self.look_again_at, now + look_delay(waiting))
+            if now < self.look_again_at:
+                return False
+        count, self._checked, self.look_again_at = SMALL_BATCH, waiting, math.inf
+        try:
+            while not self.limits.is_at_max_cost([ticket.item for ticket in self.oldest(count)]):
+                if count >= waiting:
+                    return False
+                count *= 4
+        except Exception as error:
+            self._log_once(_NO_COST, self.limits.cost, error)
+        return True
 
     def choose(self) -> list[Ticket]:
-        """The next batch. It calls users' functions, so it may raise."""
-        limits = self.limits
-        candidates = self.oldest(limits.size) if self.sort_key is None else self._like_the_oldest()
-        if limits.cost is not None:
-            items: list[Any] = []
-            for ticket in candidates:
-                if not limits.admits(items, ticket.item):
-                    break
-                items.append(ticket.item)
-            del candidates[len(items) :]
-        return candidates if self.sort_key is None else sorted(candidates, key=lambda t: t.key)
-
-    def _like_the_oldest(self) -> list[Ticket]:
-        """The oldest item, then its neighbours in key order, nearest first."""
+        """The next batch."""
         size = self.limits.size
+        self._checked, self.look_again_at = 0, math.inf
+        if self.sort_key is None:
+            return self._first_come()
+        if self.limits.cost is not None and size > SMALL_BATCH:
+            size = min(size, max(SMALL_BATCH, 2 * len(self._first_come())))
+        try:
+            chosen = self._fitting(self._like_the_oldest(size))
+            return sorted(chosen, key=lambda ticket: ticket.key)
+        except Exception as error:
+            self._log_once(_NO_ORDER, self.sort_key, error)
+            return self._first_come()
+
+    def _first_come(self) -> list[Ticket]:
+        size, chosen = self.limits.size, list[Ticket]()
+        if self.limits.cost is None:
+            return self.oldest(size)
+        while True:
+            count = min(size, max(SMALL_BATCH, 2 * len(chosen)))
+            chosen = self._fitting(self.oldest(count), len(chosen))
+            if len(chosen) < count or count == size:
+                return chosen
+
+    def _fitting(self, tickets: list[Ticket], known: int = 0) -> list[Ticket]:
+        count, error = self.limits.fitting([ticket.item for ticket in tickets], known)
+        if error is not None:
+            self._log_once(_NO_COST, self.limits.cost, error)
+        return tickets[:count]
+
+    def _like_the_oldest(self, size: int) -> list[Ticket]:
+        """The oldest item, then its neighbours in key order, nearest first."""
         tickets = self.oldest(size * _BATCHES_SORTED)
         if not tickets:
             return []
         oldest = tickets[0]
         tickets.sort(key=lambda ticket: ticket.key)
-        at = tickets.index(oldest)
         if all(isinstance(ticket.key, Real) for ticket in tickets):
-            return sorted(tickets, key=lambda ticket: abs(ticket.key - oldest.key))[:size]
-        # Other keys have an order and no distance. The sort is stable, so its equals follow it.
-        equal = [ticket for ticket in tickets[at:] if ticket.key == oldest.key]
-        ranks = sorted(range(len(tickets)), key=lambda rank: abs(rank - at))
-        return list(dict.fromkeys([*equal, *(tickets[rank] for rank in ranks)]))[:size]
+            nearest = sorted(tickets, key=lambda ticket: abs(ticket.key - oldest.key))
+        else:  # Other keys have an order and no distance. The sort is stable: its equals follow it.
+            at = tickets.index(oldest)
+            ranks = sorted(range(len(tickets)), key=lambda rank: abs(rank - at))
+            nearest = [ticket for ticket in tickets[at:] if ticket.key == oldest.key]
+            nearest += (tickets[rank] for rank in ranks)
+        return list(dict.fromkeys([oldest, *nearest[: 2 * size]]))[:size]  # NaN is near nothing.
+
+    def _log_once(self, message: str, fn: object, error: BaseException) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
+            log(message, name_of(fn), error=error)
+
+
+def _ask(fn: Callable[[Any], Any], argument: Any) -> Any:
+    try:
+        return fn(argument)
+    except (StopIteration, asyncio.CancelledError) as error:
+        raise awaitable_error(error, fn) from error
+
+
+def _require_order(role: str, fn: object, item: Any, value: Any, other: Any, cure: str) -> None:
+    try:
+        bool(value < other)
+    except Exception as error:
+        raise TypeError(
+            f"{role} {name_of(fn)} gave {brief(value)} for the item {brief(item)}, and that has no "
+            f"order ({error}). Have it return {cure}."
+        ) from error

@@ -1,0 +1,182 @@
+"""A stream's own thread, which borrows a permit for each turn, and holds none in between.
+
+Its bell is its job's. A ring is a permit that it may have been given, or None to look again.
+"""
+
+from __future__ import annotations
+
+import itertools
+import queue
+from collections.abc import Callable
+from math import inf
+from sys import modules
+from time import perf_counter
+from typing import Any
+
+from .._placement.layout import Place
+from .._sched import CHUNK_SECONDS, Permit, Route, Sink, StreamJob
+from .local import Shared
+from .pinning import Pin
+from .placed import PlacedThread
+from .runners import CALL_HERE
+from .strays import SWEEPER
+from .worker import this_thread
+
+_numbers = itertools.count(1)
+
+
+class BorrowingJob(StreamJob):
+    def __init__(self, fn: Callable[..., Any], route: Route, sink: Sink) -> None:
+        super().__init__(fn, (), route, sink, None, CALL_HERE)
+        self.bell: queue.SimpleQueue[Permit | None] = queue.SimpleQueue()
+        self.host: StreamThread | None = None  # while it has one
+        self.was_hired = self.has_started = False
+        self.busy_seconds = 0.0
+
+    def run(self, host: StreamThread) -> None:
+        """On its thread, in its context, from its first turn on."""
+        raise NotImplementedError
+
+    def emit_from_fn(self, item: Any) -> None:
+        """`Worker.emit`."""
+        raise NotImplementedError
+
+    def stop(self) -> None:
+        self.stopped = True
+        self.bell.put(None)
+        if (host := self.host) is not None:
+            host.on_job_cancelled(self)
+
+    def pass_permit(self, permit: Permit) -> None:
+        if (host := self.host) is not None:
+            host.move_if_queued(permit, self)
+        self.bell.put(permit)
+
+
+class StreamThread(PlacedThread):
+    def __init__(self, shared: Shared, route: Route) -> None:
+        layout, permit = route.router.layout, route.permits[0]
+        home = Place(route.places[permit].cpu, layout.unpinned, False)
+        pin = Pin(home, layout.unpinned, shared.trouble)
+        super().__init__(shared, permit, pin, f"aiocpu-stream-{next(_numbers)}")
+        self.jobs: queue.SimpleQueue[BorrowingJob | bool] = queue.SimpleQueue()  # False: to leave
+        self.items = 0  # in this turn
+        self.turn_ends = inf
+        self._job: BorrowingJob | None = None
+        self._has_permit = self._is_queued = False
+        self._began = 0.0
+
+    def main(self, keep: Callable[[StreamThread], object]) -> None:
+        """``keep`` offers it for another stream, which is worth it if its state was costly."""
+        this_thread.host = self
+        SWEEPER.owners.add(self)
+        try:
+            while job := self.jobs.get():
+                if job is True:
+                    self._rest()
+                    continue
+                self._serve(job)
+                is_worth_keeping = self.is_ready and bool(
+                    self.shared.initializer or this_thread.has_instances or self.companion
+                )
+                if is_worth_keeping:  # First, since the reader may open the next stream at once.
+                    keep(self)
+                self.shared.scheduler.close_stream(job)
+                del job
+                if not is_worth_keeping:
+                    return
+        finally:
+            self._leave()
+
+    def _serve(self, job: BorrowingJob) -> None:
+        self._job, job.host = job, self  # Set, then look; `stop` does the reverse.
+        job.sink.deliver(None)
+        try:
+            if self._begin_turn(job, False):
+                job.has_started = True
+                if job.route.max_wait is not None:
+                    job.sink.deliver(None)
+                job.context.run(job.run, self)
+        except BaseException as error:
+            self.fail(job, error)
+        self.drop_hooks()
+        self._end_turn(job, goes_on=False)
+        self._job = job.host = None
+        job.release()
+        self._rest()
+
+    # For the job, on this thread. It may find itself stopped afterwards, and then has no turn.
+
+    def make_way(self, job: BorrowingJob) -> None:
+        """Its turn has lasted long enough. Go on after whatever has been waiting."""
+        self._begin_turn(job, self._end_turn(job, goes_on=True))
+
+    def pause_until(self, job: BorrowingJob, is_ready: Callable[[], object]) -> None:
+        """Hold no core until then. Whoever makes it true must ring."""
+        self._end_turn(job, goes_on=False)
+        while not (job.stopped or is_ready()):
+            self._sleep(job)
+        self._begin_turn(job, False)
+
+    def _sleep(self, job: BorrowingJob) -> Permit | None:
+        if self.prepared_for is None or self.grant.keeps_claim:
+            self._rest()
+        return job.bell.get()
+
+    def _begin_turn(self, job: BorrowingJob, has_permit: bool) -> bool:
+        permit = self.permit if has_permit else self.shared.scheduler.take_turn(job, self.permit)
+        if permit is None:
+            permit = self._wait_for_turn(job)
+        self.current = job  # Set, then look; `alert` does the reverse.
+        if permit is None:  # Its clean-up must not wait for a core, which it might never get.
+            self.turn_ends = inf
+            return False
+        if permit is not self.permit or not permit.bit or permit.helpers:
+            self.permit = self.grant.permit = permit
+            self.prepared_for = None
+        self._has_permit = True
+        self._began = self.announce_begin() if self.shared.observers else perf_counter()
+        self.turn_ends = self._began + CHUNK_SECONDS
+        route = job.route
+        if route is not self.prepared_for or len(modules) != self._module_count:
+            self.pin.unpinned = route.router.layout.unpinned
+            self._prepare(job)
+        return not job.stopped
+
+    def _wait_for_turn(self, job: BorrowingJob) -> Permit | None:
+        self._is_queued = True
+        permit = None
+        while not job.stopped and (permit is None or permit.slot is not job):
+            permit = self._sleep(job)
+        with self.pin.lock:
+            self._is_queued = False
+        return None if job.stopped else permit
+
+    def _end_turn(self, job: BorrowingJob, *, goes_on: bool) -> bool:
+        self.current = None
+        items, self.items = self.items, 0
+        if not self._has_permit:
+            self.grant.end_claim()
+            return False
+        self._has_permit = False
+        job.busy_seconds += perf_counter() - self._began
+        if self.has_afterwork or self.shared.observers:
+            self._end_grant(self._began, items)
+        return self.shared.scheduler.end_turn(self.permit, items, goes_on=goes_on)
+
+    # From any thread
+
+    def move_if_queued(self, permit: Permit, job: BorrowingJob) -> None:
+        """Else it would wake on its last core, and wait there behind another's chunk."""
+        with self.pin.lock:
+            place = job.route.places.get(permit.host)
+            if self._is_queued and permit.slot is job and place is not None:
+                self.prepared_for = None
+                self.pin.move(place)
+
+    def _ring(self) -> None:
+        """If it has just been given a job, it looks at `prepared_for` before it next sleeps."""
+        if (job := self._job) is not None:
+            job.bell.put(None)
+        else:
+            self.jobs.put(True)

@@ -1,0 +1,65 @@
+"""Objects of which each worker has its own."""
+
+from __future__ import annotations
+
+import threading
+import uuid
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from .._checks import name_of, require_sync
+from .worker import outside_a_call, this_thread
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+# In a companion. Each job brings a copy of its function, and all copies must find one instance.
+_received: dict[uuid.UUID, PerWorker[Any]] = {}
+
+
+class PerWorker(Generic[T_co]):
+    """From `per_worker`: calling it, in a running function, gives that worker's own instance."""
+
+    def __init__(self, factory: Callable[[], T_co]) -> None:
+        self._factory = factory
+        self._local = threading.local()
+        self._key = uuid.uuid4()
+
+    def __call__(self) -> T_co:
+        host = this_thread.host
+        if host is None:
+            raise outside_a_call(f"per_worker({name_of(self._factory)})")
+        try:
+            instance: T_co = self._local.instance
+        except AttributeError:
+            pass
+        else:
+            return instance
+        with host.lift_pin():
+            instance = self._local.instance = self._factory()
+        this_thread.has_instances = True
+        return instance
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The factory goes as the state, since it may refer back to this object.
+        return _receive, (self._key,), {"_factory": self._factory}
+
+    def __repr__(self) -> str:
+        return f"per_worker({name_of(self._factory)})"
+
+
+def _receive(key: uuid.UUID) -> PerWorker[Any]:
+    if key not in _received:
+        _received[key] = PerWorker(int)
+        _received[key]._key = key
+    return _received[key]
+
+
+def per_worker(factory: Callable[[], T]) -> PerWorker[T]:
+    """For a model or a connection that threads must not share. It works as a decorator too.
+
+    ``factory`` is called once per worker thread or companion, on first use, with the pin lifted. If
+    it raises, so does that use, and the next one tries again. An instance goes with its thread.
+    """
+    require_sync(factory, "factory")
+    return PerWorker(factory)
