@@ -1,5 +1,6 @@
 """Sentence embeddings from Xenova/all-MiniLM-L6-v2."""
 
+import os
 from collections.abc import Iterable
 
 import numpy as np
@@ -25,13 +26,13 @@ def _session(path: str, threads: int) -> onnxruntime.InferenceSession:
 class Model:
     def __init__(self, widths: Iterable[int] = (1,)) -> None:
         """ONNX Runtime fixes a session's threads for good, so there is one for each width."""
-        tokenizers.set_max_threads(1)  # Its share of the time is too small to split.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its share of the time is too small.
         path = hf_hub_download(REPOSITORY, "onnx/model.onnx")
         self._sessions = {width: _session(path, width) for width in {1, *widths}}
         tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-        tokenizer.truncation = tokenizers.Truncation(max_length=MAX_TOKENS)
-        tokenizer.padding = tokenizers.Padding()
-        self._tokenizer = tokenizer.compile()
+        tokenizer.enable_truncation(MAX_TOKENS)
+        tokenizer.enable_padding()
+        self._tokenizer = tokenizer
 
     def embed(self, texts: list[str], threads: int = 1) -> NDArray[np.float32]:
         """One unit vector per text: the mean over its tokens. It uses at most ``threads``."""

@@ -140,10 +140,10 @@ def with_numpy(weights: Weights, x: Array) -> Array:
 async def main() -> None:
     weights = load_weights()
     tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
-    tokenizer.padding = None
+    tokenizer.no_padding()
     meanings = []
     async with aiocpu.Runtime() as runtime:
-        for encoding in tokenizer.compile().encode_batch(SENTENCES):
+        for encoding in tokenizer.encode_batch(SENTENCES):
             x = weights["embeddings.word_embeddings.weight"][list(encoding.ids)]
             places = weights["embeddings.position_embeddings.weight"][: len(x)]
             places = places + weights["embeddings.token_type_embeddings.weight"][0]

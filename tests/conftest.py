@@ -1,3 +1,4 @@
+import asyncio
 import json
 import tarfile
 
@@ -20,7 +21,16 @@ settings.load_profile("seeded")
 
 
 def pytest_asyncio_loop_factories(config, item):
-    return loop_factories()
+    factories = loop_factories()
+    if item.path.parent.name == "streams" and hasattr(asyncio, "eager_task_factory"):
+        factories["eager"] = _new_eager_loop
+    return factories
+
+
+def _new_eager_loop():
+    loop = asyncio.new_event_loop()
+    loop.set_task_factory(asyncio.eager_task_factory)
+    return loop
 
 
 @pytest.fixture(autouse=True)

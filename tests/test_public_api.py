@@ -17,7 +17,19 @@ import aiocpu
 from .support import PROJECT, require, run_script
 
 # Users get these from the runtime, so their constructors are private.
-NOT_CONSTRUCTED = {"Batcher", "Blocking", "Chunk", "KernelJob", "Pipeline", "Worker"}
+NOT_CONSTRUCTED = {
+    *(
+        "Batcher",
+        "Blocking",
+        "Chunk",
+        "Completions",
+        "KernelJob",
+        "PerWorker",
+        "Pipeline",
+        "Stream",
+    ),
+    "Worker",
+}
 PROTOCOLS = {"__aenter__", "__await__", "__call__", "__enter__"}
 OPTIONS = {
     "mode": None,
@@ -122,7 +134,8 @@ def test_pickles_made_by_the_first_release_load_in_a_fresh_process():
 
 TYPED_PROGRAM = """
 import asyncio
-from typing import assert_type
+from collections.abc import AsyncIterator, Iterator
+from typing import TypeGuard, assert_type
 import aiocpu
 import numpy as np
 from numpy.typing import NDArray
@@ -160,6 +173,28 @@ async def drop_in() -> None:
     await aiocpu.to_thread(repeat, "a", times="2")  # type: ignore[arg-type]
     await bare(1)  # type: ignore[arg-type]
     await Model().predict("1")  # type: ignore[arg-type]
+
+def words(text: str) -> Iterator[str]: yield text
+async def pages(number: int) -> AsyncIterator[bytes]: yield b""
+def totals(numbers: Iterator[int]) -> Iterator[float]: yield 1.0
+async def sizes(blocks: AsyncIterator[bytes]) -> AsyncIterator[int]: yield 1
+def is_text(item: str | None) -> TypeGuard[str]: return item is not None
+
+async def streams(runtime: aiocpu.Runtime, texts: list[str | None]) -> None:
+    async with runtime.stream(words, "a", buffer=1, mode="high") as items:
+        assert_type(await anext(items), str)
+    runtime.stream(words, 1)  # type: ignore[arg-type]
+    async with runtime.as_completed(repeat, "a", [1]) as pairs:
+        assert_type(await anext(pairs), tuple[int, str])
+    async with runtime.as_completed(parse, "1", return_exceptions=True) as mixed:
+        assert_type(await anext(mixed), tuple[int, int | Exception])
+    runtime.as_completed(parse, [1])  # type: ignore[arg-type]
+    numbers = runtime.pipeline(texts).filter(is_text).flat_map(words).map(parse).filter(fetch)
+    assert_type(numbers, aiocpu.Pipeline[int])
+    assert_type(numbers.flat_map(pages).transform(sizes).transform(totals), aiocpu.Pipeline[float])
+    numbers.flat_map(words)  # type: ignore[arg-type]
+    numbers.transform(sizes)  # type: ignore[arg-type]
+    assert_type(aiocpu.per_worker(Model)(), Model)
 
 async def main() -> None:
     async with aiocpu.Runtime() as runtime, runtime.power("high") as plan:

@@ -171,9 +171,9 @@ class Call(Job):
 
 
 class StreamJob(Call):
-    """A call on a thread of its own, in many turns. It is open from `submit` to `close_stream`.
+    """A call on a thread of its own, in many turns. It is open until `close_stream`.
 
-    If it is `BOUNDED`, `submit` asks for its first turn, and else its thread does.
+    If it is `BOUNDED`, `open_stream` asks for its first turn, and else its thread does.
     """
 
     has_own_thread = True

@@ -17,6 +17,11 @@ from .permits import Permit
 
 
 class StreamTurns(Guests):
+    def open_stream(self, job: StreamJob) -> None:
+        """Admit it, or raise. If it is admitted, `close_stream` must follow."""
+        job.queued_at = self.clock()
+        self.submit(job)
+
     def take_turn(self, job: StreamJob, last: Permit | None) -> Permit | None:
         """Return its permit, which is ``last`` if that is free. Else it waits, or has stopped."""
         route = job.route
@@ -48,6 +53,7 @@ class StreamTurns(Guests):
         dispatcher = self._dispatcher
         if not (job.running or job.stopped or job.route.level.holds(job)):
             job.route, job.admission = dispatcher.router.successor(job.route), Admission.UNBOUNDED
+            job.queued_at = self.clock()
             if job.route.rank and job.route.lane.short_handed:
                 dispatcher.fill_urgent_jobs(job.route.lane, effects)
             dispatcher.offer_call(job, effects)

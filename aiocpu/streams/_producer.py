@@ -79,7 +79,7 @@ class Producer(BorrowingJob):
 
     def open(self) -> None:
         """Be admitted, or raise."""
-        self._pool.scheduler.submit(self)
+        self._pool.scheduler.open_stream(self)
 
     def start(self) -> None:
         self._pool.hire(self)

@@ -53,13 +53,20 @@ def server(command: list[Any]) -> Iterator[int]:
             process.terminate()
 
 
-async def post(port: int, path: str, payload: Any) -> bytes:
+async def send_request(
+    port: int, path: str, payload: Any
+) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
     """A bare client, since it shares the cores with the server."""
     body = json.dumps(payload).encode()
     head = f"POST {path} HTTP/1.0\r\nContent-Type: application/json\r\n"
     head += f"Content-Length: {len(body)}\r\n\r\n"
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     writer.write(head.encode() + body)
+    return reader, writer
+
+
+async def post(port: int, path: str, payload: Any) -> bytes:
+    reader, writer = await send_request(port, path, payload)
     reply = await reader.read()
     writer.close()
     assert reply[9:12] == b"200", reply[:200]

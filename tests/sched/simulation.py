@@ -17,6 +17,7 @@ from aiocpu._sched import (
     Scheduler,
     Spilling,
     SplitJob,
+    StreamJob,
 )
 
 from ..support import with_capacities
@@ -64,6 +65,67 @@ class Chain(Fork):
     def has_ended(self):
         ended = len(self.sink.ended) == self.total
         return not self.running if self.stopped else ended
+
+
+class Stream(StreamJob):
+    """It stands for its own thread too. Its reader stalls it after every third item."""
+
+    def __init__(self, world, total, route, caller):
+        super().__init__(int, (), route, caller, caller, Runner())
+        self.world, self.total = world, total
+        self.is_awake = self.wants_turn = True
+        self.has_started = False
+        self.busy_until = 0.0
+        self._bell = deque()
+        self._steps = self._serve()
+
+    def pass_permit(self, permit):
+        self._bell.append(permit)
+        self.is_awake = not self.has_closed()
+
+    def stop(self):
+        self.stopped = True
+        self.pass_permit(None)
+
+    def has_closed(self):
+        return self.finished and not self.is_open
+
+    def step(self):
+        self.busy_until = self.world.now + next(self._steps)
+
+    def _take_turn(self, last):
+        self.wants_turn = True
+        permit = self.world.scheduler.take_turn(self, last)
+        while not self.stopped and (permit is None or permit.slot is not self):
+            self.is_awake = bool(self._bell)
+            yield 0.0
+            permit = self._bell.popleft() if self._bell else None
+        return permit
+
+    def _serve(self):
+        world, caller, permit, has_permit = self.world, self.sink, None, False
+        for item in range(self.total):
+            if not has_permit:
+                permit = yield from self._take_turn(permit)
+            if self.stopped:
+                break
+            self.has_started, holder = True, world.holders[permit]
+            if self.route.is_auto:
+                holder.borrow()
+            caller.grants.append([permit.cpu])
+            caller.ran[item] += 1
+            yield caller.cost(item)
+            assert permit.slot is self, "a stream lost its core in its turn"
+            holder.seen, holder.loan = None, ()
+            world.scheduler.end_loan(permit)
+            self.wants_turn = item % 3 != 2 and item + 1 < self.total
+            has_permit = world.scheduler.end_turn(permit, 1, goes_on=self.wants_turn)
+            yield 0.0 if self.wants_turn else 0.001
+        for permit, holder in world.holders.items():
+            holder.seen = None if permit.slot is self else holder.seen
+        world.scheduler.close_stream(self)
+        self.is_awake = False
+        yield 0.0
 
 
 class Caller:
@@ -125,7 +187,7 @@ class Holder:
     def step(self):
         self.busy_until = self.world.now + next(self._steps)
 
-    def _borrow(self):
+    def borrow(self):
         world, route = self.world, self.permit.slot.route
         lent = {permit for holder in world.holders.values() for permit in holder.loan}
         busy = {p for p in world.busy() if p.slot is None or not p.slot.job.finished}
@@ -169,13 +231,15 @@ class Holder:
     def _serve(self):
         while True:
             slot = self.permit.slot
-            if slot is None:
+            if slot is None or slot.has_own_thread:
                 self.is_awake = False
+                if slot is not None:
+                    slot.pass_permit(self.permit)
                 yield 0.0
                 continue
             caller, done = slot.job.sink, 0
             is_nested = type(self.permit) is NestedPermit
-            extras = self._borrow() if slot.route.is_auto and not is_nested else self.permit.helpers
+            extras = self.borrow() if slot.route.is_auto and not is_nested else self.permit.helpers
             place = slot.route.places[slot.route.permits[0] if is_nested else self.permit.host]
             caller.grants.append(sorted(permit.cpu for permit in (self.permit, *extras)))
             if isinstance(slot, Call):
@@ -223,6 +287,7 @@ class World:
         self.chores = deque()
         self.callers = []
         self.holders = {}
+        self.streams = []
         self.wants_patrols = self.is_drained = False
         self._next_patrol = 0.0
         self.scheduler = Scheduler(
@@ -240,6 +305,9 @@ class World:
             self.failing_hires -= 1
             self.scheduler.give_back(permit)
             self.may_lack_relief = True
+            if permit.slot is not None:  # A stream keeps it, as it brings its own thread.
+                self.holders[permit] = Holder(self, permit)
+                self.holders[permit].seen = permit.slot
             return
         self.holders[permit] = self.holders.get(permit) or Holder(self, permit)
         permit.wake()
@@ -292,10 +360,18 @@ class World:
             caller.job.go_solo()
         return caller
 
+    def new_stream(self, total, cost=0.001, route=None):
+        caller = Caller(cost)
+        caller.job = Stream(self, total, route or self.route(), caller)
+        return caller
+
     def submit(self, caller):
         caller.submitted_at = self.now
         if isinstance(caller.job, Fork):
             self.scheduler.submit_fork(caller.job)
+        elif isinstance(caller.job, Stream):
+            self.scheduler.open_stream(caller.job)
+            self.streams.append(caller.job)
         elif isinstance(caller.job, Call):
             self.scheduler.submit_call(caller.job)
         else:
@@ -330,7 +406,7 @@ class World:
     def step(self):
         """Let the next thing happen. Return False if nothing can."""
         self.do_chores()
-        awake = [holder for holder in self.holders.values() if holder.is_awake]
+        awake = [each for each in (*self.holders.values(), *self.streams) if each.is_awake]
         if not awake:
             return False
         holder = min(awake, key=lambda holder: holder.busy_until)
@@ -369,7 +445,8 @@ class World:
             if job.finished or job.stopped:
                 continue
             if isinstance(job, Call):
-                routes = [] if job in running else [successor(job.route)]
+                is_waiting = job not in running and getattr(job, "wants_turn", True)
+                routes = [successor(job.route)] if is_waiting else []
             else:
                 threads = successor(job.route).at_once
                 routes = [
@@ -405,7 +482,8 @@ class World:
         for permit, holder in self.holders.items():
             slot = permit.slot
             if slot is not None and holder.seen is None:
-                assert holder.is_awake, "a worker sleeps on its work"
+                is_awake = holder.is_awake or (slot.has_own_thread and slot.is_awake)
+                assert is_awake, "a worker sleeps on its work"
                 self._check_start(slot.job.sink)
             if slot is not None and holder.seen is None and permit.is_relief:
                 assert not permit.retired, "a retired worker was given work"
@@ -450,6 +528,7 @@ class World:
         self._check_guests(waiting)
         for caller in self.callers:
             assert caller.is_done == caller.job.finished, "a job finished and was not delivered"
+        assert census.streams == sum(not stream.has_closed() for stream in self.streams)
 
     def _check_start(self, caller):
         limit = caller.job.route.max_wait

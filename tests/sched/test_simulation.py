@@ -11,6 +11,8 @@ import aiocpu
 from ..support import Intrusion, interrupted_at
 from .simulation import Chain, Feed, Fork, World, machine
 
+STREAMS_FROM = 75  # The worlds of earlier seeds have none.
+
 
 class Chaos:
     """Random operations on one world. Routes are kept, so that some go stale."""
@@ -33,6 +35,8 @@ class Chaos:
             self.operations += [self.map, self.feed, self.fail] + [self.step] * 20
         if seed % 5 > 1:
             self.operations += [self.fork] * 3 + [self.collect] * 6 + [self.step] * 40
+        if seed >= STREAMS_FROM:
+            self.operations += [self.stream] * 3 + [self.step] * 30
         if seed % 7 % 3 == 2:
             self.operations += [self.nest] * 2 + [self.step] * 10
         if spill_after is not None:
@@ -67,6 +71,9 @@ class Chaos:
 
     def call(self):
         self.submit(self.world.new_call(self.cost(), self.route()))
+
+    def stream(self):
+        self.submit(self.world.new_stream(self.rng.choice([1, 4, 9]), self.cost(), self.route()))
 
     def block(self):
         self.submit(self.world.new_call(self.rng.choice([0.003, 0.05]), self.route(), load=0.0))
@@ -152,7 +159,8 @@ class Chaos:
             world.call()
         while world.step():
             world.check()
-            assert world.is_drained == (not any(permit.slot for permit in world.holders))
+            is_busy = any(p.slot for p in world.holders) or any(s.is_open for s in world.streams)
+            assert world.is_drained != is_busy
         assert world.is_drained
         for caller in self.feeds:
             assert caller.job.stopped or len(caller.ran) == caller.total
