@@ -222,6 +222,8 @@ async def _transform_on_loop(inbox: _Inbox, producer: LoopProducer) -> None:
 
 
 def _items_in(result: Any, fn: object) -> Iterable[Any]:
+    if result is None:  # as from a function that emits, and had nothing to
+        return ()
     if isinstance(result, Iterable) or hasattr(result, "__getitem__"):
         return result  # type: ignore[no-any-return]
     raise TypeError(

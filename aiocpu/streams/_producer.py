@@ -119,8 +119,11 @@ class Producer(BorrowingJob):
             self._ring_visitors()
 
     def release(self) -> None:
+        fn = self.fn
         super().release()
         self._body = id
+        if self.error is not None:  # If it goes unread, the log must name the function.
+            self.fn = fn
 
     def pour(self, items: Iterable[Any]) -> None:
         """Emit them all. Whatever happens, a generator is closed here, on its thread."""

@@ -1,6 +1,11 @@
 import asyncio
+import math
+import os
 import random
+import threading
+import traceback
 
+import numpy as np
 import pytest
 
 import aiocpu
@@ -179,3 +184,111 @@ async def test_many_callers_with_random_cancels_get_their_own_results(runtime):
         await asyncio.wait(tasks.values())
     assert all(task.cancelled() or task.result() == -item for item, task in tasks.items())
     assert 2000 < sum(not task.cancelled() for task in tasks.values()) < 3000
+
+
+@pytest.mark.parametrize(
+    ("options", "bad", "words"),
+    [
+        ({"sort_key": same}, None, "gave None for the item None"),
+        ({"sort_key": same}, np.zeros(2), "has no order"),
+        ({"sort_key": abs}, "a", "abs"),
+        ({"max_cost": 99, "cost": sum}, "a", "unsupported operand"),
+        ({"max_cost": 99, "cost": lambda batch: batch[-1]}, None, "return a number"),
+    ],
+)
+async def test_a_bad_key_or_cost_fails_its_own_caller(solo, options, bad, words):
+    items = [i % 7 for i in range(200)]
+    async with solo.batcher(same, 8, **options) as infer:
+        results = await asyncio.gather(*map(infer, [*items, bad, *items]), return_exceptions=True)
+    assert words in str(results.pop(200))
+    assert results == items * 2
+
+
+@pytest.mark.parametrize("at", [0, 30])
+@pytest.mark.parametrize(
+    ("options", "odd", "logs"),
+    [
+        ({"sort_key": same}, "a", 1),
+        ({"sort_key": same}, math.nan, 0),
+        ({"max_cost": 99, "cost": lambda batch: len(sorted(batch))}, "a", 1),
+    ],
+)
+async def test_items_that_only_clash_fail_nobody(solo, options, odd, logs, at, caplog):
+    items = [*range(at), odd, *range(50)]
+    async with solo.batcher(same, 8, 0.01, **options) as infer:
+        assert await asyncio.gather(*map(infer, items)) == items
+    assert len(caplog.records) == logs
+
+
+async def test_a_large_batch_closes_exactly_at_its_cost(solo, gate):
+    gate.open()
+    async with solo.batcher(gate, 9999, FOREVER, max_cost=301, cost=len) as infer:
+        await asyncio.gather(*map(infer, range(602)))
+    assert list(map(len, gate.arrived)) == [301, 301]
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+async def test_with_item_errors_an_exception_fails_its_own_caller(runtime, isolate):
+    class Odd(Exception):
+        def __init__(self, item, reason):
+            super().__init__(f"{item} {reason}")
+
+    def check(items):
+        return [Odd(item, "is odd") if item % 2 else item for item in items]
+
+    async with runtime.batcher(check, 4, FOREVER, item_errors=True, isolate=isolate) as infer:
+        tasks = await call_all(infer, range(4))
+        await asyncio.wait(tasks)
+    assert [task.result() for task in tasks[::2]] == [0, 2]
+    errors = [task.exception() for task in tasks[1::2]]
+    assert [(type(e), str(e)) for e in errors] == [(Odd, "1 is odd"), (Odd, "3 is odd")]
+
+
+async def test_without_item_errors_an_exception_is_a_result(runtime):
+    async with runtime.batcher(same) as infer:
+        assert await infer(error := OSError()) is error
+
+
+async def test_one_error_for_many_callers_does_not_gather_their_frames(solo):
+    async with solo.batcher(lambda items: 1 / 0, 500, FOREVER) as infer:
+        errors = await asyncio.gather(*map(infer, range(500)), return_exceptions=True)
+    assert len(traceback.extract_tb(errors[-1].__traceback__)) < 20
+
+
+async def test_isolated_batches_keep_their_function_and_survive_bad_items_and_crashes(solo):
+    calls = []
+
+    def count(items):
+        calls.append(items)
+        return [(os._exit(3) if item == "crash" else os.getpid(), len(calls)) for item in items]
+
+    async with solo.batcher(count, 2, 0.01, isolate=True) as infer:
+        pid, _ = await infer(1)
+        bad, good = await asyncio.gather(infer(threading.Lock()), infer(2), return_exceptions=True)
+        assert ("cannot be pickled" in str(bad), good) == (True, (pid, 2))
+        with pytest.raises(aiocpu.WorkerCrashed, match="count"):
+            await infer("crash")
+        assert (await infer(3))[1] == 1
+    assert (calls, pid == os.getpid()) == ([], False)
+
+
+async def test_waiting_and_refused_items_are_in_the_runtimes_stats(solo, gate):
+    blocker = await started(solo.run(gate))
+    async with solo.batcher(same, 4, max_pending=10) as infer:
+        tasks = await call_all(infer, range(13))  # The first four are in a batch already.
+        for stats in (solo.stats(), infer.stats()):
+            assert (stats.pending, stats.rejected) == (10, 3)
+        gate.open()
+        await asyncio.gather(blocker, *tasks, return_exceptions=True)
+        assert (infer.stats().batches, infer.stats().items) == (3, 10)
+    assert (solo.stats().pending, solo.stats().queues["normal"].rejected) == (0, 3)
+
+
+async def test_items_that_wait_too_long_are_each_counted_once(solo, gate):
+    blocker = await started(solo.run(gate))
+    async with solo.power(max_queue_wait=0.005), solo.batcher(same, 4) as infer:
+        errors = await asyncio.gather(*map(infer, range(10)), return_exceptions=True)
+        assert set(map(type, errors)) == {aiocpu.Overloaded}
+        assert solo.stats().rejected == infer.stats().rejected == 10
+    gate.open()
+    await blocker

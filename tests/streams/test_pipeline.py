@@ -3,6 +3,8 @@ import contextvars
 import itertools
 import queue
 import random
+import signal
+import subprocess
 import threading
 import time
 
@@ -10,17 +12,20 @@ import pytest
 
 import aiocpu
 
-from ..support import PATIENCE, cancelled, cpu, own_threads, same, started, turns, until
-
-
-async def collect(pipeline):
-    async with pipeline as results:
-        return [item async for item in results]
-
-
-async def same_async(item):
-    await asyncio.sleep(0)
-    return item
+from ..support import (
+    PATIENCE,
+    cancelled,
+    child,
+    cpu,
+    linux_only,
+    own_threads,
+    same,
+    script,
+    started,
+    turns,
+    until,
+)
+from .helpers import collect, same_async
 
 
 class Source:
@@ -488,3 +493,90 @@ def test_bad_shapes_are_refused_when_built(build, words):
 async def test_unbatching_what_is_not_iterable_says_so(runtime):
     with pytest.raises(TypeError, match=r"unbatch\(\) got a int"):
         await collect(runtime.pipeline([[1], 2]).unbatch())
+
+
+async def test_a_result_that_needs_no_waiting_is_not_held_for_the_next(runtime):
+    first_seen = asyncio.Event()
+
+    async def fetch(item):
+        if item:
+            await first_seen.wait()
+        return item
+
+    async with runtime.pipeline([0, 1]).map(fetch) as results:
+        assert await anext(results) == 0
+        first_seen.set()
+        assert await anext(results) == 1
+
+
+async def test_a_large_batch_closes_at_its_cost_without_waiting_for_more(runtime):
+    async def items():
+        for item in range(702):
+            yield item
+        await asyncio.Event().wait()
+
+    async with runtime.pipeline(items(), 5).batch(9999, max_cost=351, cost=len) as results:
+        assert [*await anext(results), *await anext(results)] == list(range(702))
+
+
+@pytest.mark.parametrize("at", [3, 150])
+async def test_a_costs_error_follows_the_items_before_it(runtime, at):
+    pipeline = runtime.pipeline([1] * at + ["a"] * 99).batch(999, max_cost=999, cost=sum)
+    async with pipeline as results:
+        assert await anext(results) == [1] * at
+        with pytest.raises(TypeError):
+            await anext(results)
+
+
+@pytest.mark.parametrize("route", ["stage error", "error", "cancel"])
+async def test_a_blocked_source_hides_no_error(runtime, gate, route, caplog, monkeypatch):
+    monkeypatch.setattr("aiocpu.streams._sources._BLOCKED_SECONDS", 0)
+    closed = []
+
+    def items():
+        try:
+            yield 1
+            yield gate()
+        finally:
+            closed.append(True)
+
+    def work(item):
+        while not gate.arrived:
+            time.sleep(0.001)
+        return item / (route != "stage error")
+
+    async def consume():
+        async with runtime.pipeline(items()).map(work) as results:
+            async for _ in results:
+                if route == "error":
+                    raise ZeroDivisionError
+                asyncio.current_task().cancel()
+
+    (outcome,) = await asyncio.gather(consume(), return_exceptions=True)
+    assert type(outcome) is (asyncio.CancelledError if route == "cancel" else ZeroDivisionError)
+    assert ("left behind" in caplog.text, closed) == (True, [])
+    gate.open()
+    await until(lambda: closed and "aiocpu-source" not in own_threads())
+
+
+@linux_only
+@pytest.mark.parametrize("ending", ["Ctrl-C", "bad line"])
+def test_a_quiet_stdin_does_not_hold_up_the_exit(ending):
+    source = """
+        import asyncio, signal, sys, aiocpu
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        async def main():
+            async with aiocpu.Runtime() as runtime, runtime.pipeline(sys.stdin).map(int) as numbers:
+                async for number in numbers:
+                    print(number, flush=True)
+        asyncio.run(main())
+    """
+    with child(script(source), stdin=subprocess.PIPE) as process:
+        print(1, file=process.stdin, flush=True)
+        assert process.stdout.readline() == "1\n"
+        if ending == "Ctrl-C":
+            process.send_signal(signal.SIGINT)
+        else:
+            print("two", file=process.stdin, flush=True)
+        assert process.wait(PATIENCE) == (-signal.SIGINT if ending == "Ctrl-C" else 1)
+        assert ("KeyboardInterrupt" if ending == "Ctrl-C" else "'two") in process.stderr.read()
