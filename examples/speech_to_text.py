@@ -22,6 +22,7 @@ from block_response import BlockResponse
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from speech_model import DEFAULT_MODEL, MAX_SECONDS, BadAudio, Frame, Model, frames, has_sound
+from starlette.requests import ClientDisconnect
 
 import aiocpu
 
@@ -53,6 +54,12 @@ def as_line(frame: Frame) -> str:
     return json.dumps({"start": frame.start, "end": frame.end, "text": frame.content}) + "\n"
 
 
+async def upload_of(request: Request) -> AsyncIterator[bytes]:
+    with contextlib.suppress(ClientDisconnect):  # The middleware cancels the request.
+        async for chunk in request.stream():
+            yield chunk
+
+
 def create_app(model: Model, seconds: float) -> FastAPI:
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -65,7 +72,7 @@ def create_app(model: Model, seconds: float) -> FastAPI:
 
     @app.api_route("/transcribe", methods=["POST", "PUT"])
     async def transcribe(request: Request) -> Response:
-        texts = transcription(request.stream(), model, seconds)
+        texts = transcription(upload_of(request), model, seconds)
         return BlockResponse(texts, as_line, "application/x-ndjson")
 
     @app.get("/stats")

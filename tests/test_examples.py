@@ -1,10 +1,7 @@
 """The examples run as their readers would run them. Dask's uses a real cluster on loopback."""
 
 import json
-import os
 import socket
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,9 +10,9 @@ import pytest
 
 import aiocpu
 
-from .support import CHILD_ENV, PATIENCE, PROJECT, child, free_port, require, unavailable
+from .example_runs import python, serving, wait_for_stats
+from .support import PATIENCE, require, unavailable
 
-EXAMPLES = PROJECT / "examples"
 TEXTS = [
     "A cat sits on the mat.",
     "",
@@ -26,16 +23,6 @@ TEXTS = [
 TEXTS += [f"sentence number {i} " * (i % 5 + 1) for i in range(30)]
 
 pytestmark = pytest.mark.timeout(600)
-
-
-def python(*args):
-    return subprocess.run(
-        [sys.executable, *args],
-        cwd=EXAMPLES,
-        capture_output=True,
-        text=True,
-        env=os.environ | CHILD_ENV,
-    )
 
 
 def require_model(example, *files):
@@ -84,32 +71,8 @@ def direct():
 
 @pytest.fixture(scope="module")
 def server(direct):
-    import httpx
-
-    port = free_port()
-    command = [
-        sys.executable,
-        EXAMPLES / "embedding_server.py",
-        "--port",
-        str(port),
-        "--max-pending",
-        "8",
-    ]
-    with child(command) as process:
-        assert any("running on" in line for line in process.stderr)
-        with httpx.Client(
-            base_url=f"http://127.0.0.1:{port}", timeout=4 * PATIENCE, trust_env=False
-        ) as client:
-            yield client
-        process.terminate()
-        assert "Traceback" not in process.communicate(timeout=PATIENCE)[1]
-
-
-def wait_for_stats(server, condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition(stats := server.get("/stats").json()):
-        assert time.monotonic() < deadline
-    return stats
+    with serving("embedding_server.py", "--max-pending", "8") as client:
+        yield client
 
 
 def test_every_endpoint_matches_a_direct_call(server, direct):
