@@ -3,13 +3,13 @@ PYTHON ?= python3
 VENV ?= .venv
 # Set to "no" to leave out the examples' large dependencies. Their tests are then skipped.
 EXAMPLES ?= yes
-# Set to "yes" to test with PyTorch, scikit-learn, OpenCV and MKL too. They take gigabytes.
+# Set to "yes" to test with PyTorch, transformers, scikit-learn, OpenCV and MKL too. They take gigabytes.
 LIBRARIES ?= no
 BENCHMARKS ?= core drop_in inference priorities nice arrays compiled pipelines streams tokens serving pure_python probing
 
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test lint serve bench clean
+.PHONY: demo test lint serve chat transcribe bench clean
 
 demo: $(VENV)/.installed
 	$(RUN) -m aiocpu demo
@@ -29,7 +29,13 @@ lint: $(VENV)/.extra-lint
 	$(RUN) -m mypy
 
 serve: $(VENV)/.extra-examples
-	$(RUN) examples/embedding_server.py
+	$(RUN) examples/embedding_server.py $(ARGS)
+
+chat: $(VENV)/.extra-models
+	$(RUN) examples/token_server.py $(ARGS)
+
+transcribe: $(VENV)/.extra-models
+	$(RUN) examples/speech_to_text.py $(ARGS)
 
 bench: $(VENV)/.extra-bench
 	set -e; for name in $(BENCHMARKS); do $(RUN) examples/benchmarks/$$name.py; done

@@ -9,8 +9,13 @@ POST /bulk  {"prompts": [...], "max_tokens": 64}     a list of texts            
 import argparse
 import contextlib
 import json
+import os
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
+
+# Before PyTorch loads. Else a chat's OpenMP threads spin for milliseconds between operations, on
+# the core of a bulk thread that holds the GIL which the chat is waiting for.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 import transformers
 import uvicorn

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import Annotated
 
-import torch
+import torch  # before token_server, so that OpenMP keeps its defaults
 import transformers
 import uvicorn
 from fastapi import Body, FastAPI, Response
