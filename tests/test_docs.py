@@ -24,12 +24,15 @@ BLOCKS = {
 PROGRAMS = {name: code for name, code in BLOCKS.items() if re.search(r"(?m)^import aiocpu", code)}
 LIBRARIES = {
     *("cv2", "distributed", "fastapi", "joblib", "numba", "onnxruntime", "prometheus_client"),
-    *("sklearn", "torch"),
+    *("sklearn", "torch", "transformers"),
 }
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_whole_program_runs(name):
+def test_a_whole_program_runs(name, monkeypatch):
+    for variable in ("HF_HUB_VERBOSITY", "TRANSFORMERS_VERBOSITY"):
+        monkeypatch.setenv(variable, "error")
+    monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     require(*LIBRARIES.intersection(re.findall(r"\w+", PROGRAMS[name])))
     assert run_script(PROGRAMS[name])
 

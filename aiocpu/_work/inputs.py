@@ -55,7 +55,7 @@ def _columns(iterables: tuple[Iterable[Any], ...]) -> list[Sequence[Any]]:
             unsized[position] = iterator
     if not (columns or unsized):
         raise ValueError(
-            f"{brief(iterables[0])} never ends, and parallel_map needs all its items first. Add "
+            f"{brief(iterables[0])} never ends, and a map needs all its items first. Add "
             "an iterable that ends, or stream it with runtime.pipeline(source).map(fn)."
         )
     columns |= _read_abreast(unsized, min(map(len, columns.values()), default=None))
@@ -138,7 +138,7 @@ def _require_few_enough(iterable: Any) -> bool:
     except (TypeError, NotImplementedError):  # as from a wrapper around a generator
         return False
     raise ValueError(
-        f"{brief(iterable)} has more than {MAX_ITEMS:,} items, and parallel_map keeps a result "
+        f"{brief(iterable)} has more than {MAX_ITEMS:,} items, and a map keeps a result "
         "for each. Map over larger pieces, or stream it with runtime.pipeline(source).map(fn)."
     )
 
@@ -149,7 +149,7 @@ def _iterator(iterable: Any) -> Iterator[Any]:
     except TypeError as error:
         if isinstance(iterable, AsyncIterable):
             raise TypeError(
-                f"{type(iterable).__name__} is an async iterable, which parallel_map cannot "
+                f"{type(iterable).__name__} is an async iterable, which a map cannot "
                 "snapshot. Stream it with runtime.pipeline(source).map(fn)."
             ) from None
         raise TypeError(
