@@ -90,7 +90,7 @@ def offload(fn: Any = None, /, **options: Unpack[JobOptions]) -> Any:
     if is_generator(fn):
         raise TypeError(
             f"fn={name_of(fn)} is a generator function, whose body would run on the loop. Return a "
-            "list, or use it as the source of a pipeline."
+            "list, or leave offload out and read it with runtime.stream."
         )
 
     @functools.wraps(fn)

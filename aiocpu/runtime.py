@@ -635,7 +635,12 @@ class Runtime:
         other work, and while ``buffer`` items are unread it holds none. Only entering the block can
         raise `Overloaded`. Leaving it closes the generator on its thread.
         """
-        how = check_options("stream", options, StreamOptions.__optional_keys__)
+        if "isolate" in options:
+            raise TypeError(
+                "stream() has no isolate option, since a stream runs on a thread. If its items "
+                "end, use runtime.pipeline([argument]).flat_map(fn, isolate=True)."
+            )
+        how = check_options("stream", options, {"buffer", *StreamOptions.__optional_keys__})
         return Stream(fn, args, buffer, how, self._session)
 
     @overload
@@ -725,13 +730,31 @@ class Runtime:
         It runs at most ``buffer`` items, and a chunk for each worker, ahead of the reader. The
         first error starts no further item, and is raised after the results that had finished.
         """
-        how = check_options("as_completed", options)
+        how = check_options(
+            "as_completed", options, CompletionOptions.__optional_keys__ | {"return_exceptions"}
+        )
         return Completions(fn, iterables, buffer, chunk_size, return_exceptions, how, self._session)
 
     def pipeline(self, source: Iterable[T] | AsyncIterable[T], buffer: int = 64) -> Pipeline[T]:
         """Begin a chain of stages over ``source``. ``buffer`` bounds the items each stage holds."""
         return Pipeline._over(source, whole_number("buffer", buffer), self._session)
 
+    @overload
+    def batcher(
+        self,
+        fn: Callable[[list[T]], Iterable[R | Exception]],
+        max_size: int = 32,
+        max_wait: float = 0.002,
+        *,
+        max_cost: float | None = None,
+        cost: Callable[[list[T]], float] | None = None,
+        sort_key: Callable[[T], Any] | None = None,
+        max_pending: int | None = None,
+        item_errors: Literal[True],
+        **options: Unpack[JobOptions],
+    ) -> Batcher[T, R]: ...
+
+    @overload
     def batcher(
         self,
         fn: Callable[[list[T]], Iterable[R]],
@@ -744,7 +767,21 @@ class Runtime:
         max_pending: int | None = None,
         item_errors: bool = False,
         **options: Unpack[JobOptions],
-    ) -> Batcher[T, R]:
+    ) -> Batcher[T, R]: ...
+
+    def batcher(
+        self,
+        fn: Callable[[list[T]], Iterable[Any]],
+        max_size: int = 32,
+        max_wait: float = 0.002,
+        *,
+        max_cost: float | None = None,
+        cost: Callable[[list[T]], float] | None = None,
+        sort_key: Callable[[T], Any] | None = None,
+        max_pending: int | None = None,
+        item_errors: bool = False,
+        **options: Unpack[JobOptions],
+    ) -> Batcher[T, Any]:
         """Gather single items from many callers into lists for ``fn``. See `Batcher`."""
         how = check_options("batcher", options)
         waiting = WaitingRoom(BatchLimits("max_size", max_size, max_wait, max_cost, cost), sort_key)

@@ -13,7 +13,7 @@ DEFAULT_MODEL = "openai/whisper-base"
 RATE = 16_000
 MAX_SECONDS = 30  # Whisper hears no more at once.
 _PAUSE = RATE // 10  # samples, the length of the quiet spell that a frame is cut in
-_SILENCE = 0.003  # of full scale
+_SILENCE = 0.001  # of full scale: -60 dB
 
 
 class BadAudio(ValueError):
@@ -31,6 +31,7 @@ class _ChunkFile:
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._rest = chunks, memoryview(b"")
+        self.has_ended = False
 
     def read(self, size: int) -> bytes:
         # Leaving the pipeline raises GeneratorExit here, which FFmpeg cannot pass on. It is raised
@@ -39,21 +40,24 @@ class _ChunkFile:
             while not self._rest:
                 self._rest = memoryview(next(self._chunks))
         data, self._rest = self._rest[:size], self._rest[size:]
+        self.has_ended = not data
         return bytes(data)
 
 
 def _samples(chunks: Iterator[bytes]) -> Iterator[NDArray[np.float32]]:
     """Mono at `RATE`, whatever the WAV's encoding."""
     resampler = av.AudioResampler("flt", "mono", RATE)
+    file, decoded = _ChunkFile(chunks), None
     try:
-        with av.open(_ChunkFile(chunks), "r", "wav", options={"probesize": "32"}) as wav:
+        with av.open(file, "r", "wav", {"probesize": "32"}, metadata_errors="ignore") as wav:
             for decoded in wav.decode(audio=0):
                 yield from (piece.to_ndarray()[0] for piece in resampler.resample(decoded))
     except av.FFmpegError as error:
-        raise BadAudio(
-            f"the audio is not a WAV file that can be read ({error.strerror}). "
-            "Convert it, as with `ffmpeg -i INPUT -f wav -`."
-        ) from error
+        if decoded is None or not file.has_ended:  # Else the recording was cut within a sample.
+            raise BadAudio(
+                f"the audio is not a WAV file that can be read ({error.strerror}). Send the file "
+                "itself, not a form; or convert it, as with `ffmpeg -i INPUT -ac 1 -f wav -`."
+            ) from error
     yield from (piece.to_ndarray()[0] for piece in resampler.resample(None))
 
 
@@ -82,6 +86,7 @@ def has_sound(frame: Frame) -> bool:
 class Model:
     def __init__(self, name: str, language: str | None = None) -> None:
         self._processor = transformers.WhisperProcessor.from_pretrained(name)
+        self._processor.tokenizer.set_prefix_tokens(language)  # It refuses an unknown one.
         self._model = transformers.WhisperForConditionalGeneration.from_pretrained(
             name, dtype="float32"
         )

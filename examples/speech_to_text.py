@@ -94,7 +94,10 @@ if __name__ == "__main__":
     if not 1 <= args.seconds <= MAX_SECONDS:
         parser.error(f"--seconds {args.seconds:g} is out of range. Pass 1 to {MAX_SECONDS}.")
     transformers.logging.set_verbosity_error()
-    whisper = Model(args.model, args.language)
+    try:
+        whisper = Model(args.model, args.language)
+    except ValueError as error:
+        parser.error(str(error))
     if args.port is not None:
         uvicorn.run(create_app(whisper, args.seconds), host=args.host, port=args.port)
     else:

@@ -7,6 +7,7 @@ POST /bulk  {"prompts": [...], "max_tokens": 64}     a list of texts            
 """
 
 import argparse
+import asyncio
 import contextlib
 import json
 import os
@@ -74,6 +75,7 @@ def as_event(text: str) -> str:
 
 def create_app(model: Model, max_streams: int) -> FastAPI:
     runtime = aiocpu.Runtime(native_threads="auto", max_streams=max_streams)
+    bulk_share = asyncio.Semaphore(max(1, max_streams // 2))  # The rest is kept for chats.
 
     def emit_tokens(prompt: str, max_tokens: int) -> None:
         streamer = Emitter(model.tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -102,7 +104,7 @@ def create_app(model: Model, max_streams: int) -> FastAPI:
         prompts: Annotated[list[Prompt], Body(max_length=1000)], max_tokens: MaxTokens = 64
     ) -> list[str]:
         async def complete(prompt: str) -> str:
-            async with runtime.stream(emit_tokens, prompt, max_tokens) as tokens:
+            async with bulk_share, runtime.stream(emit_tokens, prompt, max_tokens) as tokens:
                 return "".join([token async for token in tokens])
 
         pipeline = runtime.pipeline(prompts).map(complete, concurrency=runtime.plan.threads)

@@ -135,7 +135,7 @@ def test_pickles_made_by_the_first_release_load_in_a_fresh_process():
 TYPED_PROGRAM = """
 import asyncio
 from collections.abc import AsyncIterator, Iterator
-from typing import TypeGuard, assert_type
+from typing import Any, TypeGuard, assert_type
 import aiocpu
 import numpy as np
 from numpy.typing import NDArray
@@ -178,6 +178,8 @@ def words(text: str) -> Iterator[str]: yield text
 async def pages(number: int) -> AsyncIterator[bytes]: yield b""
 def totals(numbers: Iterator[int]) -> Iterator[float]: yield 1.0
 async def sizes(blocks: AsyncIterator[bytes]) -> AsyncIterator[int]: yield 1
+def emit_all(number: int) -> None: aiocpu.current_worker().emit(number)
+def invert(numbers: list[int]) -> list[float | ValueError]: return []
 def is_text(item: str | None) -> TypeGuard[str]: return item is not None
 
 async def streams(runtime: aiocpu.Runtime, texts: list[str | None]) -> None:
@@ -194,6 +196,10 @@ async def streams(runtime: aiocpu.Runtime, texts: list[str | None]) -> None:
     assert_type(numbers.flat_map(pages).transform(sizes).transform(totals), aiocpu.Pipeline[float])
     numbers.flat_map(words)  # type: ignore[arg-type]
     numbers.transform(sizes)  # type: ignore[arg-type]
+    assert_type(numbers.flat_map(emit_all), aiocpu.Pipeline[Any])
+    batcher = runtime.batcher(invert, item_errors=True)
+    assert_type(batcher, aiocpu.Batcher[int, float])
+    assert_type(runtime.batcher(invert), aiocpu.Batcher[int, float | ValueError])
     assert_type(aiocpu.per_worker(Model)(), Model)
 
 async def main() -> None:
@@ -223,7 +229,7 @@ async def main() -> None:
         assert_type(halves, NDArray[np.int64])
         (await runtime.map_array(np.add, [1], [2], out=halves)).sum()
         runtime.power(priority="urgent")  # type: ignore[arg-type]
-        runtime.batcher(infer, priority="urgent")  # type: ignore[arg-type]
+        runtime.batcher(infer, priority="urgent")  # type: ignore[call-overload]
         async with runtime.schedule(area, (4, 4)) as job:
             assert_type(await job.chunks[0], int)
             assert_type(await job, list[int])

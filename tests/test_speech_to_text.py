@@ -75,6 +75,19 @@ def test_text_comes_while_the_upload_goes_on_and_leaving_ends_it(server, direct)
     wait_for_stats(server, lambda stats: not (stats["streams"] or stats["running"]))
 
 
+def test_a_latin_1_title_changes_nothing(server, direct):
+    data, title = SAMPLE.read_bytes(), b"INFOINAM\x06\0\0\0Caf\xe9\0\0"
+    at = data.index(b"data")
+    tagged = data[:at] + b"LIST" + len(title).to_bytes(4, "little") + title + data[at:]
+    assert transcribe(server, tagged) == direct
+
+
+def test_a_recording_that_is_cut_within_a_sample_keeps_the_rest(server):
+    data = SAMPLE.read_bytes()
+    end = data.index(b"data") + 8 + 2**15
+    assert transcribe(server, data[: end + 1]) == transcribe(server, data[:end]) != []
+
+
 def test_silence_in_stereo_gives_no_text(server):
     with wave.open(data := io.BytesIO(), "wb") as wav:
         wav.setparams((2, 2, 44_100, 0, "NONE", ""))

@@ -78,6 +78,15 @@ def test_past_the_limit_a_chat_is_refused_before_its_first_token(server):
     wait_for_stats(server, lambda stats: not stats["streams"])
 
 
+def test_bulk_jobs_leave_room_for_a_chat(server):
+    job = {"prompts": PROMPTS[:2], "max_tokens": 12}
+    with ThreadPoolExecutor(3) as clients:
+        jobs = [clients.submit(server.post, "/bulk", json=job) for _ in range(3)]
+        wait_for_stats(server, lambda stats: stats["streams"])
+        chat = server.post("/chat", json={"prompt": "Hello", "max_tokens": 1})
+    assert {chat.status_code, *(job.result().status_code for job in jobs)} == {200}
+
+
 def test_a_prompt_that_is_too_long_is_refused(server):
     reply = server.post("/chat", json={"prompt": "word " * 2000})
     assert (reply.status_code, "Shorten the prompt" in reply.text) == (422, True)

@@ -59,6 +59,16 @@ class StreamTurns(Guests):
             dispatcher.offer_call(job, effects)
         return next(iter(dispatcher.permits_of(job)), None) if job.running else None
 
+    def withdraw(self, job: StreamJob) -> Permit | None:
+        """Stop waiting for a turn. Return its permit, if it has just been given one."""
+
+        def withdraw(job: StreamJob, effects: Effects) -> Permit | None:
+            job.route.level.remove(job, job.route.bits)
+            return next(iter(self._dispatcher.permits_of(job)), None)
+
+        permit: Permit | None = self._run(withdraw, job)
+        return permit
+
     def end_turn(self, permit: Permit, items: int, *, goes_on: bool) -> bool:
         """If it ``goes_on``, it takes its place among those that wait, and perhaps comes first.
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import queue
+import threading
 from collections.abc import Callable
 from math import inf
 from sys import modules
@@ -19,6 +20,7 @@ from .local import Shared
 from .pinning import Pin
 from .placed import PlacedThread
 from .runners import CALL_HERE
+from .stalls import Stalls
 from .strays import SWEEPER
 from .worker import this_thread
 
@@ -40,6 +42,9 @@ class BorrowingJob(StreamJob):
     def emit_from_fn(self, item: Any) -> None:
         """`Worker.emit`."""
         raise NotImplementedError
+
+    def on_turn(self) -> None:
+        """On its thread: it has a core again."""
 
     def stop(self) -> None:
         self.stopped = True
@@ -64,7 +69,9 @@ class StreamThread(PlacedThread):
         self.turn_ends = inf
         self._job: BorrowingJob | None = None
         self._has_permit = self._is_queued = False
+        self._turn_lock = threading.Lock()  # for `_has_permit`, which `end_turn_for` may clear
         self._began = 0.0
+        self._stalls = Stalls()
 
     def main(self, keep: Callable[[StreamThread], object]) -> None:
         """``keep`` offers it for another stream, which is worth it if its state was costly."""
@@ -118,53 +125,77 @@ class StreamThread(PlacedThread):
             self._sleep(job)
         self._begin_turn(job, False)
 
-    def _sleep(self, job: BorrowingJob) -> Permit | None:
+    def _sleep(self, job: BorrowingJob, seconds: float | None = None) -> Permit | None:
         if self.prepared_for is None or self.grant.keeps_claim:
             self._rest()
-        return job.bell.get()
+        return job.bell.get(True, seconds)
 
     def _begin_turn(self, job: BorrowingJob, has_permit: bool) -> bool:
         permit = self.permit if has_permit else self.shared.scheduler.take_turn(job, self.permit)
         if permit is None:
             permit = self._wait_for_turn(job)
         self.current = job  # Set, then look; `alert` does the reverse.
-        if permit is None:  # Its clean-up must not wait for a core, which it might never get.
-            self.turn_ends = inf
-            return False
-        if permit is not self.permit or not permit.bit or permit.helpers:
-            self.permit = self.grant.permit = permit
-            self.prepared_for = None
-        self._has_permit = True
-        self._began = self.announce_begin() if self.shared.observers else perf_counter()
-        self.turn_ends = self._began + CHUNK_SECONDS
-        route = job.route
-        if route is not self.prepared_for or len(modules) != self._module_count:
-            self.pin.unpinned = route.router.layout.unpinned
-            self._prepare(job)
+        if permit is None:  # Neither clean-up nor a stall must wait for a core that may never come.
+            self.turn_ends = inf if job.stopped else perf_counter() + CHUNK_SECONDS
+            return not job.stopped
+        with self._turn_lock:
+            if permit is not self.permit or not permit.bit or permit.helpers:
+                self.permit = self.grant.permit = permit
+                self.prepared_for = None
+            self._has_permit = True
+            self._began = self.announce_begin() if self.shared.observers else perf_counter()
+            self.turn_ends = self._began + CHUNK_SECONDS
+            route = job.route
+            if route is not self.prepared_for or len(modules) != self._module_count:
+                self.pin.unpinned = route.router.layout.unpinned
+                self._prepare(job)
+        job.on_turn()
         return not job.stopped
 
     def _wait_for_turn(self, job: BorrowingJob) -> Permit | None:
+        """None: it has been stopped, or is to go on without a core."""
         self._is_queued = True
-        permit = None
+        permit, stalls = None, self._stalls
+        seconds = stalls.next_look(None) if job.has_started else None
         while not job.stopped and (permit is None or permit.slot is not job):
-            permit = self._sleep(job)
+            try:
+                permit = self._sleep(job, seconds)
+            except queue.Empty:
+                if stalls.is_stalled(job.route):
+                    permit = self.shared.scheduler.withdraw(job)
+                    break
+                seconds = stalls.next_look(seconds)
         with self.pin.lock:
             self._is_queued = False
         return None if job.stopped else permit
 
     def _end_turn(self, job: BorrowingJob, *, goes_on: bool) -> bool:
         self.current = None
-        items, self.items = self.items, 0
-        if not self._has_permit:
-            self.grant.end_claim()
-            return False
-        self._has_permit = False
+        with self._turn_lock:
+            items, self.items = self.items, 0
+            if not self._has_permit:
+                self.grant.end_claim()
+                self.grant.team.end_chunk()
+                return False
+            self._has_permit = False
         job.busy_seconds += perf_counter() - self._began
         if self.has_afterwork or self.shared.observers:
             self._end_grant(self._began, items)
         return self.shared.scheduler.end_turn(self.permit, items, goes_on=goes_on)
 
     # From any thread
+
+    def end_turn_for(self, job: BorrowingJob) -> None:
+        """Another thread of the function is about to wait for the loop, and this one may be waiting
+        for that. So it goes on without a core, until its own next item.
+        """
+        with self._turn_lock:
+            if not self._has_permit or self._job is not job:
+                return
+            self._has_permit, self.turn_ends, self.prepared_for = False, 0.0, None
+            job.busy_seconds += perf_counter() - self._began
+            self.grant.give_up()
+            self.shared.scheduler.end_turn(self.permit, 0, goes_on=False)
 
     def move_if_queued(self, permit: Permit, job: BorrowingJob) -> None:
         """Else it would wake on its last core, and wait there behind another's chunk."""

@@ -74,6 +74,8 @@ class Borrowers:
                 "seconds later. Read it to its end, or leave it, before closing."
             )
             scheduler.cancel(job, error)
+            if isinstance(job, BorrowingJob):
+                self.hire(job)  # If it has no thread, nothing else would close it.
         self.begin_closing()  # A pipeline that is still running may open another.
 
     def end(self) -> None:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import threading
 import uuid
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from .._checks import name_of, require_sync
+from .._checks import is_generator, name_of, require_sync
 from .worker import outside_a_call, this_thread
 
 T = TypeVar("T")
@@ -62,4 +64,16 @@ def per_worker(factory: Callable[[], T]) -> PerWorker[T]:
     it raises, so does that use, and the next one tries again. An instance goes with its thread.
     """
     require_sync(factory, "factory")
+    if is_generator(factory):
+        raise TypeError(
+            f"factory={name_of(factory)} is a generator function. Have it return the instance."
+        )
+    with contextlib.suppress(ValueError):  # Some built-in types have no signature.
+        try:
+            inspect.signature(factory).bind()
+        except TypeError as error:
+            raise TypeError(
+                f"factory={name_of(factory)} will be called with no arguments ({error}). Bind them "
+                "with functools.partial; for a method, call per_worker(self.method) in __init__."
+            ) from None
     return PerWorker(factory)

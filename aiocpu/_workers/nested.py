@@ -13,7 +13,7 @@ from .._sched import Job, NestedPermit
 from .local import Companion, LocalHost
 from .worker import this_thread
 
-_SPARE_FRAMES = 50
+SPARE_FRAMES = 50
 
 
 class NestedWorker(LocalHost):
@@ -44,7 +44,7 @@ class NestedWorker(LocalHost):
 
     def run(self, sleep: Callable[[], object], pass_on_news: Callable[[], object]) -> None:
         """Return when the job has finished. ``sleep`` ends at a delivery, or at ``wake``."""
-        _require_frames(_SPARE_FRAMES)
+        require_frames(SPARE_FRAMES)
         outer, guest, scheduler = self._outer, self._guest, self.shared.scheduler
         scheduler.submit_nested(guest)
         this_thread.host, outer.cancel_nested = self, self._cancel_with_outer
@@ -81,7 +81,7 @@ class NestedWorker(LocalHost):
             self.shared.scheduler.cancel(self._job, error)
 
 
-def _require_frames(count: int) -> None:
+def require_frames(count: int) -> None:
     """Endless nesting must raise RecursionError here, and not in the middle of the scheduler."""
     if count:
-        _require_frames(count - 1)
+        require_frames(count - 1)

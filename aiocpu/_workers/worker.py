@@ -135,7 +135,8 @@ class Worker:
         if emit is None:
             raise RuntimeError(
                 "emit() was called in a function that has no stream. Run it with "
-                "`async with runtime.stream(fn) as items`, or return its items."
+                "`async with runtime.stream(fn) as items`, or return its items. A nested call must "
+                "be given the stream's own emit, and an isolated one cannot emit."
             )
         emit(item)
 
@@ -174,5 +175,6 @@ def unpinned() -> Iterator[None]:
 def outside_a_call(name: str) -> RuntimeError:
     return RuntimeError(
         f"{name}() was called on thread {threading.current_thread().name!r}, outside any function "
-        "that a runtime is running. Call it inside the function given to run or parallel_map."
+        "that a runtime is running. Call it inside the function given to run, parallel_map or "
+        "stream, and pass what it gives to any thread that needs it."
     )

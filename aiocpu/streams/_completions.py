@@ -160,7 +160,7 @@ class _CompletionReader(Reader[T]):
         self._scheduler.submit(job)
         while has_deadline and not (job.has_started or job.finished):
             await self._changed.wait()
-        if not job.has_started and job.error is not None:
+        if job.error is not None and not job.has_started:  # In this order: it may be starting.
             raise job.take_error()
 
     def _on_arrival(self) -> None:

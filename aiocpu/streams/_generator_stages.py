@@ -23,7 +23,7 @@ from .._session.session import Session
 from .._work.maps import glimpse
 from ._feed import Failure
 from ._loop_producer import LoopProducer
-from ._map_stages import MapSpec
+from ._map_stages import MapSpec, refuse_async
 from ._producer import Listener, Producer
 from ._stage import Stage
 
@@ -36,7 +36,7 @@ class _Inbox:
 
     def __init__(self) -> None:
         self.items: deque[Any] = deque()
-        self.has_ended = False
+        self.has_ended = self.is_read_out = False  # The second: a reader has seen the end.
 
     def is_ready(self) -> bool:
         return bool(self.items) or self.has_ended
@@ -55,6 +55,7 @@ class _Inbox:
             if (item := self._take(producer)) is not _NO_ITEM:
                 yield item
             del item
+        self.is_read_out = True
 
     async def read_on_loop(self, producer: LoopProducer) -> AsyncIterator[Any]:
         while not (self.has_ended and not self.items):
@@ -62,6 +63,7 @@ class _Inbox:
             if (item := self._take(producer)) is not _NO_ITEM:
                 yield item
             del item
+        self.is_read_out = True
 
 
 class _GeneratorStage(Stage):
@@ -200,15 +202,27 @@ class TransformStage(_GeneratorStage):
         if count or is_fed:
             producer.nudge()
         if has_ended and not ready and producer.error is not None:
-            raise self.blame(producer.take_error())
+            if self.upstream.error is None or not self.has_read_all:
+                raise self.blame(producer.take_error())
+            message = "pipeline stage %r raised too, once an earlier stage's error ended its input"
+            log(message, self.name, error=producer.take_error())
         return has_ended and not ready
+
+    @property
+    def has_read_all(self) -> bool:
+        return self._inbox.is_read_out
 
     def _is_at_work(self) -> bool:
         return any(producer.running for producer in self._producers)
 
 
 def _transform(inbox: _Inbox, producer: Producer) -> None:
-    result = producer.fn(inbox.read(producer))
+    _pour_result(producer, inbox.read(producer))
+
+
+def _pour_result(producer: Producer, argument: Any) -> None:
+    producer.has_emitted = False
+    result = producer.fn(argument)
     if isinstance(result, Iterator) or not producer.has_emitted:
         producer.pour(_items_in(result, producer.fn))
 
@@ -226,14 +240,19 @@ def _items_in(result: Any, fn: object) -> Iterable[Any]:
         return ()
     if isinstance(result, Iterable) or hasattr(result, "__getitem__"):
         return result  # type: ignore[no-any-return]
+    refuse_async(result, fn)
     raise TypeError(
         f"{name_of(fn)} returned {brief(result)}, which is not iterable. Have it yield its items, "
-        "or return a list of them."
+        "or return a list of them; if it emits them, return None."
     )
 
 
 def list_of(fn: Callable[[Any], Any], item: Any) -> list[Any]:
     return list(_items_in(fn(item), fn))
+
+
+async def awaited_items(fn: Callable[[Any], Any], item: Any) -> Iterable[Any]:
+    return _items_in(await fn(item), fn)
 
 
 class _End(NamedTuple):
@@ -311,8 +330,9 @@ class FlatMapStage(_GeneratorStage):
         if not (ready or producer.is_open):
             self._news[producer] = None
         if end.failure is not None:
-            error = self.blame(end.failure.error, f", on item {end.number}{end.glimpse}")
-            if end.failure.is_fatal:
+            error, is_fatal = end.failure.error, end.failure.is_fatal
+            self.blame(error, f", on item {end.number}{end.glimpse}", is_fatal=is_fatal)
+            if is_fatal:
                 raise error
             log("pipeline stage %r skips the rest of item %d", self.name, end.number, error=error)
         return True
@@ -331,18 +351,12 @@ class FlatMapStage(_GeneratorStage):
 
 
 def _expand(inbox: _Inbox, owners: dict[int, Any], skip: bool, producer: Producer) -> None:
-    def expand_one(item: Any) -> None:
-        producer.has_emitted = False
-        result = producer.fn(item)
-        if isinstance(result, Iterator) or not producer.has_emitted:
-            producer.pour(_items_in(result, producer.fn))
-
     host = producer.host
     assert host is not None
     for number, item in inbox.read(producer):
         owners[number], end = producer, _End(number, None, "")
         try:
-            producer.context.copy().run(expand_one, item)
+            producer.context.copy().run(_pour_result, producer, item)
         except BaseException as error:
             if producer.stopped:
                 raise

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
 from dataclasses import dataclass
 from itertools import compress
 from time import perf_counter
 from typing import Any
 
-from .._checks import name_of
+from .._checks import brief, name_of
 from .._loop.outbox import Outbox
 from .._loop.waiting import cancel_and_wait, wait_for_tasks
 from .._reporting import awaitable_error, log
@@ -50,7 +50,25 @@ class Named:
 
 
 def truth_of(fn: Callable[[Any], Any], item: Any) -> bool:
-    return bool(fn(item))
+    answer = fn(item)
+    if type(answer) is not bool:
+        refuse_async(answer, fn)
+        if isinstance(answer, Generator):
+            raise TypeError(
+                f"{name_of(fn)} returned a generator, which is always true. Have it return True "
+                "or False, or use .flat_map()."
+            )
+    return bool(answer)
+
+
+def refuse_async(result: object, fn: object) -> None:
+    if isinstance(result, Coroutine):
+        result.close()
+    if isinstance(result, Coroutine | AsyncGenerator):
+        raise TypeError(
+            f"{name_of(fn)} is a plain function that returned {brief(result)}, and nothing would "
+            "await that. Pass the async function itself; bind its arguments with functools.partial."
+        )
 
 
 class _MapStage(Stage):
@@ -91,7 +109,8 @@ class _MapStage(Stage):
             if type(result) is not Failure:
                 self.put([item][: bool(result)] if self._spec.is_filter else [result])
                 continue
-            error = self.blame(result.error, f", on item {number}{glimpse(item)}")
+            detail = f", on item {number}{glimpse(item)}"
+            error = self.blame(result.error, detail, is_fatal=result.is_fatal)
             if result.is_fatal:
                 raise error
             log("pipeline stage %r skips item %d", self.name, number, error=error)

@@ -20,7 +20,7 @@ from .._loop.scopes import raise_if_cancelled
 from .._session.options import INHERITED, StageOptions, check_options
 from .._session.session import Session
 from ._batch_stage import BatchStage
-from ._generator_stages import FlatMapStage, TransformStage, list_of
+from ._generator_stages import FlatMapStage, TransformStage, awaited_items, list_of
 from ._limits import BatchLimits
 from ._map_stages import AsyncStage, MapSpec, Named, ThreadedStage, truth_of
 from ._run import Run
@@ -175,6 +175,11 @@ class Pipeline(Generic[T_co]):
         self, fn: Callable[[T_co], Iterable[R]], **options: Unpack[_EachOptions]
     ) -> Pipeline[R]: ...
 
+    @overload
+    def flat_map(
+        self, fn: Callable[[T_co], None], **options: Unpack[_EachOptions]
+    ) -> Pipeline[Any]: ...
+
     def flat_map(self, fn: Callable[[T_co], Any], **options: Unpack[_EachOptions]) -> Pipeline[Any]:
         """Pass on all that ``fn`` yields or returns for each item. It has `map`'s options.
 
@@ -184,10 +189,12 @@ class Pipeline(Generic[T_co]):
         name = options.pop("name", None) or name_of(fn)
         spec = _spec("flat_map", fn, **options)
         if spec.isolate:
-            return self._each(name, replace(spec, fn=Named(list_of, fn))).unbatch()
-        if is_async(fn) and not is_async_generator(fn):
-            return self._each(name, spec).unbatch()
-        return self._then(name, partial(FlatMapStage, spec=spec, session=self._origin.session))
+            listed = self._each(name, replace(spec, fn=Named(list_of, fn)))
+        elif is_async(fn) and not is_async_generator(fn):
+            listed = self._each(name, replace(spec, fn=partial(awaited_items, fn)))
+        else:
+            return self._then(name, partial(FlatMapStage, spec=spec, session=self._origin.session))
+        return listed._then(f"{name} (items)", partial(UnbatchStage, session=self._origin.session))
 
     @overload
     def transform(
@@ -206,6 +213,15 @@ class Pipeline(Generic[T_co]):
         name: str | None = None,
         **options: Unpack[StageOptions],
     ) -> Pipeline[R]: ...
+
+    @overload
+    def transform(
+        self,
+        fn: Callable[[Iterator[T_co]], None],
+        *,
+        name: str | None = None,
+        **options: Unpack[StageOptions],
+    ) -> Pipeline[Any]: ...
 
     def transform(
         self, fn: Callable[[Any], Any], *, name: str | None = None, **options: Unpack[StageOptions]

@@ -19,12 +19,16 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from .._checks import name_of
 from .._loop.outbox import Outbox, Receipt
 from .._sched import Route
 from .._workers.borrower import BorrowingJob, StreamThread
+from .._workers.nested import SPARE_FRAMES, require_frames
 from .._workers.pool import Pool
 from .._workers.worker import this_thread
+
+
+class ReaderLeft(GeneratorExit, Exception):
+    """For a library's threads. A pool that catches only Exception would lose them, and hang."""
 
 
 class Listener:
@@ -72,7 +76,8 @@ class Producer(BorrowingJob):
         self._body = body
         self._pool = pool
         self._buffer = buffer
-        self._is_waiting = self._has_returned = False
+        self._is_started = self._is_waiting = self._has_returned = False
+        self._spare_frames = 0  # that it needs, once it is called from the depths of the function
         self._visitors: set[queue.SimpleQueue[None]] = set()  # the bells of other threads
 
     # On the loop
@@ -82,13 +87,18 @@ class Producer(BorrowingJob):
         self._pool.scheduler.open_stream(self)
 
     def start(self) -> None:
+        self._is_started = True
         self._pool.hire(self)
 
     def close(self) -> None:
         """It is no longer `is_open` once the function has unwound. Any thread may call this."""
+        if self._pool.forked:
+            return
         self._pool.scheduler.cancel(self)
-        if not self.was_hired:
+        if self._is_started and not self.was_hired:
             self.start()
+        elif self.is_open and not self._is_started:
+            self._pool.scheduler.close_stream(self)
 
     def nudge(self) -> None:
         """There may be room, or input."""
@@ -116,6 +126,10 @@ class Producer(BorrowingJob):
                 raise
         finally:
             self._has_returned = True
+            self._ring_visitors()
+
+    def on_turn(self) -> None:
+        if self._visitors:  # They give the core up again.
             self._ring_visitors()
 
     def release(self) -> None:
@@ -147,29 +161,34 @@ class Producer(BorrowingJob):
         if self.is_wanted:
             self.announce()
         if len(ready) >= self._buffer:
+            require_frames(self._spare_frames)
             host.pause_until(self, self._has_room)
         elif perf_counter() > host.turn_ends:
+            require_frames(self._spare_frames)
             host.make_way(self)
         if self.stopped:
             raise GeneratorExit
 
     def _has_room(self) -> bool:
-        if len(self.ready) >= self._buffer:
-            self._is_waiting = True
+        if len(self.ready) < self._buffer:
+            return True
+        self._is_waiting = True
         return len(self.ready) < self._buffer
 
     # On its own thread, or on one that the function has handed its Worker or its input to
 
     def emit_from_fn(self, item: Any) -> None:
-        self.has_emitted = True
+        self.has_emitted, self._spare_frames = True, SPARE_FRAMES
         if this_thread.host is self.host is not None:
             return self.emit(item)
+        self._require_running()
         self.wait_until(lambda: len(self.ready) < self._buffer)
         self.ready.append(item)
         return self.announce()
 
     def announce(self) -> None:
         if self.is_wanted:
+            require_frames(self._spare_frames)
             self.is_wanted = False
             self.sink.deliver(None)
 
@@ -184,14 +203,16 @@ class Producer(BorrowingJob):
             self._is_waiting = True
             return condition()
 
-        host = self.host
+        host, self._spare_frames = self.host, SPARE_FRAMES
         if host is None or this_thread.host is not host:
             self._wait_as_a_visitor(is_met)
         elif self.stopped:
             pass
         elif not condition():
+            require_frames(SPARE_FRAMES)
             host.pause_until(self, is_met)
         elif perf_counter() > host.turn_ends:
+            require_frames(SPARE_FRAMES)
             host.make_way(self)
         self.check_stopped()
 
@@ -207,13 +228,21 @@ class Producer(BorrowingJob):
         self._visitors.add(bell)
         try:
             while not (self.stopped or self._has_returned or is_met()):
+                if (host := self.host) is not None:
+                    require_frames(SPARE_FRAMES)
+                    host.end_turn_for(self)
                 bell.get()
         finally:
             self._visitors.discard(bell)
-        if self._has_returned and not self.stopped:
+        if self.stopped:
+            raise ReaderLeft("the reader of this stream has left, so no more items are wanted.")
+        self._require_running()
+
+    def _require_running(self) -> None:
+        if self._has_returned:
             raise RuntimeError(
-                f"{name_of(self.fn)} has returned, and its stream has ended. Have it wait for the "
-                "threads that emit for it."
+                "the function that this belongs to has returned, and its stream has ended. Have it "
+                "wait for the threads that emit for it, and take emit anew in each stream."
             )
 
 

@@ -36,6 +36,7 @@ class Run(Reader[T]):
             stage.prepare(stages[:position], outbox)
         self._cancelled = 0  # how many stages, from the source on, have been told to stop
         self._begun: dict[int, asyncio.Task[Any]] = {}
+        self._failures: dict[int, BaseException] = {}  # Leaving may cancel a stage that has one.
         self._tasks: list[asyncio.Task[None]] = []
 
     def open(self) -> None:
@@ -57,6 +58,7 @@ class Run(Reader[T]):
         stage, task = self._stages[position], asyncio.current_task()
         assert task is not None
         self._begun[position] = task
+        stage.on_failure = functools.partial(self._on_failure, position)
         if position < self._cancelled:
             task.cancel()
         try:
@@ -67,9 +69,15 @@ class Run(Reader[T]):
             stage.end(error)
             self._cancel_first(position)
         else:
-            is_early = position and not stage.upstream.is_exhausted  # A transform may return.
+            is_early = position and not stage.has_read_all  # A transform may return.
             stage.end(stage.upstream.error if position and not is_early else None)
             self._cancel_first(position if is_early else 0)
+        finally:
+            stage.on_failure = id
+
+    def _on_failure(self, position: int, error: BaseException) -> None:
+        self._failures[position] = error
+        self._cancel_first(position)
 
     def _cancel_first(self, count: int) -> None:
         """A stage that has not begun cancels itself. Else it would never run its clean-up."""
@@ -93,7 +101,7 @@ class Run(Reader[T]):
         if self._last.is_orphan:
             return
         try:
-            if not (has_error or any(stage.error is not None for stage in self._stages)):
+            if not (has_error or self._cancelled or self._failures):
                 self._stages[0].is_patient = True
             self._cancel_first(len(self._stages))
             await wait_shielded(
@@ -114,12 +122,17 @@ class Run(Reader[T]):
 
     def _clear(self) -> None:
         seen: list[Any] = [self._delivered]
-        for stage in self._stages:
-            if stage.error is not None and not any(stage.error is error for error in seen):
-                seen.append(stage.error)
-                if not isinstance(stage.error, _CutShort):
-                    message = "pipeline stage %r raised, and no consumer is waiting"
-                    log(message, stage.name, error=stage.error)
+        for position, stage in enumerate(self._stages):
+            stage.abandon()  # Its task may never have begun.
+            error = self._failures.pop(position, stage.error)
+            if error is not None and not any(error is other for other in seen):
+                seen.append(error)
+                if not isinstance(error, _CutShort):
+                    log(
+                        "pipeline stage %r raised, and no consumer is waiting",
+                        stage.name,
+                        error=error,
+                    )
             stage.error = None
             stage.ready.clear()
         self._delivered = None

@@ -9,7 +9,7 @@ from __future__ import annotations
 import abc
 import asyncio
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,7 @@ class Stage(abc.ABC):
         self.ready: deque[Any] = deque()
         self.ended = False
         self.error: BaseException | None = None
+        self.on_failure: Callable[[BaseException], object] = id  # before it waits for its calls
         self.counters = Counters()
 
     def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:  # noqa: B027
@@ -77,6 +78,11 @@ class Stage(abc.ABC):
     @property
     def is_exhausted(self) -> bool:
         return self.ended and not self.ready
+
+    @property
+    def has_read_all(self) -> bool:
+        """Once it has returned. If not, what became of the rest of its input does not matter."""
+        return self.upstream.is_exhausted
 
     @property
     def is_orphan(self) -> bool:
@@ -101,9 +107,13 @@ class Stage(abc.ABC):
         self.ended, self.error = True, error
         self.reader.wake()
 
-    def blame(self, error: BaseException, detail: str = "") -> BaseException:
+    def blame(
+        self, error: BaseException, detail: str = "", *, is_fatal: bool = True
+    ) -> BaseException:
         self.counters.errors += 1
         add_note(error, f"aiocpu: raised in pipeline stage {self.name!r}{detail}")
+        if is_fatal:
+            self.on_failure(error)
         return error
 
     async def pause(self, reason: str | None) -> None:

@@ -90,7 +90,7 @@ def _call(args: tuple[Any, ...], producer: Producer) -> None:
     elif result is not None and not (producer.has_emitted or host.was_asked_for):
         raise TypeError(
             f"{name_of(fn)} returned {brief(result)} and gave no items. Have it yield them, or "
-            "pass each to current_worker().emit; for a single result, use runtime.run."
+            "pass each to current_worker().emit and return None; for one result, use runtime.run."
         )
 
 
@@ -118,7 +118,7 @@ class _StreamReader(Reader[T]):
             waiter = self._next_delivery()
             if not (job.has_started or (job.host and not has_deadline)):
                 await waiter
-        if not job.has_started and job.error is not None:
+        if job.error is not None and not job.has_started:  # In this order: it may be starting.
             raise job.take_error()
 
     def _has_ended(self) -> bool:

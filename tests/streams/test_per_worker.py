@@ -77,5 +77,9 @@ def test_it_works_as_a_decorator_in_a_script():
 def test_mistakes_are_named():
     with pytest.raises(TypeError, match="not callable"):
         aiocpu.per_worker(Model())
+    with pytest.raises(TypeError, match="no arguments"):
+        aiocpu.per_worker(lambda path: Model())
+    with pytest.raises(TypeError, match="generator"):
+        aiocpu.per_worker(lambda: (yield))
     with pytest.raises(RuntimeError, match=r"per_worker\(Model\).*outside"):
         aiocpu.per_worker(Model)()

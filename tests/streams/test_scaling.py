@@ -107,7 +107,7 @@ async def a_batchers_backlog(runtime, count, work):
 async def a_batchers_backlog_by_cost(runtime, count, work):
     options = {"max_cost": 20, "cost": work.cost, "sort_key": same}
     async with runtime.batcher(same, sys.maxsize, **options) as infer:
-        await asyncio.gather(*map(infer, range(10 * count)))
+        await asyncio.gather(*map(infer, range(count)))
 
 
 async def a_batchers_large_batch_by_cost(runtime, count, work):
@@ -138,7 +138,9 @@ async def cancelling_a_batchers_waiting_items(runtime, count, work):
         cancelling_a_batchers_waiting_items,
     ],
 )
-async def test_ten_times_the_items_take_about_ten_times_the_work(solo, operation):
+async def test_ten_times_the_items_take_about_ten_times_the_work(solo, operation, monkeypatch):
+    # Sorting looks a fixed way down the queue, and both sizes must be past that.
+    monkeypatch.setattr("aiocpu.streams._waiting_room._BATCHES_SORTED", 1)
     amounts = []
     for count in (200, 2000):
         with (work := Work()).counted():

@@ -198,6 +198,74 @@ async def test_an_earlier_error_comes_after_the_flush(runtime, fn):
             await anext(results)
 
 
+async def test_an_error_in_the_flush_does_not_hide_the_one_that_caused_it(runtime, caplog):
+    def parse(items):
+        _first, _second = items
+        yield
+
+    with pytest.raises(ZeroDivisionError):
+        await collect(runtime.pipeline([1, 0]).map(lambda i: 1 / i).transform(parse))
+    assert "not enough values" in caplog.text
+
+
+async def test_a_transform_that_returns_early_does_not_fail_for_unread_items(runtime, gate):
+    def first(items):
+        yield gate(next(items))
+
+    pipeline = runtime.pipeline([1, 1, 0]).map(lambda i: 1 // i).transform(first)
+    task = await started(collect(pipeline))
+    await until(lambda: pipeline.stats().stages[1].errors)
+    await turns()
+    gate.open()
+    assert await task == [1]
+
+
+@pytest.mark.parametrize("stage", ["map", "flat_map"])
+async def test_an_error_stops_earlier_stages_and_is_logged_while_a_sibling_runs(
+    duo, gate, stage, caplog
+):
+    def work(item):
+        if item:
+            return [gate()]
+        assert has_sibling.wait(PATIENCE)
+        raise ValueError("the first failed")
+
+    counting, has_sibling = Counting(), threading.Event()
+    async with getattr(duo.pipeline(counting()), stage)(work, concurrency=2):
+        await gate.reached()
+        has_sibling.set()
+        await until(lambda: counting.closed_on)
+        asyncio.get_running_loop().call_later(0.01, gate.open)
+    assert caplog.text.count("ValueError: the first failed") == 1
+
+
+async def test_a_stage_whose_task_never_begins_gives_up_its_thread(solo):
+    others = asyncio.all_tasks()
+    async with (pipeline := solo.pipeline([1]).flat_map(repeat)):
+        for task in asyncio.all_tasks() - others:
+            task.cancel()
+    assert (solo.stats().streams, len(pipeline.stats().stages)) == (0, 2)
+
+
+async def test_a_refused_pipeline_keeps_no_place(pair):
+    async with aiocpu.Runtime(topology=pair, max_streams=1) as runtime:
+        for _ in range(20):
+            with pytest.raises(aiocpu.Overloaded):
+                await collect(runtime.pipeline([1]).flat_map(repeat).flat_map(repeat))
+            assert await collect(runtime.stream(repeat, 1)) == [1]
+
+
+async def test_an_async_function_in_flat_map_is_like_a_plain_one(runtime, caplog):
+    async def given(item):
+        return item
+
+    for fn in (same, given):
+        pipeline = runtime.pipeline([[1], None, 5, [2]]).flat_map(fn, on_error="skip", name="f")
+        assert await collect(pipeline) == [1, 2]
+        assert all(stage.name.startswith("f") for stage in pipeline.stats().stages[1:])
+    assert caplog.text.count("returned 5, which is not iterable") == 2
+
+
 async def test_a_transform_that_drains_its_input_and_returns_does_not_hide_an_error(runtime):
     for _ in range(20):
         with pytest.raises(ZeroDivisionError):
@@ -285,6 +353,9 @@ async def test_random_chains_give_what_plain_python_does(duo):
     [
         (lambda p: p.filter(None), "not callable"),
         (lambda p: p.filter(repeat_async), "flat_map"),
+        (lambda p: p.filter(lambda item: listed_async(item)), "functools.partial"),
+        (lambda p: p.filter(repeat), "always true"),
+        (lambda p: p.flat_map(lambda item: repeat_async(item)), "functools.partial"),
         (lambda p: p.flat_map(abs), "returned 1, which is not iterable"),
         (lambda p: p.flat_map(repeat, size=1), "size"),
         (lambda p: p.transform(triples, concurrency=2), "concurrency"),

@@ -2,8 +2,12 @@ import asyncio
 import contextlib
 import contextvars
 import gc
+import hashlib
+import inspect
 import itertools
+import multiprocessing.pool
 import random
+import sys
 import threading
 import time
 import weakref
@@ -12,6 +16,7 @@ import anyio
 import pytest
 
 import aiocpu
+from aiocpu._workers.stalls import Stalls
 
 from ..support import (
     PATIENCE,
@@ -366,6 +371,144 @@ async def test_other_threads_may_emit_until_the_function_returns(runtime):
             await asyncio.to_thread(workers[0].emit, 1)
 
 
+def emit_from_a_pool(count):
+    with multiprocessing.pool.ThreadPool(2) as pool:
+        pool.map(aiocpu.current_worker().emit, range(count))
+
+
+def emit_from_a_nested_map(runtime, count):
+    runtime.blocking.parallel_map(aiocpu.current_worker().emit, range(count))
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+async def test_another_thread_that_waits_to_emit_frees_the_core(solo, is_nested):
+    call = (emit_from_a_nested_map, solo) if is_nested else (emit_from_a_pool,)
+    async with solo.stream(*call, 50, buffer=2) as items:
+        assert sorted([await solo.run(same, item) async for item in items]) == list(range(50))
+
+
+async def test_a_stream_that_emits_beside_its_threads_loses_nothing(duo):
+    def together(count):
+        emit = aiocpu.current_worker().emit
+        with multiprocessing.pool.ThreadPool(2) as pool:
+            theirs = pool.map_async(emit, range(count, 2 * count))
+            yield from range(count)
+            theirs.get()
+
+    async def read(buffer):
+        async with duo.stream(together, 300, buffer=buffer) as items:
+            return sorted([await duo.run(same, item) async for item in items])
+
+    assert await asyncio.gather(*map(read, (1, 1, 2, 8))) == [list(range(600))] * 4
+    await until(lambda: not duo.stats().running)
+
+
+async def test_leaving_unwinds_a_pool_that_catches_only_exceptions(runtime, caplog):
+    async with runtime.stream(emit_from_a_pool, 1000) as items:
+        await anext(items)
+    assert (runtime.stats().streams, caplog.text) == (0, "")
+
+
+async def test_an_emit_that_outlives_its_stream_says_so(solo):
+    kept = aiocpu.per_worker(lambda: aiocpu.current_worker().emit)
+    assert await collect(solo.stream(lambda: kept()(1))) == [1]
+    with pytest.raises(RuntimeError, match="its stream has ended"):
+        await collect(solo.stream(lambda: kept()(2)))
+
+
+@pytest.mark.parametrize("rival", ["stream", "call"])
+async def test_a_lock_that_is_held_across_a_yield_does_not_deadlock(solo, rival, monkeypatch):
+    monkeypatch.setattr("aiocpu._workers.stalls.FIRST_LOOK_SECONDS", 0.001)
+    lock, has_come = threading.Lock(), threading.Event()
+
+    def guarded():
+        with lock:
+            yield from range(20)
+
+    def wait_for_the_lock():
+        has_come.set()
+        return list(guarded())
+
+    async with solo.stream(guarded, buffer=1) as items:
+        assert await anext(items) == 0
+        is_call = rival == "call"
+        other = solo.run(wait_for_the_lock) if is_call else collect(solo.stream(wait_for_the_lock))
+        task = await started(other)
+        await until(has_come.is_set)
+        async with asyncio.timeout(PATIENCE):
+            assert [item async for item in items] == list(range(1, 20))
+    assert await task == list(range(20))
+
+
+@linux_only
+async def test_a_stream_waits_for_a_core_that_computes(solo, monkeypatch):
+    monkeypatch.setattr("aiocpu._workers.stalls.FIRST_LOOK_SECONDS", 0.001)
+    counting, looks, is_stalled = Counting(), [], Stalls.is_stalled
+
+    def look(*args):
+        verdict = is_stalled(*args)
+        looks.append(verdict)
+        return verdict
+
+    def compute():
+        block = bytes(50_000_000)
+        is_computing.set()
+        while len(looks) < 5:
+            hashlib.sha256(block)
+        return counting.made
+
+    is_computing = threading.Event()
+    async with solo.stream(counting, buffer=1) as items:
+        await until(lambda: counting.made and not solo.stats().running)
+        task = await started(solo.run(compute))
+        await until(is_computing.is_set)
+        monkeypatch.setattr(Stalls, "is_stalled", look)
+        await anext(items)
+        assert (await task, looks[:5]) == (1, [False] * 5)
+
+
+async def test_endless_recursion_that_emits_fails_that_stream_alone(solo):
+    def descend(depth, emit):
+        return descend(depth - 1, emit) if depth else emit(None)
+
+    def emit_at(spare):
+        depth = sys.getrecursionlimit() - len(inspect.stack(0)) - spare
+        is_awaited.wait(PATIENCE)
+        descend(depth, aiocpu.current_worker().emit)
+
+    for spare in range(20):
+        is_awaited = threading.Event()
+        async with asyncio.timeout(PATIENCE), solo.stream(emit_at, spare, buffer=1) as items:
+            asyncio.get_running_loop().call_soon(is_awaited.set)
+            with contextlib.suppress(RecursionError):
+                assert [item async for item in items] == [None]
+            assert await solo.run(same, spare) == spare
+
+
+@linux_only
+def test_a_forked_child_that_leaves_the_block_calls_no_hook():
+    source = """
+        import asyncio, os, warnings, aiocpu
+        warnings.simplefilter("ignore")
+        hooked = []
+        def numbers():
+            aiocpu.current_worker().on_cancel(lambda: hooked.append(1))
+            yield from range(100)
+        async def main():
+            async with aiocpu.Runtime() as runtime:
+                try:
+                    async with runtime.stream(numbers) as items:
+                        await anext(items)
+                        if not os.fork():
+                            raise SystemExit
+                        print(os.wait()[1])
+                except SystemExit:
+                    os._exit(len(hooked))
+        asyncio.run(main())
+    """
+    assert run_script(source) == "0"
+
+
 async def test_a_step_can_wait_for_other_work_on_the_only_core(solo):
     def steps():
         for count in range(3):
@@ -491,7 +634,8 @@ async def asynchronous():
         (asynchronous, {}, "async"),
         (numbers(1), {}, "generator"),
         (list, {"buffer": 0}, "buffer=0"),
-        (list, {"isolate": True}, "isolate"),
+        (list, {"isolate": True}, "flat_map"),
+        (list, {"bufer": 1}, "buffer, "),
         (lambda: 42, {}, "returned 42"),
         (lambda: "text", {}, "runtime.run"),
     ],
