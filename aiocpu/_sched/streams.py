@@ -13,7 +13,7 @@ import functools
 from .guard import Effects
 from .guests import Guests
 from .job import Admission, StreamJob
-from .permits import Permit
+from .permits import Lane, Permit
 
 
 class StreamTurns(Guests):
@@ -102,6 +102,15 @@ class StreamTurns(Guests):
         elif slot is not job and (slot is not None or permit.retired or not permit.bit):
             permit.wake()
         return slot is job
+
+    def busy_permits(self) -> list[Permit]:
+        """Without the lock, as is `has_waiting_work`."""
+        return [permit for permit in self._dispatcher.permits if permit.slot is not None]
+
+    def has_waiting_work(self, lane: Lane) -> bool:
+        lined = self._lined
+        has_line = lined is not None and lined.lane is lane and lined.line
+        return bool(has_line or lane.first.queues or lane.second.queues)
 
     def close_stream(self, job: StreamJob) -> None:
         """Its function has ended, or will never run. It may have a permit that it has not seen."""

@@ -20,7 +20,7 @@ from .local import Shared
 from .pinning import Pin
 from .placed import PlacedThread
 from .runners import CALL_HERE
-from .stalls import Stalls
+from .stalls import Sleepers, Stalls
 from .strays import SWEEPER
 from .worker import this_thread
 
@@ -43,8 +43,9 @@ class BorrowingJob(StreamJob):
         """`Worker.emit`."""
         raise NotImplementedError
 
-    def on_turn(self) -> None:
-        """On its thread: it has a core again."""
+    def has_waiting_threads(self) -> bool:
+        """Whether another thread of its function waits for the loop."""
+        raise NotImplementedError
 
     def stop(self) -> None:
         self.stopped = True
@@ -59,7 +60,7 @@ class BorrowingJob(StreamJob):
 
 
 class StreamThread(PlacedThread):
-    def __init__(self, shared: Shared, route: Route) -> None:
+    def __init__(self, shared: Shared, route: Route, sleepers: Sleepers) -> None:
         layout, permit = route.router.layout, route.permits[0]
         home = Place(route.places[permit].cpu, layout.unpinned, False)
         pin = Pin(home, layout.unpinned, shared.trouble)
@@ -70,8 +71,8 @@ class StreamThread(PlacedThread):
         self._job: BorrowingJob | None = None
         self._has_permit = self._is_queued = False
         self._turn_lock = threading.Lock()  # for `_has_permit`, which `end_turn_for` may clear
-        self._began = 0.0
-        self._stalls = Stalls()
+        self.began = 0.0  # its last turn
+        self._stalls, self._sleepers = Stalls(shared.scheduler), sleepers
 
     def main(self, keep: Callable[[StreamThread], object]) -> None:
         """``keep`` offers it for another stream, which is worth it if its state was costly."""
@@ -138,33 +139,36 @@ class StreamThread(PlacedThread):
         if permit is None:  # Neither clean-up nor a stall must wait for a core that may never come.
             self.turn_ends = inf if job.stopped else perf_counter() + CHUNK_SECONDS
             return not job.stopped
+        if not self._sleepers.is_watching:
+            self._sleepers.watch()
         with self._turn_lock:
             if permit is not self.permit or not permit.bit or permit.helpers:
                 self.permit = self.grant.permit = permit
                 self.prepared_for = None
             self._has_permit = True
-            self._began = self.announce_begin() if self.shared.observers else perf_counter()
-            self.turn_ends = self._began + CHUNK_SECONDS
+            self.began = self.announce_begin() if self.shared.observers else perf_counter()
+            self.turn_ends = self.began + CHUNK_SECONDS
             route = job.route
             if route is not self.prepared_for or len(modules) != self._module_count:
                 self.pin.unpinned = route.router.layout.unpinned
                 self._prepare(job)
-        job.on_turn()
         return not job.stopped
 
     def _wait_for_turn(self, job: BorrowingJob) -> Permit | None:
         """None: it has been stopped, or is to go on without a core."""
         self._is_queued = True
         permit, stalls = None, self._stalls
-        seconds = stalls.next_look(None) if job.has_started else None
+        seconds = stalls.next_look(None)
+        due = perf_counter() + seconds  # Rings must not put it off.
         while not job.stopped and (permit is None or permit.slot is not job):
             try:
-                permit = self._sleep(job, seconds)
+                permit = self._sleep(job, max(due - perf_counter(), 0) if job.has_started else None)
             except queue.Empty:
                 if stalls.is_stalled(job.route):
                     permit = self.shared.scheduler.withdraw(job)
                     break
                 seconds = stalls.next_look(seconds)
+                due = perf_counter() + seconds
         with self.pin.lock:
             self._is_queued = False
         return None if job.stopped else permit
@@ -178,24 +182,25 @@ class StreamThread(PlacedThread):
                 self.grant.team.end_chunk()
                 return False
             self._has_permit = False
-        job.busy_seconds += perf_counter() - self._began
+        job.busy_seconds += perf_counter() - self.began
         if self.has_afterwork or self.shared.observers:
-            self._end_grant(self._began, items)
+            self._end_grant(self.began, items)
         return self.shared.scheduler.end_turn(self.permit, items, goes_on=goes_on)
 
     # From any thread
 
-    def end_turn_for(self, job: BorrowingJob) -> None:
-        """Another thread of the function is about to wait for the loop, and this one may be waiting
-        for that. So it goes on without a core, until its own next item.
-        """
-        with self._turn_lock:
-            if not self._has_permit or self._job is not job:
-                return
-            self._has_permit, self.turn_ends, self.prepared_for = False, 0.0, None
-            job.busy_seconds += perf_counter() - self._began
-            self.grant.give_up()
-            self.shared.scheduler.end_turn(self.permit, 0, goes_on=False)
+    def end_turn_for(self, job: BorrowingJob, began: float) -> None:
+        """The step is asleep. It goes on without a core, up to its next item."""
+        if not self._turn_lock.acquire(blocking=False):  # It may be in the initializer.
+            return
+        try:
+            if self._has_permit and self._job is job and self.began == began:
+                self._has_permit, self.turn_ends, self.prepared_for = False, 0.0, None
+                job.busy_seconds += perf_counter() - began
+                self.grant.give_up()
+                self.shared.scheduler.end_turn(self.permit, 0, goes_on=False)
+        finally:
+            self._turn_lock.release()
 
     def move_if_queued(self, permit: Permit, job: BorrowingJob) -> None:
         """Else it would wake on its last core, and wait there behind another's chunk."""

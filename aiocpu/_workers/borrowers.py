@@ -14,6 +14,7 @@ from .._errors import Overloaded, RuntimeClosed
 from .borrower import BorrowingJob, StreamThread
 from .control import start_thread
 from .local import Shared
+from .stalls import Sleepers
 
 CLOSING_SECONDS = 2.0  # how long closing lets streams run on: nothing says that they will end
 KEPT_SECONDS = 60.0  # how long a kept thread stays idle, unless there is at most one per core
@@ -22,6 +23,7 @@ KEPT_SECONDS = 60.0  # how long a kept thread stays idle, unless there is at mos
 class Borrowers:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
+        self._sleepers = Sleepers(shared.scheduler, shared.control)
         self.threads: weakref.WeakSet[StreamThread] = weakref.WeakSet()
         self._kept: dict[str, dict[StreamThread, float]] = {"main": {}, "low": {}}  # since when
 
@@ -42,7 +44,10 @@ class Borrowers:
         scheduler.close_stream(job)
 
     def _start(self, job: BorrowingJob) -> StreamThread:
-        host, post = StreamThread(self._shared, job.route), self._shared.control.post
+        host, post = (
+            StreamThread(self._shared, job.route, self._sleepers),
+            self._shared.control.post,
+        )
         main = functools.partial(host.main, lambda host: post(functools.partial(self._keep, host)))
         host.thread = start_thread(main, host.name, host.runs_a_default_call)
         self.threads.add(host)

@@ -28,6 +28,7 @@ class PlacedThread(LocalHost):
         self.prepared_for: Route | Request | None = None
         # Written by its own thread.
         self.is_ready = False
+        self._native_id: int | None = None  # The pin has it only after the initializer.
         self.companion = None
         delegate = self._delegate if self.is_low else None
         self.grant = Grant(self, shared.scheduler, shared.ask_for_sweeps, delegate)
@@ -35,9 +36,10 @@ class PlacedThread(LocalHost):
     # On its own thread
 
     def _initialize(self) -> None:
+        self._native_id = threading.get_native_id()
         if self.shared.initializer is not None:
             self.shared.initializer()
-        self.pin.thread_id = threading.get_native_id()
+        self.pin.thread_id = self._native_id
         self.pin.move(self.pin.home)
         self.grant.take_up()
         self.is_ready = True
@@ -91,7 +93,7 @@ class PlacedThread(LocalHost):
     def _leave(self) -> None:
         self.grant.leave()
         with self.pin.lock:
-            self.pin.thread_id = None
+            self.pin.thread_id = self._native_id = None
         self.workspace.clear()
         if self.companion is not None:
             self.companion.close()
@@ -127,13 +129,13 @@ class PlacedThread(LocalHost):
         return [each for each in ids if isinstance(each, int)]
 
     def cpu_seconds(self) -> float:
-        thread_id, companion = self.pin.thread_id, self.companion
+        thread_id, companion = self._native_id, self.companion
         own = cpu_seconds(thread_id, is_process=False) if thread_id else 0.0
         return own + (cpu_seconds(companion.pid, is_process=True) if companion else 0.0)
 
     def is_running(self) -> bool:
         """Whether it, or its companion, is on a core or waits for one."""
-        thread_id, companion = self.pin.thread_id, self.companion
+        thread_id, companion = self._native_id, self.companion
         return (
             not thread_id or is_running(thread_id) or bool(companion and is_running(companion.pid))
         )

@@ -128,9 +128,8 @@ class Producer(BorrowingJob):
             self._has_returned = True
             self._ring_visitors()
 
-    def on_turn(self) -> None:
-        if self._visitors:  # They give the core up again.
-            self._ring_visitors()
+    def has_waiting_threads(self) -> bool:
+        return bool(self._visitors)
 
     def release(self) -> None:
         fn = self.fn
@@ -152,11 +151,12 @@ class Producer(BorrowingJob):
                 close()
 
     def emit(self, item: Any) -> None:
-        if self.stopped:
-            raise GeneratorExit
+        """Even if it has been stopped, the item is left where a stage looks for unseen errors."""
         ready, host = self.ready, self.host
         assert host is not None
         ready.append(item)
+        if self.stopped:
+            raise GeneratorExit
         host.items += 1
         if self.is_wanted:
             self.announce()
@@ -180,6 +180,7 @@ class Producer(BorrowingJob):
     def emit_from_fn(self, item: Any) -> None:
         self.has_emitted, self._spare_frames = True, SPARE_FRAMES
         if this_thread.host is self.host is not None:
+            self.check_stopped()  # The function may swallow that, and go on for ever.
             return self.emit(item)
         self._require_running()
         self.wait_until(lambda: len(self.ready) < self._buffer)
@@ -206,9 +207,9 @@ class Producer(BorrowingJob):
         host, self._spare_frames = self.host, SPARE_FRAMES
         if host is None or this_thread.host is not host:
             self._wait_as_a_visitor(is_met)
-        elif self.stopped:
-            pass
-        elif not condition():
+            return
+        self.check_stopped()
+        if not condition():
             require_frames(SPARE_FRAMES)
             host.pause_until(self, is_met)
         elif perf_counter() > host.turn_ends:
@@ -228,9 +229,6 @@ class Producer(BorrowingJob):
         self._visitors.add(bell)
         try:
             while not (self.stopped or self._has_returned or is_met()):
-                if (host := self.host) is not None:
-                    require_frames(SPARE_FRAMES)
-                    host.end_turn_for(self)
                 bell.get()
         finally:
             self._visitors.discard(bell)

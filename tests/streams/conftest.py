@@ -3,7 +3,12 @@ import pytest
 from ..support import PATIENCE
 
 
+@pytest.fixture
+def stall_seconds():
+    """So long that whatever waits at a `Gate` is never taken for stalled."""
+    return PATIENCE
+
+
 @pytest.fixture(autouse=True)
-def gates_hold_cores(monkeypatch):
-    """Else a stream would soon take a core that waits at a `Gate` for stalled, and go on."""
-    monkeypatch.setattr("aiocpu._workers.stalls.FIRST_LOOK_SECONDS", PATIENCE)
+def _look_for_stalls(stall_seconds, monkeypatch):
+    monkeypatch.setattr("aiocpu._workers.stalls.LOOK_SECONDS", stall_seconds)

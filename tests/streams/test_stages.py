@@ -239,6 +239,14 @@ async def test_an_error_stops_earlier_stages_and_is_logged_while_a_sibling_runs(
     assert caplog.text.count("ValueError: the first failed") == 1
 
 
+async def test_an_error_that_meets_leaving_is_logged(solo, gate, caplog, monkeypatch):
+    monkeypatch.setattr("aiocpu.streams._generator_stages.glimpse", lambda _: gate(""))
+    async with solo.pipeline([0]).flat_map(lambda item: [1 / item]):
+        await gate.reached()
+        asyncio.get_running_loop().call_later(0.01, gate.open)
+    assert caplog.text.count("ZeroDivisionError") == 1
+
+
 async def test_a_stage_whose_task_never_begins_gives_up_its_thread(solo):
     others = asyncio.all_tasks()
     async with (pipeline := solo.pipeline([1]).flat_map(repeat)):

@@ -16,7 +16,7 @@ import anyio
 import pytest
 
 import aiocpu
-from aiocpu._workers.stalls import Stalls
+from aiocpu._workers.stalls import Sleepers, Stalls
 
 from ..support import (
     PATIENCE,
@@ -44,6 +44,9 @@ def through_emit(fn):
     return emit_all
 
 
+looks_for_stalls = pytest.mark.parametrize("stall_seconds", [0.002], ids=[""])
+# Less often than the GIL changes hands, since a thread sleeps while it waits for that.
+looks_slowly = pytest.mark.parametrize("stall_seconds", [0.025], ids=[""])
 both_styles = pytest.mark.parametrize("style", [same, through_emit], ids=["yield", "emit"])
 
 
@@ -380,13 +383,22 @@ def emit_from_a_nested_map(runtime, count):
     runtime.blocking.parallel_map(aiocpu.current_worker().emit, range(count))
 
 
-@pytest.mark.parametrize("is_nested", [False, True])
-async def test_another_thread_that_waits_to_emit_frees_the_core(solo, is_nested):
-    call = (emit_from_a_nested_map, solo) if is_nested else (emit_from_a_pool,)
+def emit_from_a_polled_pool(count):
+    with multiprocessing.pool.ThreadPool(2) as pool:
+        result = pool.map_async(aiocpu.current_worker().emit, range(count))
+        while not result.ready():
+            time.sleep(0.001)
+
+
+@looks_for_stalls
+@pytest.mark.parametrize("fn", [emit_from_a_pool, emit_from_a_polled_pool, emit_from_a_nested_map])
+async def test_another_thread_that_waits_to_emit_frees_the_core(solo, fn):
+    call = (fn, solo) if fn is emit_from_a_nested_map else (fn,)
     async with solo.stream(*call, 50, buffer=2) as items:
         assert sorted([await solo.run(same, item) async for item in items]) == list(range(50))
 
 
+@looks_for_stalls
 async def test_a_stream_that_emits_beside_its_threads_loses_nothing(duo):
     def together(count):
         emit = aiocpu.current_worker().emit
@@ -404,8 +416,10 @@ async def test_a_stream_that_emits_beside_its_threads_loses_nothing(duo):
 
 
 async def test_leaving_unwinds_a_pool_that_catches_only_exceptions(runtime, caplog):
-    async with runtime.stream(emit_from_a_pool, 1000) as items:
-        await anext(items)
+    for count in range(1, 30):
+        async with runtime.stream(emit_from_a_pool, 1000) as items:
+            for _ in range(count):
+                await anext(items)
     assert (runtime.stats().streams, caplog.text) == (0, "")
 
 
@@ -416,9 +430,9 @@ async def test_an_emit_that_outlives_its_stream_says_so(solo):
         await collect(solo.stream(lambda: kept()(2)))
 
 
-@pytest.mark.parametrize("rival", ["stream", "call"])
-async def test_a_lock_that_is_held_across_a_yield_does_not_deadlock(solo, rival, monkeypatch):
-    monkeypatch.setattr("aiocpu._workers.stalls.FIRST_LOOK_SECONDS", 0.001)
+@looks_for_stalls
+@pytest.mark.parametrize("rival", ["call", "retired wide call", "initializer"])
+async def test_a_stream_goes_on_if_its_core_waits_for_its_lock(pair, rival):
     lock, has_come = threading.Lock(), threading.Event()
 
     def guarded():
@@ -426,23 +440,44 @@ async def test_a_lock_that_is_held_across_a_yield_does_not_deadlock(solo, rival,
             yield from range(20)
 
     def wait_for_the_lock():
-        has_come.set()
-        return list(guarded())
+        if lock.locked():
+            has_come.set()
+        with lock:
+            return []
 
-    async with solo.stream(guarded, buffer=1) as items:
-        assert await anext(items) == 0
-        is_call = rival == "call"
-        other = solo.run(wait_for_the_lock) if is_call else collect(solo.stream(wait_for_the_lock))
+    initializer = wait_for_the_lock if rival == "initializer" else None
+    async with (
+        aiocpu.Runtime(topology=pair, initializer=initializer, native_threads=2) as runtime,
+        runtime.stream(guarded, buffer=1) as items,
+    ):
+        await until(lambda: lock.locked() and not runtime.stats().running)
+        other = collect(runtime.stream(list)) if initializer else runtime.run(wait_for_the_lock)
         task = await started(other)
         await until(has_come.is_set)
+        if rival == "retired wide call":
+            (helper,) = [worker.cpu for worker in runtime.stats().workers if worker.held_by]
+            await runtime.reconfigure(cpus=[helper])
         async with asyncio.timeout(PATIENCE):
-            assert [item async for item in items] == list(range(1, 20))
-    assert await task == list(range(20))
+            assert [item async for item in items] == list(range(20))
+        assert await task == []
 
 
+@looks_for_stalls
+async def test_streams_that_share_a_lock_leave_cores_for_their_readers(solo):
+    lock = threading.Lock()
+
+    def guarded(count):
+        with lock:
+            yield from range(count)
+
+    pipelines = [solo.pipeline([20], 2).flat_map(guarded).map(same) for _ in range(3)]
+    async with asyncio.timeout(PATIENCE):
+        assert await asyncio.gather(*map(collect, pipelines)) == [list(range(20))] * 3
+
+
+@looks_slowly
 @linux_only
 async def test_a_stream_waits_for_a_core_that_computes(solo, monkeypatch):
-    monkeypatch.setattr("aiocpu._workers.stalls.FIRST_LOOK_SECONDS", 0.001)
     counting, looks, is_stalled = Counting(), [], Stalls.is_stalled
 
     def look(*args):
@@ -453,7 +488,7 @@ async def test_a_stream_waits_for_a_core_that_computes(solo, monkeypatch):
     def compute():
         block = bytes(50_000_000)
         is_computing.set()
-        while len(looks) < 5:
+        while len(looks) < 3:
             hashlib.sha256(block)
         return counting.made
 
@@ -464,7 +499,25 @@ async def test_a_stream_waits_for_a_core_that_computes(solo, monkeypatch):
         await until(is_computing.is_set)
         monkeypatch.setattr(Stalls, "is_stalled", look)
         await anext(items)
-        assert (await task, looks[:5]) == (1, [False] * 5)
+        assert (await task, looks[:3]) == (1, [False] * 3)
+
+
+@looks_slowly
+@linux_only
+async def test_a_step_that_computes_keeps_its_core(solo, monkeypatch):
+    looks, look = [], Sleepers._look
+    monkeypatch.setattr(Sleepers, "_look", lambda self: (look(self), looks.append(1)))
+
+    def compute():
+        block = bytes(50_000_000)
+        while len(looks) < 10:
+            hashlib.sha256(block)
+        yield len(looks)
+
+    async with solo.stream(compute) as items:
+        await until(lambda: solo.stats().running)
+        assert await solo.run(len, looks) >= 10
+        assert await anext(items) >= 10
 
 
 async def test_endless_recursion_that_emits_fails_that_stream_alone(solo):
