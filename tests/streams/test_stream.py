@@ -342,6 +342,7 @@ async def test_stalled_streams_take_no_turns(runtime):
         for _ in range(50):
             await stack.enter_async_context(runtime.stream(itertools.count, buffer=2))
         await until(lambda: sum(worker.items for worker in runtime.stats().workers) == 100)
+        await until(lambda: not runtime.stats().running)
         before = runtime.stats().queues
         await asyncio.sleep(0.02)  # Nothing announces a turn that should not be taken.
         assert (runtime.stats().queues, runtime.stats().running) == (before, 0)
