@@ -24,6 +24,9 @@ ROWS = [
     "50 steps of 40 µs",
     "pure Python with isolate=True",
     "three no-op stages",
+    "a stream of 5000, buffer=8",
+    "tokens for 1 at once",
+    "tokens for 8 at once",
 ]
 
 
