@@ -17,7 +17,12 @@ class Model:
 
 async def test_each_worker_makes_one_on_first_use(runtime):
     made = []
-    model = aiocpu.per_worker(lambda: made.append(Model()) or made[-1])
+
+    @aiocpu.per_worker
+    def model():
+        made.append(instance := Model())
+        return instance
+
     assert not made
     first = await runtime.broadcast(model)
     assert await runtime.broadcast(model) == first
