@@ -44,10 +44,8 @@ class Borrowers:
         scheduler.close_stream(job)
 
     def _start(self, job: BorrowingJob) -> StreamThread:
-        host, post = (
-            StreamThread(self._shared, job.route, self._sleepers),
-            self._shared.control.post,
-        )
+        host = StreamThread(self._shared, job.route, self._sleepers)
+        post = self._shared.control.post
         main = functools.partial(host.main, lambda host: post(functools.partial(self._keep, host)))
         host.thread = start_thread(main, host.name, host.runs_a_default_call)
         self.threads.add(host)

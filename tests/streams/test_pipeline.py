@@ -559,6 +559,28 @@ async def test_a_blocked_source_hides_no_error(runtime, gate, route, caplog, mon
     await until(lambda: closed and "aiocpu-source" not in own_threads())
 
 
+async def test_a_transform_that_returns_leaves_a_blocked_source_behind(
+    runtime, gate, caplog, monkeypatch
+):
+    monkeypatch.setattr("aiocpu.streams._sources._BLOCKED_SECONDS", 0.05)
+
+    def items():
+        yield 1
+        yield gate()
+
+    def first(inputs):
+        item = next(inputs)
+        while not gate.arrived:
+            time.sleep(0.001)
+        return [item]
+
+    async with runtime.pipeline(items()).transform(first) as results:
+        assert [item async for item in results] == [1]
+    assert "left behind" in caplog.text
+    gate.open()
+    await until(lambda: "aiocpu-source" not in own_threads())
+
+
 @linux_only
 @pytest.mark.parametrize("ending", ["Ctrl-C", "bad line"])
 def test_a_quiet_stdin_does_not_hold_up_the_exit(ending):

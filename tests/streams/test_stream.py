@@ -47,6 +47,14 @@ def through_emit(fn):
 looks_for_stalls = pytest.mark.parametrize("stall_seconds", [0.002], ids=[""])
 # Less often than the GIL changes hands, since a thread sleeps while it waits for that.
 looks_slowly = pytest.mark.parametrize("stall_seconds", [0.025], ids=[""])
+
+
+@pytest.fixture(params=["own clocks", "no thread clocks"])
+def any_clocks(request, monkeypatch):
+    if request.param == "no thread clocks":
+        monkeypatch.setattr("aiocpu._workers.stalls.HAS_THREAD_CLOCKS", False)
+
+
 both_styles = pytest.mark.parametrize("style", [same, through_emit], ids=["yield", "emit"])
 
 
@@ -433,7 +441,7 @@ async def test_an_emit_that_outlives_its_stream_says_so(solo):
 
 @looks_for_stalls
 @pytest.mark.parametrize("rival", ["call", "retired wide call", "initializer"])
-async def test_a_stream_goes_on_if_its_core_waits_for_its_lock(pair, rival):
+async def test_a_stream_goes_on_if_its_core_waits_for_its_lock(pair, rival, any_clocks):
     lock, has_come = threading.Lock(), threading.Event()
 
     def guarded():
@@ -464,7 +472,7 @@ async def test_a_stream_goes_on_if_its_core_waits_for_its_lock(pair, rival):
 
 
 @looks_for_stalls
-async def test_streams_that_share_a_lock_leave_cores_for_their_readers(solo):
+async def test_streams_that_share_a_lock_leave_cores_for_their_readers(solo, any_clocks):
     lock = threading.Lock()
 
     def guarded(count):
@@ -688,7 +696,7 @@ async def asynchronous():
         (asynchronous, {}, "async"),
         (numbers(1), {}, "generator"),
         (list, {"buffer": 0}, "buffer=0"),
-        (list, {"isolate": True}, "flat_map"),
+        (list, {"isolate": True}, "isolate.*flat_map"),
         (list, {"bufer": 1}, "buffer, "),
         (lambda: 42, {}, "returned 42"),
         (lambda: "text", {}, "runtime.run"),
