@@ -11,6 +11,7 @@ from ._errors import (
     TopologyError,
     WorkerCrashed,
 )
+from ._isolate.sharing import share
 from ._moved import register_former_homes as _register_former_homes
 from ._session.probing import probe
 from ._work.schedule import Chunk, KernelJob
@@ -67,6 +68,7 @@ __all__ = [
     "plan",
     "probe",
     "set_default_runtime",
+    "share",
     "to_thread",
     "unpinned",
 ]

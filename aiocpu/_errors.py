@@ -14,7 +14,7 @@ class Overloaded(AiocpuError):
 
 
 class WorkerCrashed(AiocpuError):
-    """The companion process of an ``isolate=True`` call died."""
+    """The companion process of an ``isolate=True`` call died. The item is not run again."""
 
 
 class TopologyError(AiocpuError):

@@ -2,9 +2,11 @@
 
 import contextlib
 import logging
+import os
 from asyncio import CancelledError
 
-from ._checks import name_of
+from ._checks import brief, name_of
+from .window import Window
 
 logger = logging.getLogger("aiocpu")
 
@@ -24,6 +26,15 @@ def add_note(error: BaseException, note: str) -> None:
     with contextlib.suppress(BaseException):  # A frozen exception takes no note.
         if note not in getattr(error, "__notes__", ()):
             error.add_note(note)
+
+
+def glimpse(item: object) -> str:
+    """A few characters on an item, for types whose repr is cheap."""
+    parts = item if type(item) is tuple and len(item) <= 4 else (item,)
+    with contextlib.suppress(BaseException):  # A subclass may raise anything, even in isinstance.
+        if all(isinstance(part, int | float | str | os.PathLike | Window) for part in parts):
+            return f": {brief(item, 120)}"
+    return ""
 
 
 def awaitable_error(error: BaseException, fn: object) -> BaseException:

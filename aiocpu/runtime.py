@@ -26,6 +26,7 @@ from ._checks import (
 )
 from ._cpulist import cpu_ids
 from ._errors import RuntimeClosed
+from ._isolate.terms import Isolation
 from ._loop.abandoned import abandon_like_asyncio
 from ._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from ._loop.waiting import cancel_and_wait
@@ -105,8 +106,9 @@ class Runtime:
 
     The methods that run work share these options. ``mode``, ``threads``, ``priority`` and
     ``native_threads`` are as in `power`, for this call; kernels and `broadcast` lack the last, as
-    each piece has one core. ``isolate`` runs it in a companion process. With ``abandon_on_cancel``,
-    a cancelled await ends at once, while calls that have begun go on and may still write.
+    each piece has one core. With ``abandon_on_cancel``, a cancelled await ends at once, while calls
+    that have begun go on and may still write. ``isolate`` runs it in a companion process. That is
+    killed if an item outlasts ``timeout`` seconds or, with ``kill_on_cancel``, is cancelled.
     """
 
     def __init__(
@@ -303,6 +305,7 @@ class Runtime:
 
         If cancelled before it starts, ``fn`` never runs. A running call cannot be interrupted, so
         the cancellation waits for it; `Worker.cancelled` and `Worker.on_cancel` let it end early.
+        An isolated one can be killed instead, with ``kill_on_cancel``.
         """
         if type(fn) is not FunctionType or fn.__code__.co_flags & ASYNC_FLAGS:
             require_sync(fn)
@@ -322,7 +325,7 @@ class Runtime:
             power, isolate, _ = check_options("run", options)
             route = self._modes.for_job(power)
             if isolate:
-                call.runner = call_runner(isolate=True)
+                call.runner = call_runner(isolate=isolate)
             if route.router is not scheduler.router:  # It may have been restarted meanwhile.
                 outbox = self._session.outbox()
                 scheduler = outbox.scheduler
@@ -787,9 +790,15 @@ class Runtime:
         waiting = WaitingRoom(BatchLimits("max_size", max_size, max_wait, max_cost, cost), sort_key)
         return Batcher(fn, waiting, max_pending, bool(item_errors), how, self._session)
 
-    def executor(self, mode: PowerMode | str | None = None) -> concurrent.futures.Executor:
-        """An executor whose calls run in ``mode``, or else in the mode in force at each submit."""
-        return RuntimeExecutor(self._session, check_power(mode, None, None, None))
+    def executor(
+        self, mode: PowerMode | str | None = None, *, isolate: bool = False
+    ) -> concurrent.futures.Executor:
+        """An executor whose calls run in ``mode``, or else in the mode in force at each submit.
+
+        With ``isolate`` they run in companion processes, and a crash fails its own future alone.
+        """
+        runner = call_runner(isolate=Isolation() if isolate else None)
+        return RuntimeExecutor(self._session, check_power(mode, None, None, None), runner)
 
     def _default_plan(self) -> Plan:
         return self._modes.plan_of(self._session.pool().scheduler.router.default)

@@ -38,6 +38,8 @@ OPTIONS = {
     "isolate": False,
     "abandon_on_cancel": False,
     "native_threads": None,
+    "timeout": None,
+    "kill_on_cancel": False,
 }
 
 

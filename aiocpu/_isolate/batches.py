@@ -5,63 +5,79 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .._checks import name_of
+from .._reporting import glimpse
 from .._sched import Call
 from .._workers.local import LocalHost
-from .companion import Companion, Shipment, unpicklable
-from .remote_errors import pack_error, unpack_error
-from .wire import pack
+from .exchange import Exchange, Undelivered
+from .request import Style
+from .shipment import Shipment
+from .terms import Isolation
 
 # It gives a result for each item, and the errors of some, by position.
 BatchFunction = Callable[[list[Any]], tuple[list[Any], dict[int, BaseException]]]
 
 
 class IsolatedBatches:
-    def __init__(self, fn: BatchFunction) -> None:
-        self._shipment = Shipment(_Remote(fn))
+    def __init__(self, fn: BatchFunction, terms: Isolation) -> None:
+        self._shipment, self._terms = Shipment(fn, is_reused=True), terms
 
     def __call__(
         self, call: Call, worker: LocalHost, items: list[Any], errors: dict[int, BaseException]
     ) -> list[Any]:
-        """An item that cannot be sent goes into ``errors``, and the others run without it."""
-        self._shipment.parts()
-        results, sent = [None] * len(items), list(range(len(items)))
+        """An item or a result that cannot travel goes into ``errors``, and the others go on."""
         try:
-            parts = pack([items], outbound=True)
-        except Exception:
-            errors |= {at: error for at in sent if (error := _refusal(items[at])) is not None}
-            sent = [at for at in sent if at not in errors]
-            parts = pack([[items[at] for at in sent]], outbound=True)
-        if not sent:
-            return results
-        companion = Companion.of(worker)
-        out, failure = companion.run(
-            worker, call, self._shipment, parts, star=False, stoppable=False
+            return self._run(call, worker, items, errors)
+        except Undelivered:
+            for at, item in enumerate(items):
+                if (error := self._refusal(call, worker, item)) is not None:
+                    errors[at] = error
+        try:
+            return self._run(call, worker, items, errors)
+        except Undelivered as undelivered:
+            raise undelivered.error from undelivered.error.__cause__
+
+    def _run(
+        self, call: Call, worker: LocalHost, items: list[Any], errors: dict[int, BaseException]
+    ) -> list[Any]:
+        sent = [at for at in range(len(items)) if at not in errors]
+        out: list[Any] = []
+        failed: dict[int, BaseException] = {}
+
+        def fail(error: BaseException) -> bool:
+            failed[sent[len(out)]] = error
+            out.append(None)
+            return True
+
+        exchange = Exchange(
+            worker, call, self._shipment, self._terms, out, fail, lambda: f"a batch of {len(sent)}"
         )
-        if failure is not None:
-            raise failure
-        answers, packed_errors = out[0]
-        for at, answer in zip(sent, answers, strict=True):
-            results[at] = answer
-        errors |= {sent[at]: unpack_error(packed) for at, packed in packed_errors.items()}
+        while sent and not (out or exchange.is_cut):  # A stale cut may stop it before it begins.
+            exchange.run([items[at] for at in sent], Style.BATCH)
+        results = [None] * len(items)
+        if len(out) == len(sent):
+            errors |= failed
+            for at, result in zip(sent, out, strict=True):
+                results[at] = result
+        elif not call.stopped:  # The function raised, or its process died.
+            raise failed[sent[len(out) - 1]]
         return results
 
+    def _refusal(self, call: Call, worker: LocalHost, item: Any) -> BaseException | None:
+        """Send it alone, to a function that does nothing."""
+        exchange = Exchange(
+            *(worker, call, Shipment(_ignore, is_reused=False), self._terms, []),
+            on_error=lambda error: False,
+            name_item=lambda: glimpse(item).removeprefix(": "),
+        )
+        try:
+            exchange.run([item], Style.ITEM)
+        except Undelivered as undelivered:
+            return undelivered.error
+        return None
 
-def _refusal(item: Any) -> TypeError | None:
-    try:
-        pack(item, outbound=True)
-    except Exception as error:
-        return unpicklable("the item", error)
-    return None
+    def release(self) -> None:
+        self._shipment.release()
 
 
-class _Remote:
-    """Plain pickling garbles many an exception, and would fail the whole batch for it."""
-
-    def __init__(self, fn: BatchFunction) -> None:
-        self.__wrapped__ = fn
-        self.__name__ = self.__qualname__ = name_of(fn)
-
-    def __call__(self, items: list[Any]) -> tuple[list[Any], dict[int, list[bytes]]]:
-        results, errors = self.__wrapped__(items)
-        return results, {at: list(map(bytes, pack_error(error))) for at, error in errors.items()}
+def _ignore(item: object) -> None:
+    pass

@@ -1,144 +1,147 @@
-"""The program of a companion process: run each chunk that arrives, until the socket closes."""
+"""The program of a companion process: answer each request, until the socket closes."""
 
 from __future__ import annotations
 
 import contextlib
-import contextvars
+import faulthandler
+import gc
 import mmap
 import os
-import pickle
+import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from multiprocessing import resource_tracker
+from time import monotonic_ns
+from typing import Any, NamedTuple
 
-from .._checks import name_of
-from .._native.team import Team
-from .._system import die_with, get_mask, set_mask
-from .._system.masks import assume_process_mask
-from .._workers import imports
-from .._workers.worker import Host, Worker, this_thread
-from ..topology import Cpu
-from .companion import unpicklable
+from .._system import die_with
+from .._workers.worker import this_thread
+from .board import AT_FUNCTION, AT_ITEMS, CLOCK, IS_FORGETTING, STAGE, Board
+from .draws import DrawWatch
+from .journal import Journal
+from .kept import KEPT
+from .pickling import Parts, unpack, unpack_result
 from .remote_errors import pack_error
-from .wire import Parts, can_pack, pack, receive, send, unpack
+from .remote_host import RemoteHost
+from .request import Request, Style
+from .surroundings import Follower
+from .wire import Channel, Kind
+
+# A script's functions and classes are in cycles with their globals, which only a collection frees.
+# One can take 0.1 s, so it waits for a pause, unless so much has been dropped that it cannot.
+_WORTH_COLLECTING_BYTES = 1 << 20
+_URGENT_BYTES = 32 << 20
+_PAUSE_SECONDS = 0.1
 
 
-class _RemoteHost(Host):
-    cpu: Cpu
-    cpus: tuple[int, ...]
-    pinned: bool
-    unpinned: frozenset[int]
-
-    def __init__(self, stop_flag: mmap.mmap) -> None:
-        super().__init__()
-        self.index = self.count = 0
-        self._stop_flag = stop_flag
-        self._functions: dict[int, Callable[..., Any]] = {}
-        self._team: Team | None = None  # from the first call that needs its libraries sized
-        self._needs_sizing = self._is_lifted = False
-
-    def worker(self) -> Worker:
-        return Worker._at(self, None, self.index, self.count, self.cpu, self.cpus, self.pinned)
-
-    @contextlib.contextmanager
-    def lift_pin(self, *, fully: bool = False) -> Iterator[None]:
-        mask, pinned, was_lifted = get_mask() or (), self.pinned, self._is_lifted
-        set_mask(self.unpinned)
-        self.pinned, self._is_lifted = False, was_lifted or fully
-        try:
-            yield
-        finally:
-            set_mask(mask)
-            self.pinned, self._is_lifted = pinned, was_lifted
-            if self._team is not None:
-                self._team.note_lifted()
-
-    def lifts_imports(self) -> bool:
-        return self._team is not None and not self._is_lifted
-
-    def after_import(self) -> None:
-        if self._team is not None:
-            self._team.refit()
-
-    def alert(self) -> bool:
-        return False  # Its team is fitted before every chunk anyway.
-
-    def before_fork(self) -> None:
-        if self._team is not None:
-            self._team.disband()
-
-    def after_fork_in_child(self) -> None:
-        set_mask(self.unpinned)
-
-    def _fit_team(self) -> None:
-        if self._needs_sizing and self._team is None:
-            self._team = Team(self)
-            imports.install()
-        if self._team is not None:
-            assume_process_mask(self.unpinned)
-            self._team.end_chunk()
-            mask = frozenset(get_mask() or self.unpinned)
-            count = len(self.cpus) if self._needs_sizing else None
-            self._team.fit(count, None if mask == self.unpinned else mask)
-
-    def answer(self, header: Parts, function: Parts, items: Parts) -> list[Parts]:
-        token, expired, changed, self.index, self.count, star, stoppable = pickle.loads(header[0])
-        if changed:
-            self.cpu, self.cpus, self._needs_sizing, self.pinned, self.unpinned = changed[:5]
-            sys.path[:] = changed[5]
-        for old in expired:
-            del self._functions[old]
-        out: list[Any] = []
-        error: Parts = []
-        try:
-            self._fit_team()
-            if function:
-                self._functions[token] = unpack(function)
-            stop_flag = self._stop_flag if stoppable else b"\0"
-            _call_each(self._functions[token], unpack(items), out, star, stop_flag)
-        except BaseException as raised:
-            error = pack_error(raised)
-        try:
-            results = pack(out, outbound=False)
-        except Exception as raised:
-            good = next((i for i, result in enumerate(out) if not can_pack(result)), 0)
-            results = pack(out[:good], outbound=False)
-            error = pack_error(
-                unpicklable(f"the result of {name_of(self._functions[token])}", raised)
-            )
-        return [[b"loaded"] if token in self._functions else [], results, error]
+class _Function(NamedTuple):
+    fn: Callable[..., Any]
+    draws: DrawWatch
+    size: int
 
 
-def _call_each(
-    fn: Callable[..., Any], items: list[Any], out: list[Any], star: bool, stop: mmap.mmap | bytes
-) -> None:
-    fresh = contextvars.Context
-    for item in items:
-        if stop[0]:
-            return
-        out.append(fresh().run(fn, *item) if star else fresh().run(fn, item))
+class _Server:
+    def __init__(self, channel: Channel, board: Board) -> None:
+        self._channel, self._board = channel, board
+        self._host = this_thread.host = RemoteHost(board)
+        self._follower = Follower()
+        self._dropped_bytes = 0
+        channel.on_silence = self._collect
 
-
-def main(channel_fd: int, flag_fd: int, parent: int) -> None:
-    die_with(parent)  # A closed socket only ends a companion that is idle.
-    del sys.argv[1:]
-    host = this_thread.host = _RemoteHost(mmap.mmap(flag_fd, 1))
-    os.close(flag_fd)
-    channel = socket.socket(fileno=channel_fd)
-    # A child that kept the socket open would hide this process's death from the parent.
-    channel.set_inheritable(False)
-    os.register_at_fork(after_in_child=lambda: _close_in_child(channel))
-    with channel, channel.makefile("rb") as stream, contextlib.suppress(EOFError, ConnectionError):
+    def serve(self) -> None:
+        channel = self._channel
         while True:
-            reply = host.answer(*receive(stream))
+            if self._dropped_bytes >= _WORTH_COLLECTING_BYTES:
+                channel.set_patience(_PAUSE_SECONDS)
+            kind, parts = channel.receive()
+            channel.set_patience(0)
+            if kind == Kind.FORGET:
+                self._board.words[IS_FORGETTING] = 0
+                self._forget(unpack_result(parts))
+                continue
+            answer = self._answer(Request(*unpack_result(parts)))
             for output in (sys.stdout, sys.stderr):
                 with contextlib.suppress(AttributeError, OSError, ValueError):
                     output.flush()
-            send(channel, *reply)
-            del reply
+            channel.send(answer)
+
+    def _forget(self, tokens: list[int]) -> None:
+        for token in tokens:
+            kept = KEPT.pop(token, None)
+            self._dropped_bytes += kept.size if type(kept) is _Function else _WORTH_COLLECTING_BYTES
+
+    def _collect(self) -> None:
+        self._channel.set_patience(0)
+        self._dropped_bytes = 0
+        gc.collect()
+
+    def _answer(self, request: Request) -> tuple[Kind, Parts]:
+        words = self._board.words
+        words[STAGE] = AT_FUNCTION
+        self._forget(request.forgotten)
+        if request.has_function and self._dropped_bytes >= _URGENT_BYTES:
+            self._collect()
+        function_parts = self._channel.receive()[1] if request.has_function else []
+        item_parts = self._channel.receive()[1]
+        try:
+            self._host.prepare(request)
+            self._follower.follow(request.changes)
+            function = (
+                self._load(request, function_parts) if function_parts else KEPT[request.token]
+            )
+        except BaseException as error:
+            return Kind.BAD_FUNCTION, pack_error(error)
+        function_parts.clear()
+        words[STAGE] = AT_ITEMS
+        words[CLOCK] = monotonic_ns() if request.is_timed else 0
+        try:
+            items, _ = unpack(item_parts, self._host.off_the_clock)
+        except BaseException as error:
+            return Kind.BAD_ITEMS, pack_error(error)
+        finally:
+            words[CLOCK] = 0
+        item_parts.clear()
+        journal = Journal(self._board, self._channel, is_timed=request.is_timed)
+        if request.style == Style.BATCH:
+            journal.call_batch(function.fn, items)
+        else:
+            journal.call_each(function.fn, items, star=request.style == Style.ARGUMENTS)
+        drawn_from = function.draws.look()
+        return Kind.DONE, [drawn_from.encode()] if drawn_from else []
+
+    def _load(self, request: Request, parts: Parts) -> _Function:
+        size = sum(len(part) for part in parts if not isinstance(part, mmap.mmap | OSError))
+        if not request.token:
+            self._dropped_bytes += size
+        fn, generators = unpack(parts, contextlib.nullcontext)
+        function = _Function(fn, DrawWatch(generators), size)
+        if request.token:
+            KEPT[request.token] = function
+        return function
 
 
-def _close_in_child(channel: socket.socket) -> None:
-    if channel.fileno() >= 0:
-        os.close(channel.detach())
+def main(channel_fd: int, board_fd: int, parent: int) -> None:
+    die_with(parent)  # A closed socket only ends a companion that is idle.
+    board = Board(board_fd)
+    os.close(board_fd)
+    # It stays open to the very end, so that the parent sees the end when there is an exit code.
+    connection = socket.socket(fileno=channel_fd)
+    channel = Channel(connection, is_parent=False)
+    # A child that kept them open would hide this process's death, or outlive the parent's.
+    for descriptor in (channel_fd, resource_tracker.getfd()):
+        os.set_inheritable(descriptor or 0, False)
+    os.register_at_fork(after_in_child=channel.disown)
+    os.register_at_fork(after_in_child=board.disown)
+    # Its group is not the terminal's foreground one, so touching the terminal would stop it.
+    for number in (signal.SIGTTIN, signal.SIGTTOU):
+        signal.signal(number, signal.SIG_IGN)
+    with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):  # There are none.
+        faulthandler.enable()
+        sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # for a kill
+    try:
+        _Server(channel, board).serve()
+    except EOFError:
+        KEPT.clear()
+    finally:
+        connection.detach()

@@ -1,10 +1,18 @@
-"""Carry an exception out of a companion with its type, attributes and traceback."""
+"""Carry an exception out of a companion with its type, attributes and traceback.
+
+Every piece is pickled on its own, so the error arrives whichever of them cannot travel.
+"""
 
 import contextlib
+import pickle
+import sys
 import traceback
 from typing import Any
 
-from .wire import Parts, can_pack, pack, unpack
+from .._checks import brief
+from .pickling import Parts, ResultPacker, unpack_result
+
+_LOST = object()
 
 
 class RemoteTraceback(Exception):
@@ -12,27 +20,52 @@ class RemoteTraceback(Exception):
 
 
 def pack_error(error: BaseException) -> Parts:
-    text = "\n" + "".join(traceback.format_exception(error)).rstrip()
+    packer = ResultPacker(sys.maxsize)
+
+    def piece(value: object) -> object:
+        with contextlib.suppress(BaseException):
+            (data,) = packer.pack(value)
+            return data
+        return None
+
+    whole = None
     # Pickle calls the class with `args`, which breaks or garbles many an `__init__`.
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(BaseException):
         recipe: Any = error.__reduce__()
         if str(recipe[0](*recipe[1])) == str(error):
-            return pack((error, None, text), outbound=False)
-    with contextlib.suppress(Exception):
-        args = tuple(arg if can_pack(arg) else repr(arg) for arg in error.args)
-        state = {name: value for name, value in vars(error).items() if can_pack(value)}
-        return pack((type(error), (args, state), text), outbound=False)
-    stand_in = RuntimeError(f"{type(error).__qualname__}, which cannot be pickled, was raised")
-    return pack((stand_in, None, text), outbound=False)
+            whole = piece(error)
+    args = [(piece(arg), _describe(arg)) for arg in BaseException.__getattribute__(error, "args")]
+    state = {name: piece(value) for name, value in vars(error).items()}
+    text = "\n" + "".join(traceback.format_exception(error)).rstrip()
+    return [pickle.dumps((whole, piece(type(error)), type(error).__qualname__, args, state, text))]
 
 
 def unpack_error(parts: Parts) -> BaseException:
-    error: Any
-    error, pieces, text = unpack(parts)
-    if pieces is not None:
-        error = error.__new__(error)
-        object.__setattr__(error, "args", pieces[0])
-        vars(error).update(pieces[1])
+    whole, kind, name, args, state, text = unpack_result(parts)
+    error = _load(whole)
+    if not isinstance(error, BaseException):
+        try:
+            kind = _load(kind)
+            error = kind.__new__(kind)
+            values = (words if (arg := _load(data)) is _LOST else arg for data, words in args)
+            object.__setattr__(error, "args", tuple(values))
+            loaded = {key: _load(data) for key, data in state.items()}
+            vars(error).update({key: each for key, each in loaded.items() if each is not _LOST})
+        except Exception:
+            error = RuntimeError(f"{name}, which cannot be pickled, was raised")
     object.__setattr__(error, "__cause__", RemoteTraceback(text))
     assert isinstance(error, BaseException)
     return error
+
+
+def _describe(value: object) -> str:
+    try:
+        return brief(value, 200)
+    except BaseException:
+        return f"<{type(value).__name__}>"
+
+
+def _load(data: bytes | None) -> Any:
+    with contextlib.suppress(Exception):
+        return _LOST if data is None else pickle.loads(data)
+    return _LOST

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
 
 from .._checks import name_of
+from .._reporting import glimpse
 from .._sched import Call, SplitSlot
 from .._workers.local import LocalHost
 from .._workers.runners import CallRunner, ItemJob, ItemRunner
-from .companion import Companion, Shipment, unpicklable
-from .wire import Parts, can_pack, pack
+from .exchange import Exchange, Undelivered
+from .pickling import can_pack
+from .request import Style
+from .shipment import Shipment, unpicklable
+from .terms import Isolation
 
 
 def require_support() -> None:
@@ -24,83 +27,96 @@ def require_support() -> None:
 
 
 class IsolatedCallRunner(CallRunner):
+    is_isolated = True
+
+    def __init__(self, terms: Isolation) -> None:
+        self._terms = terms
+
     def run(self, call: Call, worker: LocalHost) -> int:
         if call.is_cancelled():
             return 0
-        shipment = Shipment(call.fn)
-        shipment.parts()
-        items = _pack_arguments(call.fn, call.args)
-        companion = Companion.of(worker)
-        if call.is_cancelled():  # The steps above can take long.
-            return 0
-        out, error = companion.run(worker, call, shipment, items, star=True, stoppable=False)
-        if error is None:
-            call.result = out[0]
-        else:
+        shipment = Shipment(call.fn, is_reused=False)
+        out: list[Any] = []
+
+        def fail(error: BaseException) -> bool:
             worker.fail(call, error)
-        return 1
+            return False
+
+        def name_arguments() -> str:
+            return glimpse(call.args).removeprefix(": ").strip("(,)")
+
+        exchange = Exchange(worker, call, shipment, self._terms, out, fail, name_arguments)
+        try:
+            while not (exchange.run([call.args], Style.ARGUMENTS) or exchange.is_cut):
+                pass  # A cut that was meant for the worker's last chunk has stopped it.
+        except Undelivered as undelivered:
+            exchange.fail(_blame_argument(call, undelivered.error))
+        finally:
+            shipment.release()
+        if out:
+            call.result = out[0]
+        return int(bool(out) or exchange.is_over)
 
 
-def _pack_arguments(fn: object, args: tuple[Any, ...]) -> Parts:
-    try:
-        return pack([args], outbound=True)
-    except Exception as error:
-        position = next((i for i, arg in enumerate(args, 1) if not can_pack(arg)), 1)
-        raise unpicklable(f"argument {position} of {name_of(fn)}", error) from error
+def _blame_argument(call: Call, error: BaseException) -> BaseException:
+    for position, argument in enumerate(call.args, 1):
+        if not can_pack(argument):
+            return unpicklable(
+                f"argument {position} of {name_of(call.fn)}", error.__cause__ or error
+            )
+    return error
 
 
 class IsolatedItemRunner(ItemRunner):
     """Sends each chunk whole. What a chunk does not reach goes back to the job when it ends."""
 
+    is_isolated = True
     chunk_seconds = 0.015  # A round trip costs up to 0.3 ms.
-    reports_each_item = False
 
-    def __init__(self, fn: Callable[..., Any], *, star: bool = False) -> None:
+    def __init__(self, fn: Callable[..., Any], terms: Isolation, *, star: bool = False) -> None:
         super().__init__(star=star)
-        self._shipment: Shipment | None = Shipment(fn)
-        self._busy: dict[SplitSlot, Companion] = {}
+        self._shipment, self._terms = Shipment(fn, is_reused=True), terms
+        self._busy: dict[SplitSlot, Exchange] = {}
 
     def call_items(
         self, job: ItemJob, slot: SplitSlot, items: list[Any], worker: LocalHost
     ) -> None:
-        shipment = self._shipment
-        assert shipment is not None
-        shipment.parts()  # A function that cannot travel fails the job, not one item.
+        chunk, out = items[:], slot.out  # A cut clears `items`.
+        exchange = self._busy[slot] = Exchange(
+            *(worker, slot, self._shipment, self._terms, out),
+            on_error=lambda error: job.on_error(slot, error, worker),
+            name_item=lambda: f"item {slot.span[len(out)]}{glimpse(chunk[len(out)])}",
+        )
         try:
-            parts = _pack_leading(items[:])
-        except TypeError as error:
-            job.on_error(slot, error, worker)
-            return
-        companion = Companion.of(worker)
-        companion.stop_flag[0] = 0
-        self._busy[slot] = companion
-        try:
-            if not items:  # Publish, then look; a cut clears them, then looks for a companion.
-                return
-            out, failure = companion.run(
-                worker, slot, shipment, parts, star=self.star, stoppable=True
-            )
+            if items:  # Publish, then look; a cut clears them, then looks for an exchange.
+                _deliver(exchange, chunk, Style.ARGUMENTS if self.star else Style.ITEM)
         finally:
             del self._busy[slot]
-        slot.out.extend(out)
-        if failure is not None:
-            job.on_error(slot, failure, worker)
+            chunk.clear()
+
+    def is_up_to_date(self, slot: SplitSlot) -> bool:
+        exchange = self._busy.get(slot)
+        return exchange is not None and exchange.is_up_to_date
 
     def cut(self, slot: SplitSlot) -> None:
-        # A late write only cuts that companion's next chunk short, and nothing of it is lost.
-        if (companion := self._busy.get(slot)) is not None:
-            with contextlib.suppress(ValueError):  # It has just died.
-                companion.stop_flag[0] = 1
+        if (exchange := self._busy.get(slot)) is not None:
+            exchange.cut()
 
     def release(self) -> None:
-        self._shipment = None
+        self._shipment.release()
 
 
-def _pack_leading(items: list[Any]) -> Parts:
-    """Pack the items before the first that cannot be pickled; if that is the first, raise."""
-    try:
-        return pack(items, outbound=True)
-    except Exception as error:
-        if good := next((i for i, item in enumerate(items) if not can_pack(item)), 0):
-            return pack(items[:good], outbound=True)
-        raise unpicklable("the item", error) from error
+def _deliver(exchange: Exchange, items: list[Any], style: Style) -> None:
+    """Items travel together, so that what they share is copied once. If that fails, they split."""
+    parts = [items]
+    while parts and not exchange.is_cut:
+        part = parts.pop()
+        try:
+            if exchange.run(part, style) < len(part):
+                return
+        except Undelivered as undelivered:
+            if len(part) == 1:
+                exchange.fail(undelivered.error)
+                continue
+            size = 1 if undelivered.was_costly else -(-len(part) // 2)
+            parts += reversed([part[at : at + size] for at in range(0, len(part), size)])

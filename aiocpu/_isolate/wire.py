@@ -1,101 +1,155 @@
-"""Pickle objects for the other side of a socket, with large buffers sent as they lie in memory."""
+"""Messages over the socket between a worker and its companion.
+
+A message is a head, a table of its further parts' sizes, and the parts. A memory map travels as its
+file's descriptor. Nothing is read ahead, since a descriptor is lost if a plain read passes it.
+"""
 
 from __future__ import annotations
 
-import io
-import pickle
+import contextlib
+import enum
+import errno
+import mmap
+import os
 import socket
 import struct
-import weakref
+from collections.abc import Callable, Iterable
 from typing import Any
 
-import cloudpickle
+from .kept import KEPT, token_of
+from .mapped_files import Region, map_file, open_file
+from .pickling import Parts
 
-Parts = list[bytes | memoryview]
-
-_OUT_OF_BAND_BYTES = 16 * 1024  # Below this, a copy is cheaper than another system call.
-
-# Classes that travel by value (from scripts and functions) go home by number. Unpickling a copy
-# there would overwrite the original's methods with ones bound to copied globals.
-_sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
-_received_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
-
-
-def _sent_class(number: int) -> type:
-    return _sent_classes[number]
+_HEAD = struct.Struct("<IIQ")  # kind, further parts, size of the first
+_MAP = struct.Struct("<QQQQ?QI")  # a region, a token to keep it by, an errno
+_IS_MAP = -1
+_GATHER_BYTES = 16 * 1024
+_MAX_SEND_BYTES = 1 << 30  # macOS refuses over 2 GiB.
+_SOCKET_BYTES = 4 << 20
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # Programs may restore that signal's default.
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, buffers: Parts) -> None:
-        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-            raw = buffer.raw()
-            if raw.nbytes >= _OUT_OF_BAND_BYTES:
-                buffers.append(raw)
-            return raw.nbytes < _OUT_OF_BAND_BYTES
-
-        super().__init__(file, protocol=5, buffer_callback=keep_in_band)
-        self.by_value: list[tuple[int, type]] = []
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type) and obj in _received_classes:
-            return _sent_class, (_received_classes[obj],)
-        reduced = super().reducer_override(obj)
-        if isinstance(obj, type) and reduced is not NotImplemented:
-            self.by_value.append((id(obj), obj))
-        return reduced
+class Kind(enum.IntEnum):
+    # To the companion
+    REQUEST = enum.auto()  # The function follows, unless it is kept there, and then the items.
+    PARCEL = enum.auto()
+    FORGET = enum.auto()
+    GO_ON = enum.auto()
+    # One item's outcome. The companion then waits for GO_ON.
+    RESULT = enum.auto()
+    RAISED = enum.auto()
+    UNPICKLABLE = enum.auto()
+    # The last answer to a request
+    DONE = enum.auto()
+    BAD_FUNCTION = enum.auto()
+    BAD_ITEMS = enum.auto()
 
 
-def pack(obj: object, *, outbound: bool) -> Parts:
-    """``outbound`` is from the parent to a companion."""
-    file = io.BytesIO()
-    buffers: Parts = []
-    pickler = _Pickler(file, buffers)
-    pickler.dump(obj)
-    classes = list(pickler.by_value) if outbound else []
-    _sent_classes.update(classes)
-    pickler.dump(classes)
-    return [file.getvalue(), *buffers]
+class Channel:
+    def __init__(self, connection: socket.socket, *, is_parent: bool) -> None:
+        self.on_silence: Callable[[], object] = int  # whenever a wait has outlasted its patience
+        self._socket, self._is_parent = connection, is_parent
+        self._patience = 0.0
+        connection.settimeout(None)
+        with contextlib.suppress(OSError):
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
 
+    def set_patience(self, seconds: float) -> None:
+        """0 is for ever. Python's own timeout would give the GIL up twice for each call."""
+        if seconds != self._patience:
+            self._patience = seconds
+            time = struct.pack("ll", *divmod(round(seconds * 1e6), 1_000_000))
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, time)
+            if self._is_parent:
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, time)
 
-def unpack(parts: Parts) -> Any:
-    unpickler = pickle.Unpickler(io.BytesIO(parts[0]), buffers=parts[1:])
-    obj = unpickler.load()
-    for number, cls in unpickler.load():
-        _received_classes[cls] = number
-    return obj
+    def send(self, *messages: tuple[Kind, Parts]) -> None:
+        gathered: list[Any] = []
+        for kind, parts in messages:
+            sizes = [_IS_MAP if isinstance(p, mmap.mmap | OSError) else len(p) for p in parts]
+            gathered.append(_HEAD.pack(kind, len(sizes[1:]), sizes[0] if sizes else 0))
+            if len(sizes) > 1:
+                gathered.append(struct.pack(f"<{len(sizes) - 1}q", *sizes[1:]))
+            for part, size in zip(parts, sizes, strict=True):
+                if 0 <= size < _GATHER_BYTES:
+                    gathered.append(part)
+                    continue
+                self._write(b"".join(gathered))
+                gathered.clear()
+                (self._write_map if size == _IS_MAP else self._write)(part)
+        self._write(b"".join(gathered))
 
+    def receive(self) -> tuple[int, Parts]:
+        """Raise EOFError if the other side has gone."""
+        kind, count, size = _HEAD.unpack(self._read(_HEAD.size))
+        sizes: Iterable[int] = struct.unpack(f"<{count}q", self._read(8 * count)) if count else ()
+        parts: Parts = [self._read(size)]
+        parts += [self._read_map() if size == _IS_MAP else self._read(size) for size in sizes]
+        return kind, parts
 
-def can_pack(obj: object) -> bool:
-    try:
-        pack(obj, outbound=False)
-    except Exception:
-        return False
-    return True
+    def _patiently(self, call: Callable[..., Any], *args: Any) -> Any:
+        while True:
+            try:
+                return call(*args)
+            except BlockingIOError:
+                pass
+            except ConnectionError:
+                raise EOFError from None
+            self.on_silence()
 
+    def _write(self, data: Any) -> None:
+        view = memoryview(data)
+        while view:
+            view = view[self._patiently(self._socket.send, view[:_MAX_SEND_BYTES], _NO_SIGPIPE) :]
 
-def send(channel: socket.socket, *groups: Parts) -> None:
-    """Send several packed objects as one message, so that each can fail to unpack on its own."""
-    sizes = pickle.dumps([[len(part) for part in parts] for parts in groups])
-    small: Parts = [struct.pack("I", len(sizes)), sizes]
-    for part in (part for parts in groups for part in parts):
-        if len(part) < _OUT_OF_BAND_BYTES:
-            small.append(part)
-        else:
-            channel.sendall(b"".join(small))
-            small.clear()
-            channel.sendall(part)
-    if small:
-        channel.sendall(b"".join(small))
-
-
-def receive(stream: io.BufferedReader) -> list[Parts]:
-    """Raise EOFError if the other side has gone."""
-
-    def exactly(size: int) -> memoryview:
+    def _read(self, size: int) -> bytearray:
         buffer = bytearray(size)  # Arrays are built on it in place, and stay writable.
-        if stream.readinto(buffer) != size:
-            raise EOFError
-        return memoryview(buffer)
+        view = memoryview(buffer)
+        while view:
+            if not (count := self._patiently(self._socket.recv_into, view)):
+                raise EOFError
+            view = view[count:]
+        return buffer
 
-    (length,) = struct.unpack("I", exactly(4))
-    return [[exactly(size) for size in sizes] for sizes in pickle.loads(exactly(length))]
+    def _write_map(self, mapping: Any) -> None:
+        try:
+            descriptor, region = open_file(mapping)
+        except (OSError, ValueError) as error:
+            self._write(_MAP.pack(0, 0, 0, 0, 0, 0, getattr(error, "errno", 0) or errno.ENOENT))
+            return
+        try:
+            facts = _MAP.pack(*region, token_of(mapping) if self._is_parent else 0, 0)
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))]
+            self._write(
+                facts[self._patiently(self._socket.sendmsg, [facts], rights, _NO_SIGPIPE) :]
+            )
+        finally:
+            os.close(descriptor)
+
+    def _read_map(self) -> mmap.mmap | OSError:
+        data, descriptors, _, _ = self._patiently(socket.recv_fds, self._socket, _MAP.size, 1)
+        try:
+            *region, token, failure = _MAP.unpack(data + self._read(_MAP.size - len(data)))
+            try:
+                if not descriptors:  # The kernel drops one for which this process has no room.
+                    raise OSError(failure or errno.EMFILE, os.strerror(failure or errno.EMFILE))
+                mapping = map_file(descriptors[0], Region(*region))
+            except (OSError, ValueError) as error:
+                return OSError(f"a memory map could not be passed between processes: {error}")
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        if token:  # Mapping it anew for each job would fault all its pages in again.
+            KEPT[token] = mapping
+        return mapping
+
+    def close(self) -> None:
+        """The other side sees the end, even if a forked child holds a copy."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def disown(self) -> None:
+        """In a forked child."""
+        with contextlib.suppress(OSError):
+            os.close(self._socket.detach())

@@ -26,7 +26,9 @@ _NOTHING = range(0)
 
 class ChunkRunner(Runner, Protocol):
     chunk_seconds: float  # how long a chunk should last
-    reports_each_item: bool  # whether `slot.out` is up to date while a chunk runs
+
+    def is_up_to_date(self, slot: SplitSlot) -> bool:
+        """After a cut: whether only the item after those in `slot.out` can have begun."""
 
     def cut(self, slot: SplitSlot) -> None:
         """The slot's items have been cleared. Pass that on, if they run elsewhere."""
@@ -137,7 +139,7 @@ class SplitSlot(ParallelSlot):
         self.cut()
         self.size = 1
         # Read after the cut: the item after those in `out` may be running, and no later one.
-        return self.runner.reports_each_item and self._give_back(len(self.out) + 1)
+        return self.runner.is_up_to_date(self) and self._give_back(len(self.out) + 1)
 
     def _give_back(self, kept: int) -> bool:
         if rest := self.span[kept:]:

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from .._checks import one_of, optional_number, optional_seconds
 from .._cpulist import cpu_ids
+from .._isolate.terms import Isolation, check_isolation
 from .._placement.settings import NativeThreads, check_native_threads
 from .._sched import ONE_CORE_EACH
 from ..power import PowerMode
@@ -26,11 +27,16 @@ class StreamOptions(StageOptions, total=False):
     abandon_on_cancel: bool
 
 
-class SplitOptions(PowerOptions, total=False):
+class IsolationOptions(TypedDict, total=False):
+    isolate: bool
+    timeout: float | None
+    kill_on_cancel: bool
+
+
+class SplitOptions(PowerOptions, IsolationOptions, total=False):
     """For work that is split over the cores already, so that each piece has one."""
 
     abandon_on_cancel: bool
-    isolate: bool
 
 
 class ArrayOptions(SplitOptions, total=False):
@@ -40,8 +46,8 @@ class ArrayOptions(SplitOptions, total=False):
     progress: Callable[[int], object] | None
 
 
-class JobOptions(StreamOptions, total=False):
-    isolate: bool
+class JobOptions(StreamOptions, IsolationOptions, total=False):
+    pass
 
 
 class MapOptions(JobOptions, total=False):
@@ -73,7 +79,7 @@ _ONLY_A_MODE: dict[object, Power] = {None: INHERITED} | {
 
 class Options(NamedTuple):
     power: Power = INHERITED
-    isolate: bool = False
+    isolate: Isolation | None = None
     abandon: bool = False
 
 
@@ -126,7 +132,7 @@ def check_options(
             )
     get = given.get
     power = check_power(get("mode"), get("threads"), None, get("priority"), get("native_threads"))
-    return Options(power, bool(get("isolate")), bool(get("abandon_on_cancel")))
+    return Options(power, check_isolation(given), bool(get("abandon_on_cancel")))
 
 
 def check_split_options(method: str, given: Mapping[str, Any]) -> Options:

@@ -275,7 +275,7 @@ class Session:
                 pool.closed.wait()
         finally:
             if not pool.closed.done():
-                pool.abort()
+                pool.abandon()
                 pool.closed.wait()
             life.end()
 
@@ -316,7 +316,7 @@ def _no_outbox() -> None:
 async def _end_threads(life: _Life) -> None:
     try:
         if not life.pool.closed.done():
-            life.pool.abort()
+            life.pool.abandon()
             await wait_for_thread(life.pool.closed)
     finally:
         life.end()

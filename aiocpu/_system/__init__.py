@@ -11,6 +11,7 @@ else:
 HAS_POSIX_CALLS = os.name == "posix"  # with which native code can tell the time, yield and sleep
 HAS_THREAD_CLOCKS = _system.HAS_THREAD_CLOCKS  # If not, `cpu_seconds` is always 0.
 
+anonymous_file = _system.anonymous_file
 claim_name = _system.claim_name
 cpu_seconds = _system.cpu_seconds
 die_with = _system.die_with
@@ -20,6 +21,7 @@ is_running = _system.is_running
 library_bytes = _system.library_bytes
 lower_priority = _system.lower_priority
 open_bell = _system.open_bell
+open_mapped_file = _system.open_mapped_file
 seconds_preempted = _system.seconds_preempted
 set_mask = _system.set_mask
 sleep_with_gil = _system.sleep_with_gil

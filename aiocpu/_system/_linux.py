@@ -2,12 +2,16 @@
 
 import contextlib
 import ctypes
+import errno
+import fcntl
 import os
 import signal
 import socket
+import stat
 import time
 from collections.abc import Collection
 from functools import cache, partial
+from typing import IO
 
 from . import _portable, lineage
 from .bell import Bell
@@ -118,6 +122,61 @@ def open_bell() -> Bell | None:
         return _portable.open_bell()
     fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
     return Bell(fd, fd, partial(os.eventfd_write, fd, 1), partial(os.eventfd_read, fd))
+
+
+def anonymous_file(size: int) -> IO[bytes]:
+    """It is in memory, needs no writable folder, and is not bound by the size of /dev/shm."""
+    if not hasattr(os, "memfd_create"):
+        return _portable.anonymous_file(size)
+    file = open(os.memfd_create("aiocpu"), "r+b", buffering=0)  # noqa: SIM115
+    file.truncate(size)
+    return file
+
+
+def open_mapped_file(address: int, flags: int) -> tuple[int, int, str | None] | None:
+    """The file that is mapped there: a descriptor, the offset, and its path if that opens it.
+
+    None if the map is private, or has no file. It raises NotImplementedError if it cannot tell.
+    """
+    try:
+        with open("/proc/self/maps", "rb") as lines:
+            line = next(
+                each for each in lines if int(each.split(None, 1)[0].split(b"-")[1], 16) > address
+            )
+    except (FileNotFoundError, PermissionError):
+        raise NotImplementedError from None
+    span, access, start_offset, _, inode, *name = line.rstrip(b"\n").split(None, 5)
+    if not (access.endswith(b"s") and name):
+        return None
+    offset = int(start_offset, 16) + address - int(span.split(b"-")[0], 16)
+    if not name[0].endswith(b" (deleted)"):
+        with contextlib.suppress(FileNotFoundError, PermissionError):
+            if stat.S_ISREG(os.stat(name[0]).st_mode):
+                return os.open(name[0], flags), offset, os.fsdecode(name[0])
+            return None
+    descriptor = _copy_descriptor(name[0], int(inode), flags)  # Python's mmap keeps one open.
+    return None if descriptor is None else (descriptor, offset, None)
+
+
+def _copy_descriptor(name: bytes, inode: int, flags: int) -> int | None:
+    def is_it(number: int) -> bool:
+        link = os.readlink(b"/proc/self/fd/%d" % number).replace(b"\n", rb"\012")
+        is_allowed = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE in (flags, os.O_RDWR)
+        return link == name and is_allowed and os.fstat(number).st_ino == inode
+
+    for number in map(int, os.listdir("/proc/self/fd")):
+        try:
+            if not is_it(number):
+                continue
+            copy = os.dup(number)
+        except OSError as error:
+            if error.errno == errno.EMFILE:
+                raise
+            continue  # It has just been closed.
+        if is_it(copy):
+            return copy
+        os.close(copy)
+    return None
 
 
 def die_with(parent: int) -> None:

@@ -2,10 +2,12 @@
 
 import os
 import socket
+import tempfile
 import threading
 import time
 from collections.abc import Collection
 from functools import partial
+from typing import IO
 
 from .bell import Bell
 
@@ -61,6 +63,16 @@ def open_bell() -> Bell | None:
     return Bell(
         readable, writable, partial(os.write, writable, b"!"), partial(os.read, readable, 256)
     )
+
+
+def anonymous_file(size: int) -> IO[bytes]:
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    file.truncate(size)
+    return file
+
+
+def open_mapped_file(address: int, flags: int) -> tuple[int, int, str | None] | None:
+    raise NotImplementedError
 
 
 def die_with(parent: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from .._loop.outbox import Outbox
 from .._loop.waiting import report_unheard
 from .._sched import Call, ForkJob, Job, Scheduler
+from .._system import ctrl_c
 from .._system.locking import SIGNAL_SECONDS
 from .._workers.local import LocalHost
 from .._workers.nested import NestedWorker
@@ -52,7 +53,8 @@ class BlockedThread:
             )
         try:
             self._submit_and_wait(job)
-        except BaseException:
+        except BaseException as error:
+            ctrl_c.note(error)
             self.scheduler.cancel(job)
             report_unheard(job)
             while not job.finished and self._outer is None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -20,9 +21,10 @@ from .._reporting import log
 from .._sched import Call, Scheduler
 from .._session.options import Power
 from .._session.session import Session
+from .._system import ctrl_c
 from .._workers.local import LocalHost
 from .._workers.pool import Pool
-from .._workers.runners import CALL_HERE, CallRunner
+from .._workers.runners import CallRunner
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -136,21 +138,22 @@ def _cancel_with_future(
 
 
 class _FutureRunner(CallRunner):
+    def __init__(self, inner: CallRunner) -> None:
+        self._run, self.is_isolated = inner.run, inner.is_isolated
+
     def run(self, call: Call, worker: LocalHost) -> int:
         assert isinstance(call.sink, _FutureSink)
         worker.has_afterwork = True
-        return CALL_HERE.run(call, worker) if call.sink.start() else 0
-
-
-_RUNNER = _FutureRunner()
+        return self._run(call, worker) if call.sink.start() else 0
 
 
 class RuntimeExecutor(concurrent.futures.Executor):
     """Shutting it down concerns its own futures only; the runtime stays open."""
 
-    def __init__(self, session: Session, power: Power) -> None:
+    def __init__(self, session: Session, power: Power, runner: CallRunner) -> None:
         self._session = session
         self._power = power
+        self._runner = _FutureRunner(runner)
         self._unfinished: dict[_FutureSink, None] = {}
         self._is_shut_down = False
 
@@ -171,7 +174,7 @@ class RuntimeExecutor(concurrent.futures.Executor):
         pool.refuse_own_worker()
         sink = _FutureSink(pool, self._unfinished)
         bound = functools.partial(fn, **kwargs) if kwargs else fn
-        call = sink.call = Call(bound, args, route, sink, sink.future, _RUNNER)
+        call = sink.call = Call(bound, args, route, sink, sink.future, self._runner)
         try:
             self._unfinished[sink] = None
             if self._is_shut_down:
@@ -190,9 +193,13 @@ class RuntimeExecutor(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._is_shut_down = True
         sinks = [sink for sink in self._unfinished.copy() if not sink.pool.forked]
-        if cancel_futures:
+        # A process pool's children would have had the signal too.
+        is_interrupted = self._runner.is_isolated and ctrl_c.note(sys.exception())
+        if cancel_futures or is_interrupted:
             for sink in sinks:
-                sink.future.cancel()
+                if not sink.future.cancel() and is_interrupted and (call := sink.call) is not None:
+                    stopped = concurrent.futures.CancelledError("the call was stopped by Ctrl-C.")
+                    sink.pool.scheduler.cancel(call, stopped)
         # A callback or a signal handler cannot wait for what its own thread is in the middle of.
         here = threading.get_ident()
         is_callback = any(sink.handler == here and sink.is_answered for sink in sinks)

@@ -18,11 +18,12 @@ WindowLike = Window | int | range | Sequence[int | range]
 _PARTS_PER_THREAD = 4
 
 
-def refuse_isolate(isolate: bool, method: str) -> None:
+def refuse_isolate(isolate: object, method: str) -> None:
     if isolate:
         raise ValueError(
             f"isolate=True does not work with {method}: in another process, writes to your arrays "
-            "would go to copies and be lost. Use parallel_map(fn, window.split(n), isolate=True)."
+            "would go to copies and be lost. Use parallel_map(fn, window.split(n), isolate=True), "
+            "with arrays from aiocpu.share."
         )
 
 

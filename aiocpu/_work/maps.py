@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
-import os
 from collections.abc import Callable
 from typing import Any
 
-from .._checks import brief, name_of, optional_number, require_sync
+from .._checks import name_of, optional_number, require_sync
 from .._loop.outbox import Outbox
 from .._loop.waiting import StoppingWaiter, resolve, submit_and_wait
-from .._reporting import add_note, awaitable_error, log_unheard
+from .._reporting import add_note, awaitable_error, glimpse, log_unheard
 from .._sched import Job, Route, SplitSlot
 from .._session.options import Options
 from .._session.session import Session
 from .._workers.local import LocalHost
 from .._workers.runners import ItemJob, ItemRunner
-from ..window import Window
 from .blocked import Waiting
 from .history import record_of
 from .inputs import Inputs, snapshot
@@ -182,15 +179,6 @@ def _by_number(inputs: Inputs) -> Describe:
 
 def _no_items(_: object) -> list[Any]:
     return []
-
-
-def glimpse(item: object) -> str:
-    """A few characters on an item, for types whose repr is cheap."""
-    parts = item if type(item) is tuple and len(item) <= 4 else (item,)
-    with contextlib.suppress(BaseException):  # A subclass may raise anything, even in isinstance.
-        if all(isinstance(part, int | float | str | os.PathLike | Window) for part in parts):
-            return f": {brief(item, 120)}"
-    return ""
 
 
 def map_job(

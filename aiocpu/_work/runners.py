@@ -1,26 +1,32 @@
 """Choose between running here and running in a companion."""
 
 import functools
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from .._isolate.terms import Isolation
 from .._workers.runners import CALL_HERE, CallRunner, ItemRunner
 
-
-def call_runner(*, isolate: bool) -> CallRunner:
-    return _isolated().IsolatedCallRunner() if isolate else CALL_HERE
-
-
-def item_runner(fn: Any, *, isolate: bool, star: bool = False) -> ItemRunner:
-    return _isolated().IsolatedItemRunner(fn, star=star) if isolate else ItemRunner(star=star)
+if TYPE_CHECKING:
+    from .._isolate.batches import IsolatedBatches
 
 
-def isolated_batches(fn: Any) -> Callable[..., list[Any]]:
+def call_runner(*, isolate: Isolation | None) -> CallRunner:
+    return _isolated().IsolatedCallRunner(isolate) if isolate else CALL_HERE
+
+
+def item_runner(fn: Any, *, isolate: Isolation | None, star: bool = False) -> ItemRunner:
+    if isolate is None:
+        return ItemRunner(star=star)
+    runner: ItemRunner = _isolated().IsolatedItemRunner(fn, isolate, star=star)
+    return runner
+
+
+def isolated_batches(fn: Any, isolate: Isolation) -> "IsolatedBatches":
     _isolated()
     from .._isolate.batches import IsolatedBatches
 
-    return IsolatedBatches(fn)
+    return IsolatedBatches(fn, isolate)
 
 
 @functools.cache

@@ -12,8 +12,9 @@ from .._system.locking import call_locked
 class CancelHooks:
     """The call's end takes the lock that `fire` holds, so no callback runs after it."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, *, are_the_functions: bool = True) -> None:
         self.job = job
+        self.are_the_functions = are_the_functions  # or else its runner's
         self.has_fired = False
         self._lock = threading.RLock()
         self._callbacks: deque[Callable[[], object]] = deque()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import sys
 import threading
 import uuid
 from collections.abc import Callable
@@ -15,14 +16,16 @@ from .worker import outside_a_call, this_thread
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-# In a companion. Each job brings a copy of its function, and all copies must find one instance.
+# In a process that others pickle it for, as Dask does. All the copies must find one instance.
 _received: dict[uuid.UUID, PerWorker[Any]] = {}
 
 
 class PerWorker(Generic[T_co]):
     """From `per_worker`: calling it, in a running function, gives that worker's own instance."""
 
-    def __init__(self, factory: Callable[[], T_co]) -> None:
+    def __init__(self, factory: Callable[[], T_co], home: str | None = None) -> None:
+        """``home`` names the module at whose top level it was made."""
+        self._home = home
         self._factory = factory
         self._local = threading.local()
         self._key = uuid.uuid4()
@@ -37,7 +40,7 @@ class PerWorker(Generic[T_co]):
             pass
         else:
             return instance
-        with host.lift_pin():
+        with host.off_the_clock(), host.lift_pin():
             instance = self._local.instance = self._factory()
         this_thread.has_instances = True
         return instance
@@ -61,7 +64,8 @@ def per_worker(factory: Callable[[], T]) -> PerWorker[T]:
     """For a model or a connection that threads must not share. It works as a decorator too.
 
     ``factory`` is called once per worker thread or companion, on first use, with the pin lifted. If
-    it raises, so does that use, and the next one tries again. An instance goes with its thread.
+    it raises, so does that use, and the next one tries again. An instance goes with its thread or
+    process, or with the last reference to this.
     """
     require_sync(factory, "factory")
     if is_generator(factory):
@@ -76,4 +80,6 @@ def per_worker(factory: Callable[[], T]) -> PerWorker[T]:
                 f"factory={name_of(factory)} will be called with no arguments ({error}). Bind them "
                 "with functools.partial; for a method, call per_worker(self.method) in __init__."
             ) from None
-    return PerWorker(factory)
+    caller = sys._getframe(1)
+    is_top_level = caller.f_code.co_name == "<module>"
+    return PerWorker(factory, caller.f_globals.get("__name__") if is_top_level else None)

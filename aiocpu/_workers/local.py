@@ -32,6 +32,7 @@ class Shared:
     trouble: PinTrouble = field(default_factory=PinTrouble)
     # The default runtime's calls know nothing of aiocpu, and expect what asyncio's threads have.
     is_default: bool = False
+    is_abandoned: bool = False  # whether closing has been cancelled, so that companions are killed
 
 
 class Companion(Protocol):
@@ -96,9 +97,16 @@ class LocalHost(Host):
     def drop_hooks(self) -> None:
         if self.hooks is not None:
             self.hooks.clear()
-            if self.hooks.has_fired:
+            if self.hooks.has_fired and self.hooks.are_the_functions:
                 self._told_to_stop = weakref.ref(self.hooks.job)
             self.hooks = None
+
+    def watch_for_cancel(self, job: Job, callback: Callable[[], object]) -> None:
+        """`on_cancel` for a runner, until it calls `drop_hooks`."""
+        self.hooks = CancelHooks(job, are_the_functions=False)
+        self.hooks.add(callback)
+        if job.is_cancelled():
+            self.hooks.fire()
 
     def on_job_cancelled(self, job: Job) -> None:
         """From any thread. The nested job is read first: the worker may move on meanwhile."""

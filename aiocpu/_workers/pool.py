@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterable
 from time import perf_counter, time
 
@@ -13,6 +14,7 @@ from .._native.pools import POOLS
 from .._placement.layout import Layout, Place
 from .._reporting import log
 from .._sched import MAX_STREAMS, Job, Permit, Scheduler, Spilling
+from .._system import ctrl_c
 from .._system.offset import WakeOffset
 from .._system.promise import Promise
 from .borrower import BorrowingJob
@@ -252,7 +254,12 @@ class Pool:
         self.control.post(self._borrowers.begin_closing)
         self.scheduler.close(CLOSED)
 
-    def abort(self, spare: Callable[[Job], bool] = lambda job: False) -> None:
+    def abandon(self) -> None:
+        """`abort`, and kill the companions that are still busy after a grace."""
+        self.shared.is_abandoned = True
+        self.abort(spare=lambda job: False)
+
+    def abort(self, spare: Callable[[Job], bool]) -> None:
         """Close, and fail the accepted jobs after their running chunks."""
         self.control.post(self._borrowers.begin_closing)
         self.scheduler.abort(CLOSED, spare)
@@ -287,9 +294,16 @@ def _join(workers: Iterable[PlacedThread]) -> None:
 def _close_at_exit() -> None:
     """Daemon threads that die in native code can crash the exit, so let running calls return."""
     pools = list(_open_pools)
+    is_interrupted = ctrl_c.note(getattr(sys, "last_value", None))
+
+    def is_still_wanted(job: Job) -> bool:
+        is_isolated = getattr(getattr(job, "runner", None), "is_isolated", False)
+        return job.sink.outlives_loop and not (is_interrupted and is_isolated)
+
     for pool in pools:
         pool.start()
-        pool.abort(spare=lambda job: job.sink.outlives_loop)
+        pool.shared.is_abandoned |= is_interrupted
+        pool.abort(spare=is_still_wanted)
     for pool in pools:
         pool.control.thread.join()
 

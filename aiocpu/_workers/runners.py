@@ -17,6 +17,7 @@ _ENOUGH_TO_JUDGE = 32
 
 
 class CallRunner:
+    is_isolated = False
     drops_late_errors = False  # those that come once the caller has left
 
     def run(self, call: Call, worker: LocalHost) -> int:
@@ -59,7 +60,7 @@ class ItemRunner:
     """
 
     chunk_seconds = 0.002  # A boundary costs up to 40 µs, and urgent work waits for the next one.
-    reports_each_item = True
+    is_isolated = False
 
     def __init__(self, *, star: bool = False) -> None:
         self.star = star  # whether each item is a tuple of arguments
@@ -119,6 +120,9 @@ class ItemRunner:
         self._stateful = True
         if slot.index in self._sharing:  # That loop tests nothing, so only its end can leave it.
             slot.cut()
+
+    def is_up_to_date(self, slot: SplitSlot) -> bool:
+        return True
 
     def cut(self, slot: SplitSlot) -> None:
         """Clearing the slot's items was enough."""

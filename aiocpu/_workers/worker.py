@@ -46,6 +46,10 @@ class Host(abc.ABC):
     @abc.abstractmethod
     def after_fork_in_child(self) -> None: ...
 
+    def off_the_clock(self) -> contextlib.AbstractContextManager[None]:
+        """A block that does not count towards an isolated item's timeout."""
+        return contextlib.nullcontext()
+
     def is_cancelled(self, job: Job | None) -> bool:
         return False
 

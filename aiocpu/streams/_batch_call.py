@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from .._checks import name_of
+from .._isolate.terms import Isolation
 from .._loop.outbox import Outbox
 from .._loop.waiting import Wakeup
 from .._sched import Admission, Call, Route
@@ -48,10 +49,16 @@ class Batch(Call):
 
 
 class BatchRunner(CallRunner):
-    def __init__(self, fn: Callable[..., Any], *, isolate: bool, item_errors: bool) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], *, isolate: Isolation | None, item_errors: bool
+    ) -> None:
         self.fn = fn
         self._call = Named(_call_for_errors if item_errors else _call_for_results, fn)
-        self._isolated = isolated_batches(self._call) if isolate else None
+        self._isolated = isolated_batches(self._call, isolate) if isolate else None
+
+    def release(self) -> None:
+        if self._isolated is not None:
+            self._isolated.release()
 
     def run(self, call: Call, worker: LocalHost) -> int:
         assert isinstance(call, Batch)

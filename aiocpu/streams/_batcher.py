@@ -114,7 +114,11 @@ class Batcher(Generic[T, R]):
             if not is_orphan(loop):
                 self._fail(list(self._room.tickets), closed)
                 self._advance()
-                await wait_shielded(lambda: not self._batches, self._changed.wait)
+                try:
+                    await wait_shielded(lambda: not self._batches, self._changed.wait)
+                finally:
+                    if not self._batches:
+                        self._runner.release()
 
     async def __call__(self, item: T) -> R:
         if self._is_open and in_cancelled_scope(self._outbox.loop):

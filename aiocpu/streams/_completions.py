@@ -14,12 +14,11 @@ from .._errors import RuntimeClosed
 from .._loop.outbox import Outbox
 from .._loop.scopes import raise_if_cancelled
 from .._loop.waiting import Wakeup, cancel_and_wait, is_orphan
-from .._reporting import add_note, awaitable_error
+from .._reporting import add_note, awaitable_error, glimpse
 from .._sched import Admission, Route, SplitSlot
 from .._session.options import Options
 from .._session.session import Session
 from .._work.inputs import Inputs, snapshot
-from .._work.maps import glimpse
 from .._work.runners import item_runner
 from .._workers.local import LocalHost
 from .._workers.runners import ItemJob, ItemRunner

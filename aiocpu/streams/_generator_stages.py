@@ -16,11 +16,10 @@ from .._checks import brief, is_async, name_of
 from .._errors import RuntimeClosed
 from .._loop.outbox import Outbox
 from .._loop.waiting import report_unheard, wait_shielded
-from .._reporting import awaitable_error, log
+from .._reporting import awaitable_error, glimpse, log
 from .._sched import Admission, Route
 from .._session.blocks import PowerBlock
 from .._session.session import Session
-from .._work.maps import glimpse
 from ._feed import Failure
 from ._loop_producer import LoopProducer
 from ._map_stages import MapSpec, refuse_async

@@ -15,13 +15,13 @@ from time import perf_counter
 from typing import Any
 
 from .._checks import brief, name_of
+from .._isolate.terms import Isolation
 from .._loop.outbox import Outbox
 from .._loop.waiting import cancel_and_wait, wait_for_tasks
-from .._reporting import awaitable_error, log
+from .._reporting import awaitable_error, glimpse, log
 from .._session.blocks import PowerBlock
 from .._session.options import Power
 from .._session.session import Session
-from .._work.maps import glimpse
 from .._work.runners import item_runner
 from ._feed import Failure, FeedJob
 from ._stage import MAX_BUFFER, Stage, spawn
@@ -33,7 +33,7 @@ class MapSpec:
     concurrency: int
     ordered: bool
     skip: bool
-    isolate: bool
+    isolate: Isolation | None
     power: Power
     is_filter: bool = False  # If so, a result says whether to pass its item on.
 

@@ -35,7 +35,12 @@ R = TypeVar("R")
 _MakeStage = Callable[[str, int], Stage]
 
 
-class _EachOptions(StageOptions, total=False):
+class _MapOptions(StageOptions, total=False):
+    timeout: float | None
+    kill_on_cancel: bool
+
+
+class _EachOptions(_MapOptions, total=False):
     """For the stages that call a function on each item. `Pipeline.map` has the defaults."""
 
     concurrency: int
@@ -98,7 +103,7 @@ class Pipeline(Generic[T_co]):
         on_error: str = "raise",
         isolate: bool = False,
         name: str | None = None,
-        **options: Unpack[StageOptions],
+        **options: Unpack[_MapOptions],
     ) -> Pipeline[R]: ...
 
     @overload
@@ -111,7 +116,7 @@ class Pipeline(Generic[T_co]):
         on_error: str = "raise",
         isolate: bool = False,
         name: str | None = None,
-        **options: Unpack[StageOptions],
+        **options: Unpack[_MapOptions],
     ) -> Pipeline[R]: ...
 
     def map(
@@ -123,12 +128,13 @@ class Pipeline(Generic[T_co]):
         on_error: str = "raise",
         isolate: bool = False,
         name: str | None = None,
-        **options: Unpack[StageOptions],
+        **options: Unpack[_MapOptions],
     ) -> Pipeline[Any]:
         """Apply ``fn`` to each item, up to ``concurrency`` at once.
 
         A plain function runs on the workers, an async one on the loop. With ``on_error="skip"``,
-        an item that raises is logged, counted and left out.
+        an item that raises is logged, counted and left out. With ``isolate``, so is one that
+        outlasts ``timeout`` or kills its process.
         """
         return self._each(
             name or name_of(fn),
@@ -313,11 +319,12 @@ def _spec(
     **options: object,
 ) -> MapSpec:
     require_callable("fn", fn)
-    power = check_options(method, options, _EachOptions.__optional_keys__).power
+    how = check_options(method, {**options, "isolate": isolate}, _EachOptions.__optional_keys__)
     skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
     if isolate and is_async(fn):
         raise ValueError(
             f"{name_of(fn)} is async and runs on the loop, so isolate=True cannot apply. "
             "Pass a plain function, or drop isolate=True."
         )
-    return MapSpec(fn, whole_number("concurrency", concurrency), ordered, skip, isolate, power)
+    concurrency = whole_number("concurrency", concurrency)
+    return MapSpec(fn, concurrency, ordered, skip, how.isolate, how.power)

@@ -29,7 +29,7 @@ class UnbatchStage(FlatMapStage):
     """
 
     def __init__(self, name: str, buffer: int, session: Session) -> None:
-        super().__init__(name, buffer, MapSpec(unbatch, 1, True, False, False, INHERITED), session)
+        super().__init__(name, buffer, MapSpec(unbatch, 1, True, False, None, INHERITED), session)
 
     def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:
         super().prepare(earlier, outbox)

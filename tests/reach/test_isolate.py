@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import aiocpu
-from aiocpu._isolate.wire import pack
+from aiocpu._isolate.pickling import pack
 
 from ..support import (
     PATIENCE,
@@ -122,7 +122,7 @@ async def test_arrays_cross_as_writable_copies_and_context_does_not(solo):
 
 def test_a_large_array_is_packed_without_a_copy():
     array = np.arange(1e6)
-    pickled, buffer = pack([array], outbound=True)
+    pickled, buffer = pack([array]).parts
     assert len(pickled) < 1000
     assert np.shares_memory(np.frombuffer(buffer), array)
 

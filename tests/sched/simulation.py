@@ -31,7 +31,9 @@ def machine(big=1, little=0, quota=None, slowness=None):
 
 class Runner:
     chunk_seconds = 0.002
-    reports_each_item = True
+
+    def is_up_to_date(self, slot):
+        return True
 
     def cut(self, slot):
         pass

@@ -2,14 +2,13 @@
 
 import functools
 import re
-import tomllib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ..._cpulist import parse_cpu_list
 from .cpuinfo import CpuInfo
 from .files import Tree
+from .soc_table import ROWS
 
 # Most specific first: a platform usually names a whole family.
 PROPERTIES = (
@@ -83,10 +82,9 @@ def look_up(descriptions: list[str], present: tuple[int, ...]) -> KnownSoc | Non
 @functools.cache
 def _table() -> list[KnownSoc]:
     """One entry per name, longest first, so that mt6755t is not taken for mt6755."""
-    rows = tomllib.loads(Path(__file__).with_name("socs.toml").read_text("utf-8"))["soc"]
     socs = [
         KnownSoc(name, parse_cpu_list(row["big"]), parse_cpu_list(row.get("little", "")), row)
-        for row in rows
+        for row in ROWS
         for name in row["names"]
     ]
     return sorted(socs, key=lambda soc: -len(soc.name))

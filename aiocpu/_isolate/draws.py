@@ -1,0 +1,73 @@
+"""Notice when a function draws from a random generator that was cloned along with it."""
+
+from __future__ import annotations
+
+import inspect
+import random
+import sys
+import warnings
+from typing import Any
+
+import cloudpickle
+
+from .._checks import name_of
+from .._errors import AiocpuWarning
+
+_KINDS = {"numpy.random": ("Generator", "RandomState", "BitGenerator"), "torch": ("Generator",)}
+_warned: dict[Any, Any] = {}  # the registry by which the default filter shows each text once
+
+
+def is_generator_type(kind: type) -> bool:
+    if issubclass(kind, random.Random):
+        return not issubclass(kind, random.SystemRandom)
+    return any(
+        issubclass(kind, getattr(sys.modules.get(module), name, ()))
+        for module, names in _KINDS.items()
+        for name in names
+    )
+
+
+def reduce_generator(generator: object) -> Any:
+    """``from random import random`` captures the process's own, and the receiver has one too."""
+    if generator is _process_generator("random"):
+        return _process_generator, ("random",)
+    if "numpy.random" in sys.modules and generator is _process_generator("numpy"):
+        return _process_generator, ("numpy",)
+    return NotImplemented
+
+
+def _process_generator(library: str) -> object:
+    if library == "random":
+        return vars(random)["_inst"]
+    import numpy.random
+
+    return vars(numpy.random.mtrand)["_rand"]
+
+
+class DrawWatch:
+    """In a companion. Models often hold a generator that they never use, and that does no harm."""
+
+    def __init__(self, generators: list[Any]) -> None:
+        self._states = [(each, cloudpickle.dumps(each)) for each in generators]
+        self._chunks = 0
+
+    def look(self) -> str | None:
+        """After a chunk: name a generator that has been drawn from, once."""
+        self._chunks += 1
+        if self._chunks.bit_count() == 1:  # Ever more rarely, as there may be many.
+            for generator, state in self._states:
+                if cloudpickle.dumps(generator) != state:
+                    self._states = []
+                    return type(generator).__name__
+        return None
+
+
+def warn_of_draws(fn: Any, kind: str) -> None:
+    message = (
+        f"{name_of(fn)} draws from a random {kind} that it captured. isolate=True clones that for "
+        "each job and companion, so the draws repeat. Pass each item a seed or a generator of its "
+        "own, as from rng.spawn(n)."
+    )
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    file, line = ("aiocpu", 0) if code is None else (code.co_filename, code.co_firstlineno)
+    warnings.warn_explicit(message, AiocpuWarning, file, line, registry=_warned)

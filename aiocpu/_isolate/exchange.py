@@ -1,0 +1,318 @@
+"""Have a companion run some items, watch over it, and book each outcome to its own item."""
+
+from __future__ import annotations
+
+import pickle
+import signal
+import sys
+from collections.abc import Callable
+from itertools import pairwise
+from time import monotonic, monotonic_ns
+from typing import Any
+
+from .._errors import WorkerCrashed
+from .._reporting import add_note
+from .._sched import Slot
+from .._system import ctrl_c
+from .._workers.local import LocalHost
+from .board import AT_ITEMS, BEGUN, CLOCK, COUNT, STAGE, STOP, Board
+from .companion import GRACE_SECONDS, Companion
+from .draws import warn_of_draws
+from .launch import NO_FREEZE_SUPPORT
+from .pickling import Parcel, Parts, pack, unpack_result
+from .remote_errors import unpack_error
+from .request import Request, Style
+from .shipment import Shipment, unpicklable
+from .terms import Isolation
+from .wire import Kind
+
+_LOOK_SECONDS = 0.05
+_MAX_DEATHS = 3  # of companions that had begun none of the items
+
+
+class Undelivered(Exception):
+    """None of the items has run, for the fault of one or more of them."""
+
+    def __init__(self, error: BaseException, *, was_costly: bool = False) -> None:
+        self.error = error  # as it would be told if there were only one
+        self.was_costly = was_costly  # It took a companion's life.
+
+
+class Exchange:
+    """One chunk's dealings with its worker's companion.
+
+    Results go into ``out``, in order. An item's error goes to ``on_error``, which either appends
+    something in its place and returns True, or returns False to end the chunk.
+    """
+
+    def __init__(
+        self,
+        worker: LocalHost,
+        slot: Slot,
+        shipment: Shipment,
+        terms: Isolation,
+        out: list[Any],
+        on_error: Callable[[BaseException], bool],
+        name_item: Callable[[], str],
+    ) -> None:
+        """``name_item`` describes the one after those in ``out``, or gives ""."""
+        self._worker, self._slot, self._shipment, self._terms = worker, slot, shipment, terms
+        self._out, self._on_error, self._name_item = out, on_error, name_item
+        self.is_cut = self.is_over = False  # `is_over`: no more outcomes are wanted
+        self.is_up_to_date = False  # whether only the item after those in `out` may have begun
+        self._began = monotonic()
+        self._kill_at: float | None = None
+        self._busy: tuple[Companion, Board] | None = None
+        # Of the present request
+        self._answered = self._read = self._seen = 0  # outcomes; results of the journal
+        self._was_stopped = self._has_timed_out = False
+
+    # From any thread
+
+    def cut(self) -> None:
+        """Set, then look; a request is published, and then looks. A late write does no harm."""
+        self.is_cut = True
+        if (busy := self._busy) is not None:
+            busy[1].words[STOP] = 1
+
+    def _on_cancel(self) -> None:
+        self.cut()
+        ctrl_c.note(sys.exception())
+        if self._terms.kills_on_cancel and (busy := self._busy) is not None:
+            busy[0].kill()
+
+    # On the worker
+
+    def run(self, items: list[Any], style: Style) -> int:
+        """Return how many of the items have an outcome. The others have not begun.
+
+        Any error but `Undelivered` is the whole job's.
+        """
+        function = self._shipment.parcel()
+        try:
+            parcel = pack(items)
+        except Exception as error:
+            raise Undelivered(unpicklable(self._name("the item for"), error)) from None
+        self._worker.watch_for_cancel(self._slot.job, self._on_cancel)
+        try:
+            for deaths_left in reversed(range(_MAX_DEATHS)):
+                if self.is_cut:
+                    break
+                answered = self._try(function, parcel, style, len(items), deaths_left)
+                if answered is not None:
+                    return answered
+            return 0
+        finally:
+            self._worker.drop_hooks()
+
+    def fail(self, error: BaseException) -> None:
+        """The next item's outcome is an error."""
+        self._answered += 1
+        if not self.is_over and not self._on_error(error):
+            self.is_over = True
+            self.cut()
+
+    def _try(
+        self, function: Parcel, parcel: Parcel, style: Style, count: int, deaths_left: int
+    ) -> int | None:
+        """None means that the companion died before any item began, and another may do better."""
+        companion = Companion.of(self._worker)
+        board = companion.board
+        assert board is not None
+        self._answered = self._read = self._seen = 0
+        self._was_stopped = self._has_timed_out = self.is_up_to_date = False
+        is_sound = False
+        try:
+            with companion.talking:
+                board.clear()
+                self._busy, companion.channel.on_silence = (companion, board), self._look
+                try:
+                    if self.is_cut:
+                        is_sound = True
+                        return 0
+                    kind, parts = self._converse(companion, board, function, parcel, style)
+                    is_sound = True
+                finally:
+                    self._busy, companion.channel.on_silence = None, int
+        except EOFError:
+            return self._after_death(companion, board, count, deaths_left)
+        finally:
+            if is_sound and not companion.is_killed:
+                companion.forget_soon()
+            else:  # It may have left part of a message in the socket.
+                companion.bury()
+                companion.close()
+                self._worker.companion = None
+        self._conclude(companion, kind, parts)
+        return self._answered
+
+    def _converse(
+        self, companion: Companion, board: Board, function: Parcel, parcel: Parcel, style: Style
+    ) -> tuple[int, Parts]:
+        channel, slot, token = companion.channel, self._slot, self._shipment.token
+        sends_function, is_timed = not companion.keeps(token), self._terms.timeout is not None
+        request = Request(
+            *(token, sends_function, int(style), is_timed, slot.index, slot.count),
+            forgotten=companion.take_forgotten(),
+            placement=companion.place(self._worker, sizes_libraries=slot.route.sizes_libraries),
+            changes=companion.surroundings.changes(slot.job.context),
+        )
+        parcels = (function, parcel) if sends_function else (parcel,)
+        for each in parcels:
+            companion.watch(each.anchors)
+        channel.set_patience(min(_LOOK_SECONDS, max(self._terms.timeout or 1.0, 0.001)))
+        channel.send(
+            (Kind.REQUEST, [pickle.dumps(tuple(request))]),
+            *((Kind.PARCEL, each.parts) for each in parcels),
+        )
+        while True:
+            kind, parts = channel.receive()
+            self._read_journal(board, board.words[COUNT])
+            if kind >= Kind.DONE:
+                return kind, parts
+            self._book(kind, parts)
+            board.words[COUNT] = self._read = self._seen = 0
+            channel.send((Kind.GO_ON, []))
+
+    def _conclude(self, companion: Companion, kind: int, parts: Parts) -> None:
+        shipment = self._shipment
+        companion.has_answered = True
+        if kind == Kind.BAD_FUNCTION:
+            companion.surroundings.doubt()
+            raise _unloadable(unpack_error(parts), f"the function {shipment.name}", "its companion")
+        if shipment.lease is not None and not companion.is_killed:
+            companion.watch([shipment.lease])
+        if kind == Kind.BAD_ITEMS:
+            what = self._name("what was given to")
+            raise Undelivered(_unloadable(unpack_error(parts), what, "its companion"))
+        if parts[0] and not shipment.has_warned:
+            shipment.has_warned = True
+            generator = str(parts[0], "utf-8")  # type: ignore[arg-type]
+            self._slot.job.context.copy().run(warn_of_draws, shipment.fn, generator)
+
+    # Outcomes
+
+    def _read_journal(self, board: Board, count: int) -> None:
+        if count <= self._read or self.is_over:
+            self._answered += max(0, count - self._read)
+            self._read = max(count, self._read)
+            return
+        ends, self._read = board.ends[self._read : count + 1].tolist(), count
+        journal, append, loads = board.journal, self._out.append, pickle.loads
+        self._answered += len(ends) - 1
+        for start, end in pairwise(ends):
+            try:
+                append(loads(journal[start:end]))
+            except Exception as error:
+                self._answered -= 1
+                self.fail(_unloadable(error, self._name("the result of"), "the parent"))
+                if self.is_over:
+                    return
+
+    def _book(self, kind: int, parts: Parts) -> None:
+        if self.is_over:
+            self._answered += 1
+        elif kind == Kind.RAISED:
+            self.fail(unpack_error(parts))
+        elif kind == Kind.UNPICKLABLE:
+            self.fail(unpicklable(self._name("the result of"), unpack_error(parts)))
+        else:
+            try:
+                self._out.append(unpack_result(parts))
+                self._answered += 1
+            except Exception as error:
+                self.fail(_unloadable(error, self._name("the result of"), "the parent"))
+
+    def _name(self, what: str) -> str:
+        item = self._name_item()
+        return f"{what} {self._shipment.name}{item and f' ({item})'}"
+
+    # While the companion is silent
+
+    def _look(self) -> None:
+        """Raise EOFError if it is dead, or has just been killed."""
+        assert self._busy is not None
+        companion, board = self._busy
+        words, timeout, patience = board.words, self._terms.timeout, _LOOK_SECONDS
+        if timeout is not None and (began := words[CLOCK]):
+            if (left := timeout - (monotonic_ns() - began) / 1e9) > 0:
+                patience = min(patience, max(left, 0.001))
+            else:
+                words[STOP] = 1  # Set, then look: if that item has just ended, no other begins.
+                self._has_timed_out = words[CLOCK] == began
+        if self._has_timed_out or self._is_unwanted():
+            companion.kill()
+        if companion.is_killed or companion.has_exited():
+            raise EOFError  # The socket may not say so, if a child of its has a copy.
+        companion.channel.set_patience(patience)
+        # One slow item must not hold back the results before it, nor the items after it. Only what
+        # was there at the last look is read, since memory need not be seen in the order written.
+        self._read_journal(board, self._seen)
+        count, is_stopped = words[COUNT], bool(words[STOP])
+        self.is_up_to_date = self._was_stopped and words[BEGUN] <= self._answered + 1
+        self._seen, self._was_stopped = count, is_stopped
+
+    def _is_unwanted(self) -> bool:
+        if not self._slot.job.stopped:
+            return False
+        is_urgent = self._worker.shared.is_abandoned or ctrl_c.was_pressed_since(self._began)
+        if is_urgent and self._kill_at is None:
+            self._kill_at = monotonic() + GRACE_SECONDS
+        is_due = self._kill_at is not None and monotonic() >= self._kill_at
+        return is_due or self._terms.kills_on_cancel
+
+    # When it has died
+
+    def _after_death(
+        self, companion: Companion, board: Board, count: int, deaths_left: int
+    ) -> int | None:
+        code, words = companion.bury(), board.words
+        self._read_journal(board, words[COUNT])
+        if self.is_over or self._slot.job.stopped:
+            self.is_cut = True
+            return self._answered
+        if words[BEGUN] > self._answered:
+            self.fail(self._cause_of_death(companion.pid, code))
+        if words[BEGUN]:
+            return self._answered
+        # It may have died while idle, or of something that an earlier item left behind.
+        may_be_chance = (
+            deaths_left and not self._has_timed_out and (companion.has_answered or code < 0)
+        )
+        if words[STAGE] == AT_ITEMS and (count > 1 or not may_be_chance):
+            raise Undelivered(self._cause_of_death(companion.pid, code), was_costly=True)
+        if may_be_chance:
+            return None
+        cure = "Check its output, and whatever the function imports or captures."
+        if getattr(sys, "frozen", False) and (code == NO_FREEZE_SUPPORT or not words[STAGE]):
+            cure = "A frozen app must call multiprocessing.freeze_support() before all else."
+        raise WorkerCrashed(
+            f"the process for {self._shipment.name} (pid {companion.pid}) {_how(code)} before it "
+            f"could run anything. {cure}"
+        )
+
+    def _cause_of_death(self, pid: int, code: int) -> Exception:
+        if self._has_timed_out:
+            return TimeoutError(
+                f"{self._name('a call of')} outlasted timeout={self._terms.timeout:g} seconds, so "
+                "its process was killed. Check its input, or raise timeout."
+            )
+        return WorkerCrashed(
+            f"process {pid} {_how(code)}, {self._name('while running')}. Later calls get a new "
+            "one; check the function for crashes and for its use of memory."
+        )
+
+
+def _how(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def _unloadable(error: BaseException, what: str, where: str) -> BaseException:
+    add_note(
+        error,
+        f"aiocpu: {what} was pickled, but could not be loaded in {where}. Check that "
+        "pickle.loads(pickle.dumps(it)) works, and that its modules can be imported there.",
+    )
+    return error

@@ -1,0 +1,245 @@
+"""Pickle objects for another process, with large buffers and memory maps beside the pickle."""
+
+from __future__ import annotations
+
+import functools
+import io
+import mmap
+import pickle
+import sys
+import typing
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from .._workers.instances import PerWorker
+from . import draws, script_objects
+from .kept import token_of
+from .sharing import reduce_array
+
+# The pickle, and then what it refers to. An error stands for a map that could not be passed on.
+Parts = list[bytes | bytearray | memoryview | mmap.mmap | OSError]
+
+_OUTBOUND_COPY_BYTES = 16 * 1024  # Below this, a copy is cheaper than another system call.
+_RESULT_COPY_BYTES = 256 * 1024  # Below this, it is cheaper than waking the parent.
+_LARGE_MEMO_BYTES = 4096
+
+# Classes that travel by value (from scripts and functions) go home by number. Unpickling a copy
+# there would overwrite the original's methods with ones bound to copied globals.
+_sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_received_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+
+
+class Parcel(NamedTuple):
+    """What the parent sends."""
+
+    parts: Parts
+    anchors: list[object]  # for which the companion will keep something
+
+
+def _sent_class(number: int) -> type:
+    return _sent_classes[number]
+
+
+def _arrived(mapping: mmap.mmap | OSError) -> mmap.mmap:
+    if isinstance(mapping, OSError):
+        raise OSError(*mapping.args)
+    return mapping
+
+
+class _MapReference:
+    """Pickle hands an out-of-band buffer's stand-in over as it is, so that can be a map."""
+
+    def __init__(self) -> None:
+        self.marker = pickle.PickleBuffer(bytearray())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived, (self.marker,)
+
+
+class _Output:
+    """Apart from the pickler, which would else be in a cycle with its callbacks."""
+
+    def __init__(self, copy_bytes: int) -> None:
+        self.pieces: list[Any] = []
+        self.write = self.pieces.append
+        self.beside: Parts = []
+        self._copy_bytes = copy_bytes
+        self._references: dict[mmap.mmap, _MapReference] = {}
+        self._marked: dict[int, mmap.mmap] = {}
+
+    def refer_to(self, mapping: mmap.mmap) -> _MapReference:
+        if (reference := self._references.get(mapping)) is None:
+            reference = self._references[mapping] = _MapReference()
+            self._marked[id(reference.marker)] = mapping
+        return reference
+
+    def keeps_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if (mapping := self._marked.get(id(buffer))) is not None:
+            self.beside.append(mapping)
+            return False
+        raw = buffer.raw()
+        if raw.nbytes >= self._copy_bytes:
+            self.beside.append(raw)
+        return raw.nbytes < self._copy_bytes
+
+    def take(self) -> Parts:
+        parts: Parts = [b"".join(self.pieces), *self.beside]
+        self.pieces.clear()
+        if self.beside or self._marked:
+            self.beside, self._references, self._marked = [], {}, {}
+        return parts
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, output: _Output, *, is_outbound: bool) -> None:
+        # A plain dict, since each object of a class is looked up in it.
+        self.dispatch_table = {}
+        for table in reversed(cloudpickle.Pickler.dispatch_table.maps):
+            self.dispatch_table.update(table)
+        super().__init__(output, protocol=5, buffer_callback=output.keeps_in_band)
+        self.by_value: list[tuple[int, type]] = []
+        self.anchors: list[object] = []
+        self.generators: list[object] = []
+        self._output, self._is_outbound = output, is_outbound
+        self._reducers: dict[type, Callable[[_Pickler, Any], Any] | None] = {}
+        self._class_recipes: dict[int, tuple[type, Any]] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        try:
+            reducer = self._reducers[type(obj)]
+        except KeyError:
+            reducer = self._reducers[type(obj)] = _reducer_for(type(obj))
+        except TypeError:  # Its metaclass makes the class unhashable.
+            reducer = None
+        return NotImplemented if reducer is None else reducer(self, obj)
+
+    def anchor(self, obj: object) -> int | None:
+        if not self._is_outbound:
+            return None
+        self.anchors.append(obj)
+        return token_of(obj)
+
+    def reduce_class(self, cls: type) -> Any:
+        if (known := self._class_recipes.get(id(cls))) is not None:  # from an earlier result
+            return known[1]
+        if not self._is_outbound and (number := _received_classes.get(cls)) is not None:
+            recipe = _sent_class, (number,)
+        elif (recipe := super().reducer_override(cls)) is not NotImplemented:
+            self.by_value.append((id(cls), cls))
+            return recipe
+        self._class_recipes[id(cls)] = cls, recipe
+        return recipe
+
+    def reduce_function(self, fn: FunctionType) -> Any:
+        recipe = script_objects.reduce_dispatcher(fn)
+        return super().reducer_override(fn) if recipe is NotImplemented else recipe
+
+    def reduce_array(self, array: Any) -> Any:
+        if array.base is None:
+            return NotImplemented
+        return reduce_array(array, self._output.refer_to, is_result=not self._is_outbound)
+
+    def reduce_generator(self, generator: object) -> Any:
+        if (recipe := draws.reduce_generator(generator)) is NotImplemented and self._is_outbound:
+            self.generators.append(generator)
+        return recipe
+
+    def refuse_connection(self, connection: object) -> Any:
+        raise TypeError("a multiprocessing Connection would arrive as a stray descriptor's number")
+
+
+_SCRIPT_REDUCERS: dict[type, Callable[[Any, script_objects.Anchor], Any]] = {
+    PerWorker: script_objects.reduce_per_worker,
+    script_objects.CACHED_FUNCTION: script_objects.reduce_cached_function,
+    functools.cached_property: script_objects.reduce_cached_property,
+    typing.cast(type, typing.NewType): script_objects.reduce_new_type,
+}
+
+
+def _reducer_for(kind: Any) -> Callable[[_Pickler, Any], Any] | None:
+    if issubclass(kind, type):
+        return _Pickler.reduce_class
+    if kind is FunctionType:
+        return _Pickler.reduce_function
+    if (reduce := _SCRIPT_REDUCERS.get(kind)) is not None:
+        return lambda pickler, obj: reduce(obj, pickler.anchor)
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+    if ndarray is not None and issubclass(kind, ndarray):
+        # A subclass that pickles itself, as a masked array does, has more to it than its memory.
+        is_plain = all(
+            getattr(kind, m) is getattr(ndarray, m) for m in ("__reduce__", "__reduce_ex__")
+        )
+        return _Pickler.reduce_array if is_plain else None
+    if issubclass(kind, Connection):
+        return _Pickler.refuse_connection
+    return _Pickler.reduce_generator if draws.is_generator_type(kind) else None
+
+
+def pack(obj: object) -> Parcel:
+    output = _Output(_OUTBOUND_COPY_BYTES)
+    pickler = _Pickler(output, is_outbound=True)
+    pickler.dump(obj)
+    _sent_classes.update(pickler.by_value)
+    pickler.dump((list(pickler.by_value), list(pickler.generators)))
+    parts = output.take()
+    return Parcel(parts, [*pickler.anchors, *(p for p in parts if isinstance(p, mmap.mmap))])
+
+
+def can_pack(obj: object) -> bool:
+    try:
+        pack(obj)
+    except Exception:
+        return False
+    return True
+
+
+class _Unpickler(pickle.Unpickler):
+    while_importing: Callable[[], typing.ContextManager[None]]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module in sys.modules:
+            return super().find_class(module, name)
+        with self.while_importing():
+            return super().find_class(module, name)
+
+
+def unpack(
+    parts: Parts, while_importing: Callable[[], typing.ContextManager[None]]
+) -> tuple[Any, list[Any]]:
+    """In a companion: a parcel's object, and the random generators that came with it."""
+    unpickler = _Unpickler(io.BytesIO(typing.cast(bytes, parts[0])), buffers=parts[1:])
+    unpickler.while_importing = while_importing
+    obj = unpickler.load()
+    classes, generators = unpickler.load()
+    for number, cls in classes:
+        _received_classes[cls] = number
+    return obj, generators
+
+
+class ResultPacker:
+    """In a companion. Each result is a pickle of its own, so that it can fail to load alone."""
+
+    def __init__(self, copy_bytes: int = _RESULT_COPY_BYTES) -> None:
+        self._output = _Output(copy_bytes)
+        self._pickler: _Pickler | None = None
+
+    def pack(self, result: object) -> Parts:
+        pickler = self._pickler or _Pickler(self._output, is_outbound=False)
+        self._pickler = None
+        try:
+            pickle.Pickler.dump(pickler, result)
+        finally:
+            parts = self._output.take()
+        if len(typing.cast(bytes, parts[0])) < _LARGE_MEMO_BYTES:  # Clearing one takes its size.
+            pickler.clear_memo()
+            self._pickler = pickler
+        return parts
+
+
+def unpack_result(parts: Parts) -> Any:
+    return pickle.loads(typing.cast(bytes, parts[0]), buffers=parts[1:])

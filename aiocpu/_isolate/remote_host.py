@@ -1,0 +1,85 @@
+"""What a function has around it in a companion: its worker, its pin and its libraries' sizes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from time import monotonic_ns
+
+from .._native.team import Team
+from .._system import get_mask, set_mask
+from .._system.masks import assume_process_mask
+from .._workers import imports
+from .._workers.worker import Host, Worker
+from .board import CLOCK, Board
+from .request import Placement, Request
+
+
+class RemoteHost(Host):
+    _placement: Placement
+
+    def __init__(self, board: Board) -> None:
+        super().__init__()
+        self._words = board.words
+        self._index = self._count = 0
+        self._team: Team | None = None  # from the first call that needs its libraries sized
+        self._is_pinned = self._is_lifted = False
+
+    def prepare(self, request: Request) -> None:
+        self._index, self._count = request.slot_index, request.slot_count
+        if request.placement is not None:
+            self._placement, self._is_pinned = request.placement, request.placement.is_pinned
+        _, cpus, needs_sizing, _, unpinned = self._placement
+        if needs_sizing and self._team is None:
+            self._team = Team(self)
+            imports.install()
+        if self._team is not None:
+            assume_process_mask(unpinned)
+            self._team.end_chunk()
+            mask = frozenset(get_mask() or unpinned)
+            self._team.fit(len(cpus) if needs_sizing else None, None if mask == unpinned else mask)
+
+    def worker(self) -> Worker:
+        cpu, cpus, *_ = self._placement
+        return Worker._at(self, None, self._index, self._count, cpu, cpus, self._is_pinned)
+
+    @contextlib.contextmanager
+    def lift_pin(self, *, fully: bool = False) -> Iterator[None]:
+        mask, was_pinned, was_lifted = get_mask() or (), self._is_pinned, self._is_lifted
+        set_mask(self._placement.unpinned)
+        self._is_pinned, self._is_lifted = False, was_lifted or fully
+        try:
+            yield
+        finally:
+            set_mask(mask)
+            self._is_pinned, self._is_lifted = was_pinned, was_lifted
+            if self._team is not None:
+                self._team.note_lifted()
+
+    @contextlib.contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """Set-up that a timeout cut short would start again in the next companion, for ever."""
+        began, self._words[CLOCK] = self._words[CLOCK], 0
+        paused = monotonic_ns()
+        try:
+            yield
+        finally:
+            if began:
+                self._words[CLOCK] = began + monotonic_ns() - paused
+
+    def lifts_imports(self) -> bool:
+        return self._team is not None and not self._is_lifted
+
+    def after_import(self) -> None:
+        if self._team is not None:
+            self._team.refit()
+
+    def alert(self) -> bool:
+        return False  # Its team is fitted before every chunk anyway.
+
+    def before_fork(self) -> None:
+        if self._team is not None:
+            self._team.disband()
+
+    def after_fork_in_child(self) -> None:
+        set_mask(self._placement.unpinned)

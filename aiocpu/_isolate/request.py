@@ -1,0 +1,34 @@
+"""What a worker asks of its companion. The function and the items follow it, as parcels."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple
+
+from ..topology import Cpu
+
+
+class Style(enum.IntEnum):
+    ITEM = enum.auto()  # fn(item), for each
+    ARGUMENTS = enum.auto()  # fn(*item), for each
+    BATCH = enum.auto()  # fn(items) gives the results, and the errors of some by position
+
+
+class Placement(NamedTuple):
+    cpu: Cpu
+    cpus: tuple[int, ...]
+    needs_sizing: bool
+    is_pinned: bool
+    unpinned: frozenset[int]
+
+
+class Request(NamedTuple):
+    token: int  # to keep the function by; 0 if it is for this request alone
+    has_function: bool
+    style: int
+    is_timed: bool
+    slot_index: int
+    slot_count: int
+    forgotten: list[int]
+    placement: Placement | None  # None if it is unchanged
+    changes: dict[str, Any]

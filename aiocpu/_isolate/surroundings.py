@@ -1,0 +1,146 @@
+"""Keep a companion in step with what a thread would see: the folder, sys.path, and so on.
+
+Only changes are sent, so what a function sets in its companion lasts until the parent sets it too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Collection
+from typing import Any
+
+Changes = dict[str, Any]
+
+
+class Surroundings:
+    """In the parent: what one companion has been told."""
+
+    def __init__(self, own_variables: Collection[str]) -> None:
+        """Make it before the process, which inherits the environment."""
+        self._own_variables = own_variables
+        self._raw_environment = vars(os.environ)["_data"].copy()
+        self._environment = dict(os.environ)
+        self._told: dict[str, Any] = {}
+
+    def changes(self, context: contextvars.Context) -> Changes:
+        """Since the last call. ``context`` is the job's, which may have warning filters."""
+        now = {
+            "folder": _identify_folder(),
+            "path": sys.path[:],
+            "filters": _filters_in(context)[:],
+            "limits": (sys.getrecursionlimit(), sys.get_int_max_str_digits()),
+        }
+        changes: Changes = {}
+        if now != self._told:
+            changes = {k: _TO_SEND[k](v) for k, v in now.items() if self._told.get(k, ...) != v}
+            self._told = now
+        # Decoding the whole environment would take as long as a round trip.
+        if (raw := vars(os.environ)["_data"]) != self._raw_environment:
+            self._raw_environment = raw.copy()
+            before, self._environment = self._environment, os.environ.copy()
+            names = {name for name, _ in before.items() ^ self._environment.items()}
+            names.difference_update(self._own_variables)
+            changes["environment"] = {name: self._environment.get(name) for name in names}
+        return changes
+
+    def doubt(self) -> None:
+        """The last changes may not all have been made."""
+        self._told = {}
+
+
+def _identify_folder() -> tuple[int, int] | None:
+    """Not by name, which a new folder may take over."""
+    with contextlib.suppress(OSError):
+        status = os.stat(".")
+        return status.st_dev, status.st_ino
+    return None
+
+
+def _name_folder(identity: object) -> str | None:
+    with contextlib.suppress(OSError):
+        return os.getcwd()
+    return None
+
+
+def _filters_in(context: contextvars.Context) -> Any:
+    if getattr(sys.flags, "context_aware_warnings", False):
+        return context.copy().run(vars(warnings)["_get_filters"])
+    return warnings.filters
+
+
+def _name_categories(filters: list[Any]) -> list[Any]:
+    """Sent as classes, they would import every library that has set a filter."""
+    return [(*each[:2], _names_of(each[2]), *each[3:]) for each in filters]
+
+
+def _names_of(category: Any) -> frozenset[tuple[str, str]]:
+    kinds = category if isinstance(category, tuple) else (category,)
+    return frozenset((kind.__module__, kind.__name__) for kind in kinds)
+
+
+_TO_SEND: dict[str, Any] = {
+    "folder": _name_folder,
+    "path": lambda path: list(map(str, path)),
+    "filters": _name_categories,
+    "limits": tuple,
+}
+
+
+class _ByName(type):
+    names: frozenset[tuple[str, str]]
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return any((base.__module__, base.__name__) in cls.names for base in subclass.__mro__)
+
+
+class Follower:
+    """In a companion."""
+
+    def __init__(self) -> None:
+        self._parents_filters: list[Any] = list(warnings.filters)
+
+    def follow(self, changes: Changes) -> None:
+        for name, value in changes.get("environment", {}).items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        if "path" in changes:
+            sys.path[:] = changes["path"]
+        if "filters" in changes:
+            self._set_filters(changes["filters"])
+        if "limits" in changes:
+            sys.setrecursionlimit(changes["limits"][0])
+            sys.set_int_max_str_digits(changes["limits"][1])
+        if "folder" in changes:
+            _enter(changes["folder"])
+
+    def _set_filters(self, named: list[Any]) -> None:
+        inherited = set(map(id, self._parents_filters))
+        own = [each for each in warnings.filters if id(each) not in inherited]  # libraries'
+        self._parents_filters = [(*each[:2], _category(each[2]), *each[3:]) for each in named]
+        warnings.resetwarnings()  # It also voids the records of what has been shown.
+        vars(warnings)["filters"] += [*own, *self._parents_filters]
+
+
+def _category(names: frozenset[tuple[str, str]]) -> Any:
+    module, name = min(names, default=("", "Nothing"))
+    if len(names) == 1 and module == "builtins" and hasattr(sys.modules[module], name):
+        return getattr(sys.modules[module], name)
+    return _ByName(name, (Warning,), {"names": names, "__module__": module})
+
+
+def _enter(folder: str | None) -> None:
+    if folder is None:  # The parent's has been deleted, so relative paths must find nothing.
+        with tempfile.TemporaryDirectory() as doomed:
+            os.chdir(doomed)
+        return
+    with contextlib.suppress(OSError):  # It may have inherited one that it cannot reach by name.
+        if os.getcwd() == folder and not os.access(folder, os.X_OK):
+            return
+    os.chdir(folder)

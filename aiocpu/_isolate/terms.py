@@ -1,0 +1,36 @@
+"""What a job asks of its companions."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._checks import brief, optional_seconds
+
+
+class Isolation(NamedTuple):
+    timeout: float | None = None
+    kills_on_cancel: bool = False
+
+
+def check_isolation(options: Mapping[str, Any]) -> Isolation | None:
+    """None means that the job runs on threads."""
+    timeout, kills = options.get("timeout"), bool(options.get("kill_on_cancel"))
+    if not options.get("isolate"):
+        if timeout is not None:
+            raise ValueError(
+                f"timeout={brief(timeout)} needs isolate=True, since only a process can be killed. "
+                "Add that, or use asyncio.timeout. If it is your function's own argument, bind it "
+                "with functools.partial."
+            )
+        if kills:
+            raise ValueError(
+                "kill_on_cancel=True needs isolate=True, since only a process can be killed. "
+                "Add that, or end the call early with Worker.on_cancel."
+            )
+        return None
+    seconds = optional_seconds("timeout", timeout)
+    if seconds == 0:
+        raise ValueError(
+            "timeout=0 would kill every item. Pass more seconds, or None for no limit."
+        )
+    return Isolation(None if seconds == math.inf else seconds, kills)
