@@ -5,7 +5,7 @@ VENV ?= .venv
 EXAMPLES ?= yes
 # Set to "yes" to test with PyTorch, transformers, scikit-learn, OpenCV and MKL too. They take gigabytes.
 LIBRARIES ?= no
-BENCHMARKS ?= core drop_in inference priorities nice arrays compiled pipelines streams tokens serving pure_python probing
+BENCHMARKS ?= core drop_in inference priorities nice arrays compiled pipelines streams tokens serving pure_python isolation probing
 
 RUN := $(VENV)/bin/python
 

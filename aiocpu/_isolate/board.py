@@ -5,7 +5,9 @@ Each word has one writer while a request is out, and the worker clears them befo
 
 from __future__ import annotations
 
+import marshal
 import mmap
+from typing import Any
 
 # Written by the parent
 STOP = 0  # begin no further item
@@ -13,34 +15,42 @@ STOP = 0  # begin no further item
 STAGE = 1
 CLOCK = 2  # `monotonic_ns` at the start of what a timeout applies to, or 0 if it applies to nothing
 BEGUN = 3  # how many of the request's items
-COUNT = 4  # of results in the journal. The parent clears it while the companion waits for GO_ON.
+MARK = 4  # the journal's bytes, plus ONE_RESULT for each result; one word, so never half written
 # Set by the parent, and cleared by the companion
 IS_FORGETTING = 5
 
 NOT_RECEIVED, AT_FUNCTION, AT_ITEMS = range(3)
 
-MAX_RESULTS = 16 * 1024
 JOURNAL_BYTES = 2 << 20
-_ENDS_AT = 64
-_JOURNAL_AT = _ENDS_AT + 8 * (MAX_RESULTS + 1)
+_JOURNAL_AT = 64
 BOARD_BYTES = _JOURNAL_AT + JOURNAL_BYTES
 
+# The journal is the elements of a marshalled list, which is several times quicker to write and to
+# read than a pickle for each. An element is a plain result, or a list that holds a result's pickle.
+MARSHAL_VERSION = 2  # the last in which no element refers to another
+ONE_RESULT = 1 << 32
+
 _CLEAR = memoryview(bytes(8 * IS_FORGETTING)).cast("q")
+_LIST_CODE = marshal.dumps([], MARSHAL_VERSION)[:1]
 
 
 class Board:
-    """Result i is ``journal[ends[i] : ends[i + 1]]``, once ``words[COUNT]`` exceeds i."""
-
     def __init__(self, descriptor: int) -> None:
         whole = memoryview(mmap.mmap(descriptor, BOARD_BYTES))
-        self.words = whole[:_ENDS_AT].cast("q")
-        self.ends = whole[_ENDS_AT:_JOURNAL_AT].cast("q")
+        self.words = whole[:_JOURNAL_AT].cast("q")
         self.journal = whole[_JOURNAL_AT:]
 
     def clear(self) -> None:
         self.words[:IS_FORGETTING] = _CLEAR
 
+    def read(self, since: int, until: int) -> list[Any]:
+        """The journal's elements between two values of MARK."""
+        count = (until - since) // ONE_RESULT
+        elements = self.journal[since % ONE_RESULT : until % ONE_RESULT]
+        read: list[Any] = marshal.loads(_LIST_CODE + count.to_bytes(4, "little") + elements)
+        return read
+
     def disown(self) -> None:
         """In a forked child, which then raises rather than go on with its parent's items."""
-        for view in (self.words, self.ends, self.journal):
-            view.release()
+        self.words.release()
+        self.journal.release()

@@ -20,11 +20,11 @@ _warned: dict[Any, Any] = {}  # the registry by which the default filter shows e
 def is_generator_type(kind: type) -> bool:
     if issubclass(kind, random.Random):
         return not issubclass(kind, random.SystemRandom)
-    return any(
-        issubclass(kind, getattr(sys.modules.get(module), name, ()))
-        for module, names in _KINDS.items()
-        for name in names
-    )
+    for module_name, names in _KINDS.items():
+        module = sys.modules.get(module_name)
+        if module and issubclass(kind, tuple(getattr(module, name, ()) for name in names)):
+            return True
+    return False
 
 
 def reduce_generator(generator: object) -> Any:

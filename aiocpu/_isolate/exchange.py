@@ -6,7 +6,6 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable
-from itertools import pairwise
 from time import monotonic, monotonic_ns
 from typing import Any
 
@@ -15,7 +14,7 @@ from .._reporting import add_note
 from .._sched import Slot
 from .._system import ctrl_c
 from .._workers.local import LocalHost
-from .board import AT_ITEMS, BEGUN, CLOCK, COUNT, STAGE, STOP, Board
+from .board import AT_ITEMS, BEGUN, CLOCK, MARK, STAGE, STOP, Board
 from .companion import GRACE_SECONDS, Companion
 from .draws import warn_of_draws
 from .launch import NO_FREEZE_SUPPORT
@@ -64,7 +63,7 @@ class Exchange:
         self._kill_at: float | None = None
         self._busy: tuple[Companion, Board] | None = None
         # Of the present request
-        self._answered = self._read = self._seen = 0  # outcomes; results of the journal
+        self._answered = self._read = self._seen = 0  # outcomes; two values of MARK
         self._was_stopped = self._has_timed_out = False
 
     # From any thread
@@ -167,11 +166,11 @@ class Exchange:
         )
         while True:
             kind, parts = channel.receive()
-            self._read_journal(board, board.words[COUNT])
+            self._read_journal(board, board.words[MARK])
             if kind >= Kind.DONE:
                 return kind, parts
             self._book(kind, parts)
-            board.words[COUNT] = self._read = self._seen = 0
+            board.words[MARK] = self._read = self._seen = 0
             channel.send((Kind.GO_ON, []))
 
     def _conclude(self, companion: Companion, kind: int, parts: Parts) -> None:
@@ -192,22 +191,20 @@ class Exchange:
 
     # Outcomes
 
-    def _read_journal(self, board: Board, count: int) -> None:
-        if count <= self._read or self.is_over:
-            self._answered += max(0, count - self._read)
-            self._read = max(count, self._read)
+    def _read_journal(self, board: Board, mark: int) -> None:
+        if mark <= self._read:
             return
-        ends, self._read = board.ends[self._read : count + 1].tolist(), count
-        journal, append, loads = board.journal, self._out.append, pickle.loads
-        self._answered += len(ends) - 1
-        for start, end in pairwise(ends):
-            try:
-                append(loads(journal[start:end]))
-            except Exception as error:
-                self._answered -= 1
-                self.fail(_unloadable(error, self._name("the result of"), "the parent"))
-                if self.is_over:
-                    return
+        elements, self._read = board.read(self._read, mark), mark
+        if list not in map(type, elements) and not self.is_over:
+            self._answered += len(elements)
+            self._out += elements
+            return
+        for element in elements:
+            if type(element) is list or self.is_over:
+                self._book(Kind.RESULT, element)
+            else:
+                self._answered += 1
+                self._out.append(element)
 
     def _book(self, kind: int, parts: Parts) -> None:
         if self.is_over:
@@ -248,9 +245,8 @@ class Exchange:
         # One slow item must not hold back the results before it, nor the items after it. Only what
         # was there at the last look is read, since memory need not be seen in the order written.
         self._read_journal(board, self._seen)
-        count, is_stopped = words[COUNT], bool(words[STOP])
         self.is_up_to_date = self._was_stopped and words[BEGUN] <= self._answered + 1
-        self._seen, self._was_stopped = count, is_stopped
+        self._seen, self._was_stopped = words[MARK], bool(words[STOP])
 
     def _is_unwanted(self) -> bool:
         if not self._slot.job.stopped:
@@ -267,7 +263,7 @@ class Exchange:
         self, companion: Companion, board: Board, count: int, deaths_left: int
     ) -> int | None:
         code, words = companion.bury(), board.words
-        self._read_journal(board, words[COUNT])
+        self._read_journal(board, words[MARK])
         if self.is_over or self._slot.job.stopped:
             self.is_cut = True
             return self._answered

@@ -4,27 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import Context
-from pickle import dumps
+from marshal import dumps
 from time import monotonic_ns
 from typing import Any
 
-from .board import BEGUN, CLOCK, COUNT, JOURNAL_BYTES, MAX_RESULTS, STOP, Board
+from .board import BEGUN, CLOCK, JOURNAL_BYTES, MARK, MARSHAL_VERSION, ONE_RESULT, STOP, Board
 from .pickling import Parts, ResultPacker
 from .remote_errors import pack_error
 from .wire import Channel, Kind
 
-_SCALARS = frozenset({int, float, str, bytes, bool, type(None)})
+_NUMBERS = (int, float, type(None), bool)
+_TEXTS = (str, bytes)
+_is_plain = frozenset({*_NUMBERS, *_TEXTS}).issuperset
+_MAX_PLAIN_FIELDS = 8
+_MAX_PLAIN_TEXT = 16 * 1024
 
 
 class Journal:
     def __init__(self, board: Board, channel: Channel, *, is_timed: bool) -> None:
-        self._words, self._ends, self._journal = board.words, board.ends, board.journal
+        self._words, self._journal = board.words, board.journal
         self._channel, self._is_timed = channel, is_timed
-        self._packer = ResultPacker()
-        self._count = self._end = 0
+        self._pack = ResultPacker().pack
 
     def call_each(self, fn: Callable[..., Any], items: list[Any], *, star: bool) -> None:
-        words, is_timed, record = self._words, self._is_timed, self._record
+        words, journal, is_timed = self._words, self._journal, self._is_timed
+        mark = start = 0
         for number, item in enumerate(items, 1):
             if words[STOP]:
                 return
@@ -35,8 +39,17 @@ class Journal:
                 result = Context().run(fn, *item) if star else Context().run(fn, item)
             except BaseException as error:
                 self._send(Kind.RAISED, pack_error(error))
+                mark = start = 0
+                continue
+            if type(result) in _NUMBERS and (
+                (end := start + len(data := dumps(result, MARSHAL_VERSION))) <= JOURNAL_BYTES
+            ):  # This is `_record`, unrolled.
+                journal[start:end] = data
+                words[MARK] = mark = mark + ONE_RESULT + end - start
+                start = end
             else:
-                record(result)
+                mark = self._record(result)
+                start = mark % ONE_RESULT
                 del result  # Its finalizer must not run on the next item's account.
             if is_timed:  # Clear, then look at STOP. The parent sets that, and then looks at this.
                 words[CLOCK] = 0
@@ -60,28 +73,33 @@ class Journal:
                 self._record(result)
         words[CLOCK] = 0
 
-    def _record(self, result: object) -> None:
-        data: Any
+    def _record(self, result: Any) -> int:
+        """Return the new MARK."""
+        kind = type(result)
+        parts: Any = None
         try:
-            if type(result) in _SCALARS:
-                data, beside = dumps(result, 5), None
+            if kind is tuple:
+                is_plain = len(result) <= _MAX_PLAIN_FIELDS and _is_plain(map(type, result))
             else:
-                data, *beside = self._packer.pack(result)
+                is_plain = kind in _NUMBERS or (kind in _TEXTS and len(result) < _MAX_PLAIN_TEXT)
+            if not is_plain:
+                parts = self._pack(result)
+            fits = parts is None or (len(parts) == 1 and len(parts[0]) < JOURNAL_BYTES)
+            data = dumps(parts or result, MARSHAL_VERSION) if fits else b""
         except BaseException as error:
             self._send(Kind.UNPICKLABLE, pack_error(error))
-            return
-        start, count = self._end, self._count + 1
-        end = start + len(data)
-        if beside or end > JOURNAL_BYTES or count > MAX_RESULTS:
-            self._send(Kind.RESULT, [data, *(beside or ())])
-            return
+            return 0
+        mark = self._words[MARK]
+        start = mark % ONE_RESULT
+        if not fits or (end := start + len(data)) > JOURNAL_BYTES:
+            self._send(Kind.RESULT, parts or self._pack(result))
+            return 0
         self._journal[start:end] = data
-        self._ends[count] = self._end = end
-        self._words[COUNT] = self._count = count  # Last: now the result survives this process.
+        mark = self._words[MARK] = mark + ONE_RESULT + end - start  # Now it survives this process.
+        return mark
 
     def _send(self, kind: Kind, parts: Parts) -> None:
-        """The parent reads the journal first, and empties it."""
+        """The parent reads the journal first, and clears MARK before it answers."""
         self._words[CLOCK] = 0
         self._channel.send((kind, parts))
         self._channel.receive()
-        self._count = self._end = 0

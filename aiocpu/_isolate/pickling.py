@@ -27,6 +27,7 @@ Parts = list[bytes | bytearray | memoryview | mmap.mmap | OSError]
 _OUTBOUND_COPY_BYTES = 16 * 1024  # Below this, a copy is cheaper than another system call.
 _RESULT_COPY_BYTES = 256 * 1024  # Below this, it is cheaper than waking the parent.
 _LARGE_MEMO_BYTES = 4096
+_dump = pickle.Pickler.dump
 
 # Classes that travel by value (from scripts and functions) go home by number. Unpickling a copy
 # there would overwrite the original's methods with ones bound to copied globals.
@@ -107,9 +108,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.generators: list[object] = []
         self._output, self._is_outbound = output, is_outbound
         self._reducers: dict[type, Callable[[_Pickler, Any], Any] | None] = {}
-        self._class_recipes: dict[int, tuple[type, Any]] = {}
+        self._named: dict[int, tuple[Any, object]] = {}  # Each result would look them up again.
 
     def reducer_override(self, obj: Any) -> Any:
+        if (recipe := self._named.get(id(obj))) is not None:
+            return recipe[0]
         try:
             reducer = self._reducers[type(obj)]
         except KeyError:
@@ -125,19 +128,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return token_of(obj)
 
     def reduce_class(self, cls: type) -> Any:
-        if (known := self._class_recipes.get(id(cls))) is not None:  # from an earlier result
-            return known[1]
         if not self._is_outbound and (number := _received_classes.get(cls)) is not None:
             recipe = _sent_class, (number,)
         elif (recipe := super().reducer_override(cls)) is not NotImplemented:
             self.by_value.append((id(cls), cls))
             return recipe
-        self._class_recipes[id(cls)] = cls, recipe
+        self._named[id(cls)] = recipe, cls
         return recipe
 
     def reduce_function(self, fn: FunctionType) -> Any:
-        recipe = script_objects.reduce_dispatcher(fn)
-        return super().reducer_override(fn) if recipe is NotImplemented else recipe
+        if (recipe := script_objects.reduce_dispatcher(fn)) is NotImplemented:
+            recipe = super().reducer_override(fn)
+        if recipe is NotImplemented:
+            self._named[id(fn)] = recipe, fn
+        return recipe
 
     def reduce_array(self, array: Any) -> Any:
         if array.base is None:
@@ -184,10 +188,13 @@ def pack(obj: object) -> Parcel:
     output = _Output(_OUTBOUND_COPY_BYTES)
     pickler = _Pickler(output, is_outbound=True)
     pickler.dump(obj)
-    _sent_classes.update(pickler.by_value)
-    pickler.dump((list(pickler.by_value), list(pickler.generators)))
+    if pickler.by_value or pickler.generators:
+        _sent_classes.update(pickler.by_value)
+        pickler.dump((list(pickler.by_value), list(pickler.generators)))
     parts = output.take()
-    return Parcel(parts, [*pickler.anchors, *(p for p in parts if isinstance(p, mmap.mmap))])
+    if len(parts) > 1:
+        pickler.anchors += [part for part in parts if isinstance(part, mmap.mmap)]
+    return Parcel(parts, pickler.anchors)
 
 
 def can_pack(obj: object) -> bool:
@@ -212,10 +219,11 @@ def unpack(
     parts: Parts, while_importing: Callable[[], typing.ContextManager[None]]
 ) -> tuple[Any, list[Any]]:
     """In a companion: a parcel's object, and the random generators that came with it."""
-    unpickler = _Unpickler(io.BytesIO(typing.cast(bytes, parts[0])), buffers=parts[1:])
+    file = io.BytesIO(typing.cast(bytes, parts[0]))
+    unpickler = _Unpickler(file, buffers=parts[1:])
     unpickler.while_importing = while_importing
     obj = unpickler.load()
-    classes, generators = unpickler.load()
+    classes, generators = unpickler.load() if file.tell() < len(file.getvalue()) else ((), [])
     for number, cls in classes:
         _received_classes[cls] = number
     return obj, generators
@@ -229,17 +237,16 @@ class ResultPacker:
         self._pickler: _Pickler | None = None
 
     def pack(self, result: object) -> Parts:
-        pickler = self._pickler or _Pickler(self._output, is_outbound=False)
-        self._pickler = None
+        pickler, self._pickler = self._pickler or _Pickler(self._output, is_outbound=False), None
         try:
-            pickle.Pickler.dump(pickler, result)
+            _dump(pickler, result)
         finally:
-            parts = self._output.take()
-        if len(typing.cast(bytes, parts[0])) < _LARGE_MEMO_BYTES:  # Clearing one takes its size.
+            parts: Any = self._output.take()
+        if len(parts[0]) < _LARGE_MEMO_BYTES:  # Clearing one takes its largest size so far.
             pickler.clear_memo()
             self._pickler = pickler
-        return parts
+        return parts  # type: ignore[no-any-return]
 
 
-def unpack_result(parts: Parts) -> Any:
-    return pickle.loads(typing.cast(bytes, parts[0]), buffers=parts[1:])
+def unpack_result(parts: Any) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])

@@ -3,8 +3,11 @@
 import asyncio
 import multiprocessing
 import sys
+import timeit
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from typing import Any
 
 from harness import CORES, Contender, loop_lag, percentile, race, report, run, sized
 
@@ -20,23 +23,48 @@ def collatz_steps(first: int) -> int:
     return steps
 
 
+def add_up(count: int) -> int:
+    total = 0
+    for number in range(count):
+        total += number * number % 7
+    return total
+
+
+def count_taking(seconds: float) -> int:
+    fastest = min(timeit.repeat(partial(add_up, 1000), number=10, repeat=20)) / 10
+    return round(1000 * seconds / fastest)
+
+
 ITEMS = list(range(10_000, 10_000 + sized(2000, 20)))
 
 
-async def with_a_gil(runtime: aiocpu.Runtime, expected: list[int]) -> None:
+async def against_a_pool(
+    title: str, runtime: aiocpu.Runtime, fn: Callable[[int], int], items: list[int], **options: Any
+) -> None:
     with ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn")) as pool:
 
         def chunked(size: int) -> list[int]:
-            return list(pool.map(collatz_steps, ITEMS, chunksize=size))
+            return list(pool.map(fn, items, chunksize=size))
 
-        isolated = partial(runtime.parallel_map, collatz_steps, ITEMS, isolate=True)
-        contenders: dict[str, Contender] = {"aiocpu": isolated}
-        for size in (25, 100, len(ITEMS) // CORES):
+        contenders: dict[str, Contender] = {
+            "aiocpu": partial(runtime.parallel_map, fn, items, isolate=True, **options)
+        }
+        for chunks in (80, 20, CORES):
+            size = -(-len(items) // chunks)
             contenders[f"process pool, chunksize {size}"] = partial(
                 asyncio.to_thread, chunked, size
             )
-        report("pure Python with isolate=True", await race(contenders, expected, 21))
+        report(title, await race(contenders, list(map(fn, items)), 21))
 
+
+async def with_a_gil(runtime: aiocpu.Runtime, expected: list[int]) -> None:
+    short = [count_taking(20e-6)] * sized(10_000, 20)
+    await against_a_pool("pure Python with isolate=True", runtime, collatz_steps, ITEMS)
+    await against_a_pool("the same with a timeout", runtime, collatz_steps, ITEMS, timeout=10)
+    await against_a_pool("isolated items of 20 µs", runtime, add_up, short)
+    await against_a_pool("isolated items that do nothing", runtime, abs, short * 20)
+
+    isolated = partial(runtime.parallel_map, collatz_steps, ITEMS)
     lags: dict[bool, list[float]] = {True: [], False: []}
     for isolate in [True, False] * sized(5, 1):
         async with loop_lag() as lag:
