@@ -21,7 +21,7 @@ from .._system import anonymous_file, set_mask
 from .._workers.local import LocalHost, Shared
 from .board import BOARD_BYTES, IS_FORGETTING, Board
 from .kept import token_of
-from .launch import launch
+from .launch import exit_if_misplaced, launch
 from .request import Placement
 from .surroundings import Surroundings
 from .wire import Channel, Kind
@@ -39,6 +39,7 @@ _NATIVE_VARIABLES = (
 
 class Companion:
     def __init__(self, shared: Shared) -> None:
+        exit_if_misplaced()
         self._shared = shared
         native_threads = shared.scheduler.router.layout.settings.native_threads
         size = 1 if isinstance(native_threads, str) else native_threads

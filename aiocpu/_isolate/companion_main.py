@@ -11,7 +11,6 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
-from multiprocessing import resource_tracker
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
@@ -121,7 +120,7 @@ class _Server:
         return function
 
 
-def main(channel_fd: int, board_fd: int, parent: int) -> None:
+def main(channel_fd: int, board_fd: int, tracker_fd: int, parent: int) -> None:
     die_with(parent)  # A closed socket only ends a companion that is idle.
     board = Board(board_fd)
     os.close(board_fd)
@@ -129,8 +128,8 @@ def main(channel_fd: int, board_fd: int, parent: int) -> None:
     connection = socket.socket(fileno=channel_fd)
     channel = Channel(connection, is_parent=False)
     # A child that kept them open would hide this process's death, or outlive the parent's.
-    for descriptor in (channel_fd, resource_tracker.getfd()):
-        os.set_inheritable(descriptor or 0, False)
+    for descriptor in (channel_fd, tracker_fd):
+        os.set_inheritable(descriptor, False)
     os.register_at_fork(after_in_child=channel.disown)
     os.register_at_fork(after_in_child=board.disown)
     # Its group is not the terminal's foreground one, so touching the terminal would stop it.

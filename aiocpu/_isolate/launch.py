@@ -22,14 +22,21 @@ NO_FREEZE_SUPPORT = 78  # an exit code
 _HIDE_FOLDER = "import sys; sys.path[:] = filter(None, sys.path); "
 
 
+def exit_if_misplaced() -> None:
+    """Without ``freeze_support()`` a frozen app's helpers run the app, and each starts more."""
+    if getattr(sys, "frozen", False) and (
+        spawn.is_forking(sys.argv) or "multiprocessing.resource_tracker" in "".join(sys.argv[-1:])
+    ):
+        os._exit(NO_FREEZE_SUPPORT)
+
+
 def launch(
     channel: int, board: int, environment: dict[str, str]
 ) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
     """Return the process, and a pipe by whose end its ``parent_process()`` sees ours."""
-    if getattr(sys, "frozen", False) and spawn.is_forking(sys.argv):
-        os._exit(NO_FREEZE_SUPPORT)  # This was to be a child, and is running the app instead.
-    orders, tracker = _orders(channel, board), resource_tracker.getfd()
+    tracker = resource_tracker.getfd()
     assert tracker is not None
+    orders = _orders(channel, board, tracker)
     theirs, ours = os.pipe()
     with open(theirs, "rb"), contextlib.ExitStack() as unless_started:
         pipe = unless_started.enter_context(open(ours, "wb", buffering=0))
@@ -52,7 +59,7 @@ def launch(
     return process, pipe
 
 
-def _orders(channel: int, board: int) -> memoryview:
+def _orders(*descriptors: int) -> memoryview:
     # `spawn.get_preparation_data` would fix the start method, which the program may yet set.
     preparation = {
         "authkey": multiprocessing.current_process().authkey,
@@ -66,7 +73,7 @@ def _orders(channel: int, board: int) -> memoryview:
     if (method := multiprocessing.get_start_method(allow_none=True)) is not None:
         preparation["start_method"] = method
     child: Any = multiprocessing.Process(
-        target=main, args=(channel, board, os.getpid()), name="aiocpu-companion", daemon=False
+        target=main, args=(*descriptors, os.getpid()), name="aiocpu-companion", daemon=False
     )
     context.set_spawning_popen(child)  # The key refuses to be pickled at any other time.
     try:

@@ -4,7 +4,6 @@ import os
 import signal
 import threading
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,15 +20,9 @@ from ..support import (
     started,
     until,
 )
+from .ways import is_running
 
 pytestmark = linux_only
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 async def test_closures_run_in_one_companion_per_worker_which_ends_with_the_runtime(runtime):

@@ -1,0 +1,113 @@
+"""Every way in which an isolated item can fail. Companions import this, so it imports little."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import aiocpu
+
+
+def explode():
+    raise ValueError("cannot be loaded")
+
+
+def hang(*_):
+    time.sleep(3600)
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+class LoadsAs:
+    def __init__(self, fn):
+        self.fn = fn
+
+    def __reduce__(self):
+        return self.fn, ()
+
+
+class PicklesBy(LoadsAs):
+    def __reduce__(self):
+        self.fn()
+
+
+def throw(error):
+    raise error
+
+
+# What the item carries, what running it does, and the error that it must fail with.
+HARMLESS_WAYS = {
+    "cannot be sent": (threading.Lock, None, TypeError),
+    "cannot be loaded": (lambda: LoadsAs(explode), None, ValueError),
+    "raises": (None, lambda: 1 / 0, ZeroDivisionError),
+    "raises what cannot be sent": (None, lambda: throw(KeyError(threading.Lock())), KeyError),
+    "raises what cannot be loaded": (None, lambda: throw(KeyError(LoadsAs(explode))), KeyError),
+    "result cannot be sent": (None, threading.Lock, TypeError),
+    "result cannot be loaded": (None, lambda: LoadsAs(explode), ValueError),
+    "large result cannot be loaded": (None, lambda: [bytes(3 << 20), LoadsAs(explode)], ValueError),
+}
+DEADLY_WAYS = {
+    "exits": (None, lambda: os._exit(3), aiocpu.WorkerCrashed),
+    "is killed": (None, die, aiocpu.WorkerCrashed),
+    "dies as it loads": (lambda: LoadsAs(die), None, aiocpu.WorkerCrashed),
+    "dies as its result is pickled": (None, lambda: PicklesBy(die), aiocpu.WorkerCrashed),
+}
+ENDLESS_WAYS = {
+    "hangs": (None, hang, TimeoutError),
+    "hangs as it loads": (lambda: LoadsAs(hang), None, TimeoutError),
+    "hangs as its result is pickled": (None, lambda: PicklesBy(hang), TimeoutError),
+}
+WAYS = HARMLESS_WAYS | DEADLY_WAYS | ENDLESS_WAYS
+
+
+def make_item(number, way):
+    cargo = way and WAYS[way][0]
+    return number, way, cargo and cargo()
+
+
+def good_result(number):
+    """Each of the forms in which a result can travel."""
+    return [number, f"{number}", (number, None), {"n": [number]}, bytes([number % 256]) * 900_000][
+        number % 5
+    ]
+
+
+def work(log, item):
+    number, way, _ = item
+    with open(log, "a") as file:
+        file.write(f"{number}\n")
+    return good_result(number) if way is None else WAYS[way][1]()
+
+
+def announce_and_hang(folder, name="pid"):
+    (draft := Path(folder, f"{name}.draft")).write_text(str(os.getpid()))
+    draft.rename(Path(folder, name))
+    hang()
+
+
+def start_a_child_and_hang(folder):
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(3600)"])
+    Path(folder, "child").write_text(str(child.pid))
+    announce_and_hang(folder)
+
+
+def add_one(array):
+    array += 1
+    return array
+
+
+def wait_for(path):
+    while not os.path.exists(path):
+        time.sleep(0.001)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
