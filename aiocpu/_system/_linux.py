@@ -22,6 +22,7 @@ NICE_INCREMENT = 13
 
 HAS_THREAD_CLOCKS = True
 
+_MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 
 
@@ -126,9 +127,10 @@ def open_bell() -> Bell | None:
 
 def anonymous_file(size: int) -> IO[bytes]:
     """It is in memory, needs no writable folder, and is not bound by the size of /dev/shm."""
-    if not hasattr(os, "memfd_create"):
+    create = getattr(_libc_with_gil(), "memfd_create", None)  # conda's Python has none in `os`.
+    if create is None or (descriptor := create(b"aiocpu", _MFD_CLOEXEC)) < 0:
         return _portable.anonymous_file(size)
-    file = open(os.memfd_create("aiocpu"), "r+b", buffering=0)  # noqa: SIM115
+    file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
     file.truncate(size)
     return file
 

@@ -14,7 +14,7 @@ import pytest
 
 import aiocpu
 
-from ..support import CHILD_ENV, PATIENCE, PROJECT, child, linux_only, require, run_script
+from ..support import CHILD_ENV, PATIENCE, PROJECT, linux_only, require, run_script
 
 pytestmark = linux_only
 
@@ -91,8 +91,8 @@ def test_a_file_in_the_working_folder_does_not_hide_the_standard_library(tmp_pat
     source = "import aiocpu; print(aiocpu.default_runtime().blocking.run(abs, -1, isolate=True))"
     (tmp_path / "main.py").write_text(source)
     # multiprocessing's own tracker does find it, and says so on standard error.
-    with child([sys.executable, tmp_path / "main.py"], cwd=folder) as process:
-        assert process.communicate(timeout=PATIENCE)[0] == "1\n"
+    command, env = [sys.executable, tmp_path / "main.py"], os.environ | {"PYTHONPATH": str(PROJECT)}
+    assert subprocess.check_output(command, cwd=folder, env=env, timeout=PATIENCE) == b"1\n"
 
 
 def test_it_is_in_the_parents_session_so_that_nice_counts_and_in_a_group_of_its_own(blocking):
