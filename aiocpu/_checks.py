@@ -6,7 +6,6 @@ import itertools
 import math
 import operator
 import reprlib
-import sys
 from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -63,7 +62,10 @@ def non_negative(name: str, value: Any) -> float:
         raise TypeError(f"{name}={brief(value)} is not a number. Pass an int or a float.")
     if not value >= 0:
         raise ValueError(f"{name}={brief(value)} is out of range. Pass zero or more.")
-    return math.inf if value > sys.float_info.max else float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        return math.inf
 
 
 def optional_seconds(name: str, value: Any) -> float | None:

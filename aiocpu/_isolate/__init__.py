@@ -1,4 +1,4 @@
 """Companion processes, as runners. README.md has the protocol, and a line on each module.
 
-Only `terms`, `sharing` and `mapped_files` can be imported without cloudpickle.
+Only `terms`, and `sharing` with what it imports, can be imported without cloudpickle.
 """

@@ -64,8 +64,10 @@ class IsolatedBatches:
 
     def _refusal(self, call: Call, worker: LocalHost, item: Any) -> BaseException | None:
         """Send it alone, to a function that does nothing."""
+        probe = Shipment(_ignore, is_reused=False)
+        probe.name = self._shipment.name
         exchange = Exchange(
-            *(worker, call, Shipment(_ignore, is_reused=False), self._terms, []),
+            *(worker, call, probe, self._terms, []),
             on_error=lambda error: False,
             name_item=lambda: glimpse(item).removeprefix(": "),
         )

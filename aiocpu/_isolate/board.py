@@ -50,6 +50,10 @@ class Board:
         read: list[Any] = marshal.loads(_LIST_CODE + count.to_bytes(4, "little") + elements)
         return read
 
+    def close(self) -> None:
+        """Let go of the memory, which a traceback would keep. Others may still be writing."""
+        self.words = self.journal = memoryview(bytearray(_JOURNAL_AT)).cast("q")
+
     def disown(self) -> None:
         """In a forked child, which then raises rather than go on with its parent's items."""
         self.words.release()

@@ -18,6 +18,7 @@ from time import monotonic
 from typing import cast
 
 from .._system import anonymous_file, set_mask
+from .._system.lineage import descendants_of
 from .._workers.local import LocalHost, Shared
 from .board import BOARD_BYTES, IS_FORGETTING, Board
 from .kept import token_of
@@ -53,15 +54,15 @@ class Companion:
         try:
             with theirs, anonymous_file(BOARD_BYTES) as file:
                 self.channel = Channel(ours, is_parent=True)
-                self.board: Board | None = Board(file.fileno())  # until it is closed
+                self.board = Board(file.fileno())
                 self._process, self._sentinel = launch(
-                    theirs.fileno(), file.fileno(), {**os.environ, **variables}
+                    theirs.fileno(), file.fileno(), self.surroundings.environment | variables
                 )
         except BaseException:
             ours.close()
             raise
         self.talking = threading.Lock()  # held by whoever uses the channel
-        self.has_answered = self.is_killed = self._is_forgetting_due = False
+        self.has_answered = self.is_killed = self._is_closed = self._is_forgetting_due = False
         self._placement: Placement | None = None
         self._mask: frozenset[int] | None = None
         self._anchors: dict[int, weakref.ref[object]] = {}
@@ -126,7 +127,7 @@ class Companion:
             return
         try:
             # One message at a time, or a stopped companion's socket could fill up and block us.
-            if self.board is None or self.board.words[IS_FORGETTING]:
+            if self._is_closed or self.board.words[IS_FORGETTING]:
                 self._unanswered += 1
             else:
                 self.board.words[IS_FORGETTING], self._unanswered = 1, 0
@@ -134,7 +135,7 @@ class Companion:
                     self.channel.send((Kind.FORGET, [pickle.dumps(self.take_forgotten())]))
         finally:
             self.talking.release()
-        if self.board is not None and self._unanswered < _MAX_UNANSWERED:
+        if not self._is_closed and self._unanswered < _MAX_UNANSWERED:
             self.forget_soon()
 
     # Its end
@@ -147,8 +148,11 @@ class Companion:
         """From any thread. What its items have started goes with it."""
         if not self.is_killed:
             self.is_killed = True
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
+            # Some leave the group, as the `timeout` command does. Their parent must still live.
+            others = descendants_of(self.pid) if self._process.returncode is None else []
+            for target in (-self.pid, *others):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(target, signal.SIGKILL)
 
     def bury(self) -> int:
         """Make sure that it has ended. Return its exit code, or minus a signal's number."""
@@ -159,7 +163,8 @@ class Companion:
     def close(self) -> None:
         with self.talking:
             self.channel.close()
-            self.board = None
+            self.board.close()
+            self._is_closed = True
             self._anchors.clear()
         began = monotonic()
         while monotonic() - began < (GRACE_SECONDS if self._shared.is_abandoned else _EXIT_SECONDS):
@@ -175,4 +180,5 @@ class Companion:
         self._process.returncode = 0
         self._anchors.clear()
         self.channel.disown()
+        self.board.close()
         self._sentinel.close()

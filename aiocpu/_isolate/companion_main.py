@@ -10,20 +10,23 @@ import os
 import signal
 import socket
 import sys
+import threading
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
 from .._system import die_with
 from .._workers.worker import this_thread
-from .board import AT_FUNCTION, AT_ITEMS, CLOCK, IS_FORGETTING, STAGE, Board
+from .board import AT_FUNCTION, AT_ITEMS, BEGUN, CLOCK, IS_FORGETTING, STAGE, Board
 from .draws import DrawWatch
 from .journal import Journal
 from .kept import KEPT
+from .module_arrays import INHERITED
 from .pickling import Parts, unpack, unpack_result
 from .remote_errors import pack_error
 from .remote_host import RemoteHost
 from .request import Request, Style
+from .script_objects import find_in_main
 from .surroundings import Follower
 from .wire import Channel, Kind
 
@@ -57,17 +60,24 @@ class _Server:
             channel.set_patience(0)
             if kind == Kind.FORGET:
                 self._board.words[IS_FORGETTING] = 0
-                self._forget(unpack_result(parts))
+                self.forget(unpack_result(parts))
                 continue
-            answer = self._answer(Request(*unpack_result(parts)))
+            request = Request(*unpack_result(parts[:1]))
+            _inherit(request, parts[1:])
+            del parts
+            answer = self._answer(request)
+            if request.is_broadcast:
+                self._follower.stay()
             for output in (sys.stdout, sys.stderr):
                 with contextlib.suppress(AttributeError, OSError, ValueError):
                     output.flush()
             channel.send(answer)
 
-    def _forget(self, tokens: list[int]) -> None:
+    def forget(self, tokens: list[int]) -> None:
         for token in tokens:
             kept = KEPT.pop(token, None)
+            if type(kept) is threading.local:  # Left to a collection, a file would not be flushed.
+                vars(kept).clear()
             self._dropped_bytes += kept.size if type(kept) is _Function else _WORTH_COLLECTING_BYTES
 
     def _collect(self) -> None:
@@ -78,7 +88,7 @@ class _Server:
     def _answer(self, request: Request) -> tuple[Kind, Parts]:
         words = self._board.words
         words[STAGE] = AT_FUNCTION
-        self._forget(request.forgotten)
+        self.forget(request.forgotten)
         if request.has_function and self._dropped_bytes >= _URGENT_BYTES:
             self._collect()
         function_parts = self._channel.receive()[1] if request.has_function else []
@@ -95,7 +105,8 @@ class _Server:
         words[STAGE] = AT_ITEMS
         words[CLOCK] = monotonic_ns() if request.is_timed else 0
         try:
-            items, _ = unpack(item_parts, self._host.off_the_clock)
+            items, repeated = unpack(item_parts, self._host.off_the_clock)
+            repeats = DrawWatch(repeated)
         except BaseException as error:
             return Kind.BAD_ITEMS, pack_error(error)
         finally:
@@ -106,7 +117,9 @@ class _Server:
             journal.call_batch(function.fn, items)
         else:
             journal.call_each(function.fn, items, star=request.style == Style.ARGUMENTS)
-        drawn_from = function.draws.look()
+        drawn_from = function.draws.look() or repeats.look()
+        if words[BEGUN]:
+            journal.start_clock()  # for the items' finalizers
         return Kind.DONE, [drawn_from.encode()] if drawn_from else []
 
     def _load(self, request: Request, parts: Parts) -> _Function:
@@ -120,7 +133,14 @@ class _Server:
         return function
 
 
+def _inherit(request: Request, maps: Parts) -> None:
+    for key, mapping in zip(request.module_arrays, maps, strict=True):
+        if isinstance(mapping, mmap.mmap):
+            INHERITED[key] = mapping
+
+
 def main(channel_fd: int, board_fd: int, tracker_fd: int, parent: int) -> None:
+    vars(sys.modules["__main__"])["__getattr__"] = find_in_main
     die_with(parent)  # A closed socket only ends a companion that is idle.
     board = Board(board_fd)
     os.close(board_fd)
@@ -138,9 +158,12 @@ def main(channel_fd: int, board_fd: int, tracker_fd: int, parent: int) -> None:
     with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):  # There are none.
         faulthandler.enable()
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # for a kill
+    server = _Server(channel, board)
     try:
-        _Server(channel, board).serve()
+        server.serve()
     except EOFError:
-        KEPT.clear()
+        server.forget(list(KEPT))
+        # It ends the pools that items have started, whose processes multiprocessing then waits for.
+        vars(threading)["_shutdown"]()
     finally:
         connection.detach()

@@ -62,11 +62,26 @@ class DrawWatch:
         return None
 
 
+class Repeats:
+    """In the parent: find a generator that comes with several of a job's chunks."""
+
+    def __init__(self) -> None:
+        self._last: tuple[range, dict[int, object]] = range(0), {}
+
+    def among(self, span: range | None, generators: list[object]) -> list[object]:
+        if span is None:
+            return []
+        (before, seen), self._last = self._last, (span, {id(each): each for each in generators})
+        # What a chunk does not reach is sent again, in one that overlaps it.
+        is_apart = span.start not in before and before.start not in span
+        return [each for each in generators if is_apart and id(each) in seen]
+
+
 def warn_of_draws(fn: Any, kind: str) -> None:
     message = (
-        f"{name_of(fn)} draws from a random {kind} that it captured. isolate=True clones that for "
-        "each job and companion, so the draws repeat. Pass each item a seed or a generator of its "
-        "own, as from rng.spawn(n)."
+        f"{name_of(fn)} draws from a random {kind} that it captured, or that its items share. "
+        "isolate=True clones that for each job and companion, so the draws repeat. Make the items "
+        "seeds or generators of their own: parallel_map(fn, rng.spawn(n))."
     )
     code = getattr(inspect.unwrap(fn), "__code__", None)
     file, line = ("aiocpu", 0) if code is None else (code.co_filename, code.co_firstlineno)

@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from time import monotonic, monotonic_ns
 from typing import Any
 
@@ -14,9 +15,11 @@ from .._reporting import add_note
 from .._sched import Slot
 from .._system import ctrl_c
 from .._workers.local import LocalHost
+from . import module_arrays
 from .board import AT_ITEMS, BEGUN, CLOCK, MARK, STAGE, STOP, Board
 from .companion import GRACE_SECONDS, Companion
 from .draws import warn_of_draws
+from .kept import token_of
 from .launch import NO_FREEZE_SUPPORT
 from .pickling import Parcel, Parts, pack, unpack_result
 from .remote_errors import unpack_error
@@ -59,7 +62,7 @@ class Exchange:
         self._out, self._on_error, self._name_item = out, on_error, name_item
         self.is_cut = self.is_over = False  # `is_over`: no more outcomes are wanted
         self.is_up_to_date = False  # whether only the item after those in `out` may have begun
-        self._began = monotonic()
+        self._began = ctrl_c.moment()
         self._kill_at: float | None = None
         self._busy: tuple[Companion, Board] | None = None
         # Of the present request
@@ -89,7 +92,9 @@ class Exchange:
         """
         function = self._shipment.parcel()
         try:
-            parcel = pack(items)
+            parcel = pack(
+                items, partial(self._shipment.repeats.among, getattr(self._slot, "span", None))
+            )
         except Exception as error:
             raise Undelivered(unpicklable(self._name("the item for"), error)) from None
         self._worker.watch_for_cancel(self._slot.job, self._on_cancel)
@@ -117,7 +122,6 @@ class Exchange:
         """None means that the companion died before any item began, and another may do better."""
         companion = Companion.of(self._worker)
         board = companion.board
-        assert board is not None
         self._answered = self._read = self._seen = 0
         self._was_stopped = self._has_timed_out = self.is_up_to_date = False
         is_sound = False
@@ -150,18 +154,22 @@ class Exchange:
     ) -> tuple[int, Parts]:
         channel, slot, token = companion.channel, self._slot, self._shipment.token
         sends_function, is_timed = not companion.keeps(token), self._terms.timeout is not None
+        maps = {k: m for k, m in module_arrays.made().items() if not companion.keeps(token_of(m))}
+        companion.watch(maps.values())
         request = Request(
             *(token, sends_function, int(style), is_timed, slot.index, slot.count),
             forgotten=companion.take_forgotten(),
             placement=companion.place(self._worker, sizes_libraries=slot.route.sizes_libraries),
             changes=companion.surroundings.changes(slot.job.context),
+            module_arrays=list(maps),
+            is_broadcast=slot.route.seat is not None,
         )
         parcels = (function, parcel) if sends_function else (parcel,)
         for each in parcels:
             companion.watch(each.anchors)
         channel.set_patience(min(_LOOK_SECONDS, max(self._terms.timeout or 1.0, 0.001)))
         channel.send(
-            (Kind.REQUEST, [pickle.dumps(tuple(request))]),
+            (Kind.REQUEST, [pickle.dumps(tuple(request)), *maps.values()]),
             *((Kind.PARCEL, each.parts) for each in parcels),
         )
         while True:
@@ -230,13 +238,15 @@ class Exchange:
         """Raise EOFError if it is dead, or has just been killed."""
         assert self._busy is not None
         companion, board = self._busy
-        words, timeout, patience = board.words, self._terms.timeout, _LOOK_SECONDS
-        if timeout is not None and (began := words[CLOCK]):
+        timeout, patience = self._terms.timeout, _LOOK_SECONDS
+        if timeout is not None and (began := board.words[CLOCK]):
             if (left := timeout - (monotonic_ns() - began) / 1e9) > 0:
                 patience = min(patience, max(left, 0.001))
             else:
-                words[STOP] = 1  # Set, then look: if that item has just ended, no other begins.
-                self._has_timed_out = words[CLOCK] == began
+                board.words[STOP] = (
+                    1  # Set, then look: if that item has just ended, no other begins.
+                )
+                self._has_timed_out = board.words[CLOCK] == began
         if self._has_timed_out or self._is_unwanted():
             companion.kill()
         if companion.is_killed or companion.has_exited():
@@ -245,8 +255,8 @@ class Exchange:
         # One slow item must not hold back the results before it, nor the items after it. Only what
         # was there at the last look is read, since memory need not be seen in the order written.
         self._read_journal(board, self._seen)
-        self.is_up_to_date = self._was_stopped and words[BEGUN] <= self._answered + 1
-        self._seen, self._was_stopped = words[MARK], bool(words[STOP])
+        self.is_up_to_date = self._was_stopped and board.words[BEGUN] <= self._answered + 1
+        self._seen, self._was_stopped = board.words[MARK], bool(board.words[STOP])
 
     def _is_unwanted(self) -> bool:
         if not self._slot.job.stopped:
@@ -262,7 +272,7 @@ class Exchange:
     def _after_death(
         self, companion: Companion, board: Board, count: int, deaths_left: int
     ) -> int | None:
-        code, words = companion.bury(), board.words
+        code, words = companion.bury(), board.words.tolist()
         self._read_journal(board, words[MARK])
         if self.is_over or self._slot.job.stopped:
             self.is_cut = True
@@ -306,9 +316,13 @@ def _how(code: int) -> str:
 
 
 def _unloadable(error: BaseException, what: str, where: str) -> BaseException:
+    if isinstance(error, OSError) and "memory map" in str(error):
+        add_note(error, f"aiocpu: it was part of {what}")
+        return error
     add_note(
         error,
         f"aiocpu: {what} was pickled, but could not be loaded in {where}. Check that "
-        "pickle.loads(pickle.dumps(it)) works, and that its modules can be imported there.",
+        "pickle.loads(pickle.dumps(it)) works, and that its modules can be imported there. If one "
+        "has been reloaded, close the runtime and start it again.",
     )
     return error

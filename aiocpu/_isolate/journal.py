@@ -40,17 +40,17 @@ class Journal:
             except BaseException as error:
                 self._send(Kind.RAISED, pack_error(error))
                 mark = start = 0
-                continue
-            if type(result) in _NUMBERS and (
-                (end := start + len(data := dumps(result, MARSHAL_VERSION))) <= JOURNAL_BYTES
-            ):  # This is `_record`, unrolled.
-                journal[start:end] = data
-                words[MARK] = mark = mark + ONE_RESULT + end - start
-                start = end
             else:
-                mark = self._record(result)
-                start = mark % ONE_RESULT
-                del result  # Its finalizer must not run on the next item's account.
+                if type(result) in _NUMBERS and (
+                    (end := start + len(data := dumps(result, MARSHAL_VERSION))) <= JOURNAL_BYTES
+                ):  # This is `_record`, unrolled.
+                    journal[start:end] = data
+                    words[MARK] = mark = mark + ONE_RESULT + end - start
+                    start = end
+                else:
+                    mark = self._record(result)
+                    start = mark % ONE_RESULT
+                    del result  # Its finalizer must not run on the next item's account.
             if is_timed:  # Clear, then look at STOP. The parent sets that, and then looks at this.
                 words[CLOCK] = 0
 
@@ -60,7 +60,7 @@ class Journal:
         if words[STOP]:
             return
         words[BEGUN] = len(items)
-        words[CLOCK] = monotonic_ns() if self._is_timed else 0
+        self.start_clock()
         try:
             results, errors = Context().run(fn, items)
         except BaseException as error:
@@ -71,7 +71,6 @@ class Journal:
                 self._send(Kind.RAISED, pack_error(errors[at]))
             else:
                 self._record(result)
-        words[CLOCK] = 0
 
     def _record(self, result: Any) -> int:
         """Return the new MARK."""
@@ -103,3 +102,7 @@ class Journal:
         self._words[CLOCK] = 0
         self._channel.send((kind, parts))
         self._channel.receive()
+        self.start_clock()  # Finalizers follow, and may hang.
+
+    def start_clock(self) -> None:
+        self._words[CLOCK] = monotonic_ns() if self._is_timed else 0

@@ -14,6 +14,11 @@ from typing import Any, NamedTuple
 
 from .._system import open_mapped_file
 
+TOO_MANY_FILES = (
+    "Each shared array or memory map keeps up to two files open. Use views of a few large ones, "
+    "or raise `ulimit -n`."
+)
+
 
 class Region(NamedTuple):
     device: int
@@ -42,7 +47,7 @@ def address_of(mapping: mmap.mmap) -> int:
 
 def map_new_file(descriptor: int, length: int) -> mmap.mmap:
     mapping = mmap.mmap(descriptor, length)
-    _remember(mapping, descriptor, 0, None)
+    _maps[_remember(mapping, descriptor, 0, None).region] = mapping
     return mapping
 
 
@@ -107,9 +112,12 @@ def _find(mapping: mmap.mmap, owner: Any) -> _Source | None:
         _sources[mapping] = None
         return None
     try:
-        return _remember(mapping, *found)
+        source = _remember(mapping, *found)
     finally:
         os.close(found[0])
+    if getattr(owner, "_mmap", None) is mapping:  # Its user might close any other under a result.
+        _maps[source.region] = mapping
+    return source
 
 
 def is_writable(mapping: mmap.mmap) -> bool:
@@ -123,5 +131,4 @@ def _remember(mapping: mmap.mmap, descriptor: int, offset: int, path: str | None
     source = _sources[mapping] = _Source(region, path or os.dup(descriptor))
     if isinstance(source.where, int):
         weakref.finalize(mapping, os.close, source.where).atexit = False
-    _maps[region] = mapping
     return source

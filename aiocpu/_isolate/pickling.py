@@ -11,7 +11,7 @@ import typing
 import weakref
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -66,6 +66,7 @@ class _Output:
     """Apart from the pickler, which would else be in a cycle with its callbacks."""
 
     def __init__(self, copy_bytes: int) -> None:
+        self.copies_all = copy_bytes == sys.maxsize
         self.pieces: list[Any] = []
         self.write = self.pieces.append
         self.beside: Parts = []
@@ -104,6 +105,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.dispatch_table.update(table)
         super().__init__(output, protocol=5, buffer_callback=output.keeps_in_band)
         self.by_value: list[tuple[int, type]] = []
+        self.of_main: dict[str, object] = {}
         self.anchors: list[object] = []
         self.generators: list[object] = []
         self._output, self._is_outbound = output, is_outbound
@@ -131,7 +133,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not self._is_outbound and (number := _received_classes.get(cls)) is not None:
             recipe = _sent_class, (number,)
         elif (recipe := super().reducer_override(cls)) is not NotImplemented:
-            self.by_value.append((id(cls), cls))
+            self.by_value.append((token_of(cls), cls))
+            self._note_if_of_main(cls)
             return recipe
         self._named[id(cls)] = recipe, cls
         return recipe
@@ -141,10 +144,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             recipe = super().reducer_override(fn)
         if recipe is NotImplemented:
             self._named[id(fn)] = recipe, fn
+        else:
+            self._note_if_of_main(fn)
         return recipe
 
+    def _note_if_of_main(self, thing: Any) -> None:
+        name = thing.__qualname__
+        if self._is_outbound and vars(sys.modules["__main__"]).get(name) is thing:
+            self.of_main[name] = thing
+
     def reduce_array(self, array: Any) -> Any:
-        if array.base is None:
+        if array.base is None or self._output.copies_all:
             return NotImplemented
         return reduce_array(array, self._output.refer_to, is_result=not self._is_outbound)
 
@@ -158,6 +168,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 _SCRIPT_REDUCERS: dict[type, Callable[[Any, script_objects.Anchor], Any]] = {
+    CodeType: script_objects.reduce_code,
     PerWorker: script_objects.reduce_per_worker,
     script_objects.CACHED_FUNCTION: script_objects.reduce_cached_function,
     functools.cached_property: script_objects.reduce_cached_property,
@@ -184,13 +195,15 @@ def _reducer_for(kind: Any) -> Callable[[_Pickler, Any], Any] | None:
     return _Pickler.reduce_generator if draws.is_generator_type(kind) else None
 
 
-def pack(obj: object) -> Parcel:
+def pack(obj: object, to_watch: Callable[[list[object]], list[object]] = list) -> Parcel:
+    """``to_watch`` picks the random generators whose draws are to be reported."""
     output = _Output(_OUTBOUND_COPY_BYTES)
     pickler = _Pickler(output, is_outbound=True)
     pickler.dump(obj)
-    if pickler.by_value or pickler.generators:
+    generators = pickler.generators and to_watch(pickler.generators)
+    if pickler.by_value or pickler.of_main or generators:
         _sent_classes.update(pickler.by_value)
-        pickler.dump((list(pickler.by_value), list(pickler.generators)))
+        pickler.dump((list(pickler.by_value), dict(pickler.of_main), list(generators)))
     parts = output.take()
     if len(parts) > 1:
         pickler.anchors += [part for part in parts if isinstance(part, mmap.mmap)]
@@ -223,7 +236,10 @@ def unpack(
     unpickler = _Unpickler(file, buffers=parts[1:])
     unpickler.while_importing = while_importing
     obj = unpickler.load()
-    classes, generators = unpickler.load() if file.tell() < len(file.getvalue()) else ((), [])
+    if file.tell() == len(file.getvalue()):
+        return obj, []
+    classes, of_main, generators = unpickler.load()
+    script_objects.OF_MAIN.update(of_main)
     for number, cls in classes:
         _received_classes[cls] = number
     return obj, generators
@@ -232,8 +248,8 @@ def unpack(
 class ResultPacker:
     """In a companion. Each result is a pickle of its own, so that it can fail to load alone."""
 
-    def __init__(self, copy_bytes: int = _RESULT_COPY_BYTES) -> None:
-        self._output = _Output(copy_bytes)
+    def __init__(self, *, copies_all: bool = False) -> None:
+        self._output = _Output(sys.maxsize if copies_all else _RESULT_COPY_BYTES)
         self._pickler: _Pickler | None = None
 
     def pack(self, result: object) -> Parts:

@@ -5,7 +5,6 @@ Every piece is pickled on its own, so the error arrives whichever of them cannot
 
 import contextlib
 import pickle
-import sys
 import traceback
 from typing import Any
 
@@ -20,7 +19,7 @@ class RemoteTraceback(Exception):
 
 
 def pack_error(error: BaseException) -> Parts:
-    packer = ResultPacker(sys.maxsize)
+    packer = ResultPacker(copies_all=True)
 
     def piece(value: object) -> object:
         with contextlib.suppress(BaseException):
@@ -36,7 +35,16 @@ def pack_error(error: BaseException) -> Parts:
             whole = piece(error)
     args = [(piece(arg), _describe(arg)) for arg in BaseException.__getattribute__(error, "args")]
     state = {name: piece(value) for name, value in vars(error).items()}
-    text = "\n" + "".join(traceback.format_exception(error)).rstrip()
+    if isinstance(error, BaseExceptionGroup):  # Pickle would garble its members likewise.
+        whole, args = (
+            None,
+            [(piece(error.message), ""), *((pack_error(e), "") for e in error.exceptions)],
+        )
+    try:
+        lines = traceback.format_exception(error)
+    except BaseException:  # It asks the error for attributes.
+        lines = traceback.format_tb(error.__traceback__)
+    text = "\n" + "".join(lines).rstrip()
     return [pickle.dumps((whole, piece(type(error)), type(error).__qualname__, args, state, text))]
 
 
@@ -46,8 +54,12 @@ def unpack_error(parts: Parts) -> BaseException:
     if not isinstance(error, BaseException):
         try:
             kind = _load(kind)
-            error = kind.__new__(kind)
-            values = (words if (arg := _load(data)) is _LOST else arg for data, words in args)
+            if issubclass(kind, BaseExceptionGroup):
+                values: Any = [_load(args[0][0]), [unpack_error(member) for member, _ in args[1:]]]
+                error = BaseExceptionGroup.__new__(kind, *values)
+            else:
+                values = [words if (arg := _load(data)) is _LOST else arg for data, words in args]
+                error = kind.__new__(kind)
             object.__setattr__(error, "args", tuple(values))
             loaded = {key: _load(data) for key, data in state.items()}
             vars(error).update({key: each for key, each in loaded.items() if each is not _LOST})

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import functools
 import importlib
+import marshal
 import sys
 import threading
 import typing
+import weakref
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
@@ -26,6 +28,27 @@ CACHED_FUNCTION: type = type(functools.cache(int))
 _DISPATCHER_CODE = typing.cast(FunctionType, functools.singledispatch(int)).__code__
 _NOT_OF_A_CACHE = ("cache_parameters", "cache_clear", "__annotate__", "__annotations__")
 _MISSING = object()
+
+
+# In a companion: the script's classes and functions that have arrived, for plain pickle to find.
+OF_MAIN: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+
+def find_in_main(name: str) -> Any:
+    if (found := OF_MAIN.get(name)) is None:
+        raise AttributeError(
+            f"the main module has no {name!r} here: a companion has only what the isolated "
+            "function refers to. Mention it there, or move it to a module."
+        )
+    return found
+
+
+def reduce_code(code: CodeType, anchor: Anchor) -> Any:
+    """cloudpickle drops the file's name, which tracebacks need."""
+    try:
+        return marshal.loads, (marshal.dumps(code),)
+    except ValueError:  # A tool has put an object among its constants.
+        return NotImplemented
 
 
 def _can_be_imported(module_name: str | None) -> bool:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from .._checks import brief
 from .._system import anonymous_file
-from . import mapped_files
+from . import mapped_files, module_arrays
 
 if TYPE_CHECKING:
     import numpy as np
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     Scalar = TypeVar("Scalar", bound=np.generic)
 
-# A map costs a descriptor. That is too much for each of many small results that nobody can write.
+# A map costs a descriptor. That is too much for each of many small results, picked from many files.
 _WORTH_MAPPING_BYTES = 1 << 20
 _MEMMAP_FACTS = ("filename", "offset", "mode")
 
@@ -39,6 +39,11 @@ def share(array: Any, /) -> Any:
             "share() was given a masked array, and would lose its mask. "
             "Share its .data and its .mask, or its .filled()."
         )
+    if hasattr(array, "to_numpy"):
+        raise TypeError(
+            f"share() was given a {type(array).__name__}, and would lose its labels and its "
+            "columns' types. Share its .to_numpy(), and build a new one on that with copy=False."
+        )
     source = np.asarray(array)
     if source.dtype.hasobject:
         raise TypeError(
@@ -46,21 +51,27 @@ def share(array: Any, /) -> Any:
             "this process. Pass an array of numbers or fixed-width strings; for other objects, "
             "use per_worker."
         )
-    length = max(source.nbytes, 1)
+    is_fortran = source.flags.f_contiguous and not source.flags.c_contiguous
+    order: Any = "F" if is_fortran else "C"
+    key = module_arrays.key_for_caller(f"{source.shape} {source.dtype} {order}")
+    if key is not None and (mapping := module_arrays.INHERITED.get(key)) is not None:
+        return np.ndarray(source.shape, source.dtype, mapping, order=order)
+    mapping = _new_memory(max(source.nbytes, 1))
+    shared = np.ndarray(source.shape, source.dtype, mapping, order=order)
+    shared[...] = source
+    if key is not None:
+        module_arrays.MADE[key] = mapping
+    return shared
+
+
+def _new_memory(length: int) -> mmap.mmap:
     try:
         with anonymous_file(length) as file:
-            mapping = mapped_files.map_new_file(file.fileno(), length)
+            return mapped_files.map_new_file(file.fileno(), length)
     except OSError as error:
         if error.errno == errno.EMFILE:
-            error.add_note(
-                "aiocpu: each shared array keeps two files open. Share one large array and use "
-                "views of it, or raise `ulimit -n`."
-            )
+            error.add_note(f"aiocpu: {mapped_files.TOO_MANY_FILES}")
         raise
-    is_fortran = source.flags.f_contiguous and not source.flags.c_contiguous
-    shared = np.ndarray(source.shape, source.dtype, mapping, order="F" if is_fortran else "C")
-    shared[...] = source
-    return shared
 
 
 def reduce_array(array: Any, refer_to: Callable[[mmap.mmap], object], *, is_result: bool) -> Any:
@@ -72,9 +83,11 @@ def reduce_array(array: Any, refer_to: Callable[[mmap.mmap], object], *, is_resu
         return NotImplemented
     if base.closed:
         raise ValueError("its memory map has been closed")
-    is_trifle = is_result and array.nbytes < _WORTH_MAPPING_BYTES
-    if is_trifle and not (array.flags.writeable or mapped_files.is_borrowed_or_nameless(base)):
-        return NotImplemented
+    is_small = array.nbytes < _WORTH_MAPPING_BYTES
+    if is_result and is_small and not mapped_files.is_borrowed_or_nameless(base):
+        is_whole = array.nbytes == getattr(owner, "nbytes", None)
+        if not (is_whole and array.flags.writeable):
+            return NotImplemented
     if not mapped_files.can_cross(base, owner):
         return NotImplemented
     offset = array.__array_interface__["data"][0] - mapped_files.address_of(base)

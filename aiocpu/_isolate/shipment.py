@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._checks import name_of
+from .draws import Repeats
 from .kept import token_of
 from .pickling import Parcel, can_pack, pack
 
@@ -23,6 +24,7 @@ class Shipment:
         self.name = name_of(fn)
         self.lease = _Lease() if is_reused else None
         self.token = 0 if self.lease is None else token_of(self.lease)
+        self.repeats = Repeats()
         self.has_warned = False
         self._parcel: Parcel | None = None
         self._lock = threading.Lock()
@@ -38,22 +40,34 @@ class Shipment:
 
     def release(self) -> None:
         self.fn, self.lease, self._parcel = int, None, None
+        self.repeats = Repeats()
 
 
 def unpicklable(what: str, error: BaseException) -> TypeError:
+    cure = "Create such objects inside the function or with per_worker, and return plain data"
+    if "through inheritance" in str(error) or "multiprocessing" in str(error):
+        cure = "Use the queues and locks of a multiprocessing.Manager"
     refusal = TypeError(
         f"{what} cannot be pickled ({error}), and isolate=True must copy it between processes. "
-        "Create such objects inside the function or with per_worker, and return plain data; or "
-        "drop isolate=True."
+        f"{cure}; or drop isolate=True."
     )
     refusal.__cause__ = error
     return refusal
 
 
-def _culprit_in(fn: Callable[..., Any]) -> str:
-    with contextlib.suppress(TypeError, ValueError):
-        used = inspect.getclosurevars(inspect.unwrap(fn))
-        for name, value in {**used.nonlocals, **used.globals}.items():
-            if not can_pack(value):
-                return f"the variable {name!r}, which {name_of(fn)} uses,"
+def _culprit_in(fn: Any, depth: int = 5) -> str:
+    for name, value in _captured_by(fn).items():
+        if value is not fn and not can_pack(value):
+            if depth and inspect.isfunction(value):
+                return _culprit_in(value, depth - 1)
+            return f"the variable {name!r}, which {name_of(fn)} uses,"
     return f"the function {name_of(fn)}"
+
+
+def _captured_by(fn: Any) -> dict[str, Any]:
+    with contextlib.suppress(TypeError, ValueError):
+        if inspect.ismethod(fn := inspect.unwrap(fn)):
+            return {f"self.{name}": value for name, value in vars(fn.__self__).items()}
+        used = inspect.getclosurevars(fn)
+        return {**used.nonlocals, **used.globals}
+    return {}

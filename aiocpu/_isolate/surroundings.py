@@ -1,6 +1,7 @@
 """Keep a companion in step with what a thread would see: the folder, sys.path, and so on.
 
-Only changes are sent, so what a function sets in its companion lasts until the parent sets it too.
+Only changes are sent. So but for the folder, what a function sets in its companion lasts until the
+parent sets it too: libraries set variables and filters as they are imported.
 """
 
 from __future__ import annotations
@@ -21,10 +22,9 @@ class Surroundings:
     """In the parent: what one companion has been told."""
 
     def __init__(self, own_variables: Collection[str]) -> None:
-        """Make it before the process, which inherits the environment."""
         self._own_variables = own_variables
-        self._raw_environment = vars(os.environ)["_data"].copy()
-        self._environment = dict(os.environ)
+        self._raw_environment = dict(_raw_environment())
+        self.environment = _decode(self._raw_environment)  # to start it with
         self._told: dict[str, Any] = {}
 
     def changes(self, context: contextvars.Context) -> Changes:
@@ -39,18 +39,26 @@ class Surroundings:
         if now != self._told:
             changes = {k: _TO_SEND[k](v) for k, v in now.items() if self._told.get(k, ...) != v}
             self._told = now
-        # Decoding the whole environment would take as long as a round trip.
-        if (raw := vars(os.environ)["_data"]) != self._raw_environment:
-            self._raw_environment = raw.copy()
-            before, self._environment = self._environment, os.environ.copy()
-            names = {name for name, _ in before.items() ^ self._environment.items()}
+        if _raw_environment() != self._raw_environment:
+            self._raw_environment = dict(_raw_environment())
+            before, self.environment = self.environment, _decode(self._raw_environment)
+            names = {name for name, _ in before.items() ^ self.environment.items()}
             names.difference_update(self._own_variables)
-            changes["environment"] = {name: self._environment.get(name) for name in names}
+            changes["environment"] = {name: self.environment.get(name) for name in names}
         return changes
 
     def doubt(self) -> None:
         """The last changes may not all have been made."""
         self._told = {}
+
+
+def _raw_environment() -> Any:
+    """A dict, which is copied in one step. Decoding it would take as long as a round trip."""
+    return getattr(os.environ, "_data", os.environ)
+
+
+def _decode(raw: dict[Any, Any]) -> dict[str, str]:
+    return {os.fsdecode(name): os.fsdecode(value) for name, value in raw.items()}
 
 
 def _identify_folder() -> tuple[int, int] | None:
@@ -103,6 +111,15 @@ class Follower:
 
     def __init__(self) -> None:
         self._parents_filters: list[Any] = list(warnings.filters)
+        self._folder: int | None = None  # a descriptor
+
+    def stay(self) -> None:
+        """The present folder is the one to come back to."""
+        before, self._folder = self._folder, None
+        with contextlib.suppress(OSError):
+            if before is not None:
+                os.close(before)
+            self._folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
 
     def follow(self, changes: Changes) -> None:
         for name, value in changes.get("environment", {}).items():
@@ -119,6 +136,10 @@ class Follower:
             sys.set_int_max_str_digits(changes["limits"][1])
         if "folder" in changes:
             _enter(changes["folder"])
+            self.stay()
+        elif self._folder is not None:  # An item may have left it, unknown to the parent.
+            with contextlib.suppress(OSError):
+                os.fchdir(self._folder)
 
     def _set_filters(self, named: list[Any]) -> None:
         inherited = set(map(id, self._parents_filters))

@@ -1,6 +1,7 @@
 """What a job asks of its companions."""
 
 import math
+import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -28,9 +29,10 @@ def check_isolation(options: Mapping[str, Any]) -> Isolation | None:
                 "Add that, or end the call early with Worker.on_cancel."
             )
         return None
-    seconds = optional_seconds("timeout", timeout)
-    if seconds == 0:
+    if isinstance(timeout, numbers.Real) and not isinstance(timeout, bool) and timeout <= 0:
         raise ValueError(
-            "timeout=0 would kill every item. Pass more seconds, or None for no limit."
+            f"timeout={brief(timeout)} would kill every item. Pass more seconds, or None for no "
+            "limit."
         )
+    seconds = optional_seconds("timeout", timeout)
     return Isolation(None if seconds == math.inf else seconds, kills)

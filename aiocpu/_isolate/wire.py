@@ -13,11 +13,12 @@ import mmap
 import os
 import socket
 import struct
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from .kept import KEPT, token_of
-from .mapped_files import Region, map_file, open_file
+from .mapped_files import TOO_MANY_FILES, Region, map_file, open_file
 from .pickling import Parts
 
 _HEAD = struct.Struct("<IIQ")  # kind, further parts, size of the first
@@ -25,6 +26,7 @@ _MAP = struct.Struct("<QQQQ?QI")  # a region, a token to keep it by, an errno
 _IS_MAP = -1
 _GATHER_BYTES = 16 * 1024
 _MAX_SEND_BYTES = 1 << 30  # macOS refuses over 2 GiB.
+_IN_FLIGHT_SECONDS = 0.01
 _SOCKET_BYTES = 4 << 20
 _NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # Programs may restore that signal's default.
 
@@ -58,10 +60,10 @@ class Channel:
         """0 is for ever. Python's own timeout would give the GIL up twice for each call."""
         if seconds != self._patience:
             self._patience = seconds
-            time = struct.pack("ll", *divmod(round(seconds * 1e6), 1_000_000))
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, time)
+            timeval = struct.pack("ll", *divmod(round(seconds * 1e6), 1_000_000))
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
             if self._is_parent:
-                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, time)
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
 
     def send(self, *messages: tuple[Kind, Parts]) -> None:
         gathered: list[Any] = []
@@ -95,6 +97,10 @@ class Channel:
                 pass
             except ConnectionError:
                 raise EOFError from None
+            except OSError as error:
+                if error.errno != errno.ETOOMANYREFS:
+                    raise
+                time.sleep(_IN_FLIGHT_SECONDS)  # until others have taken their descriptors
             self.on_silence()
 
     def _write(self, data: Any) -> None:
@@ -135,7 +141,8 @@ class Channel:
                     raise OSError(failure or errno.EMFILE, os.strerror(failure or errno.EMFILE))
                 mapping = map_file(descriptors[0], Region(*region))
             except (OSError, ValueError) as error:
-                return OSError(f"a memory map could not be passed between processes: {error}")
+                cure = TOO_MANY_FILES * (getattr(error, "errno", 0) == errno.EMFILE)
+                return OSError(f"a memory map could not be passed to a process: {error}. {cure}")
         finally:
             for descriptor in descriptors:
                 os.close(descriptor)

@@ -140,24 +140,41 @@ def open_mapped_file(address: int, flags: int) -> tuple[int, int, str | None] | 
 
     None if the map is private, or has no file. It raises NotImplementedError if it cannot tell.
     """
+    while (found := _mapped_at(address)) is not None:
+        name, inode, offset = found
+        descriptor, path = _open_by_name(name, flags), os.fsdecode(name)
+        if descriptor is None:
+            descriptor, path = _copy_descriptor(name, inode, flags), ""  # mmap keeps one open.
+        status = None if descriptor is None else os.fstat(descriptor)
+        # Overlays number their inodes anew. If it still has that name, it had it meanwhile.
+        is_settled = (status and status.st_ino == inode) or _mapped_at(address) == found
+        if is_settled and descriptor is not None and status and stat.S_ISREG(status.st_mode):
+            return descriptor, offset, path or None
+        if descriptor is not None:
+            os.close(descriptor)
+        if is_settled:
+            break
+    return None
+
+
+def _mapped_at(address: int) -> tuple[bytes, int, int] | None:
+    """The name, inode and offset of a shared map's file."""
     try:
         with open("/proc/self/maps", "rb") as lines:
-            line = next(
-                each for each in lines if int(each.split(None, 1)[0].split(b"-")[1], 16) > address
-            )
+            line = next(each for each in lines if int(each.split()[0].split(b"-")[1], 16) > address)
     except (FileNotFoundError, PermissionError):
         raise NotImplementedError from None
-    span, access, start_offset, _, inode, *name = line.rstrip(b"\n").split(None, 5)
+    span, access, offset, _, inode, *name = line.rstrip(b"\n").split(None, 5)
     if not (access.endswith(b"s") and name):
         return None
-    offset = int(start_offset, 16) + address - int(span.split(b"-")[0], 16)
-    if not name[0].endswith(b" (deleted)"):
-        with contextlib.suppress(FileNotFoundError, PermissionError):
-            if stat.S_ISREG(os.stat(name[0]).st_mode):
-                return os.open(name[0], flags), offset, os.fsdecode(name[0])
-            return None
-    descriptor = _copy_descriptor(name[0], int(inode), flags)  # Python's mmap keeps one open.
-    return None if descriptor is None else (descriptor, offset, None)
+    return name[0], int(inode), int(offset, 16) + address - int(span.split(b"-")[0], 16)
+
+
+def _open_by_name(name: bytes, flags: int) -> int | None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+        if not name.endswith(b" (deleted)") and stat.S_ISREG(os.stat(name).st_mode):
+            return os.open(name, flags)
+    return None
 
 
 def _copy_descriptor(name: bytes, inode: int, flags: int) -> int | None:

@@ -3,25 +3,45 @@
 import asyncio
 import math
 import signal
+import sys
 from time import monotonic
 
+_get_handler = sys.modules["_signal"].getsignal  # signal's own wrapper takes the handler's repr.
 _last_pressed = -math.inf
+_last_counted: tuple[int, int] | None = None  # a runner's id, and its count of presses
 
 
 def note(error: BaseException | None) -> bool:
     """``error`` is being handled. Return whether it is Ctrl-C's, or follows from it."""
     global _last_pressed
+    _look_at_asyncio()
     for _ in range(100):  # A chain can be made to loop.
-        if error is None or isinstance(error, KeyboardInterrupt):
+        if error is None:
             break
+        if isinstance(error, KeyboardInterrupt):
+            _last_pressed = monotonic()
+            return True
         error = error.__context__
-    # asyncio.run turns the first press into a cancellation, and only its handler has a record.
-    runner = getattr(getattr(signal.getsignal(signal.SIGINT), "func", None), "__self__", None)
-    has_cancelled = isinstance(runner, asyncio.Runner) and vars(runner).get("_interrupt_count")
-    if is_pressed := bool(has_cancelled or isinstance(error, KeyboardInterrupt)):
-        _last_pressed = monotonic()
-    return is_pressed
+    return False
+
+
+def moment() -> float:
+    """Now, for `was_pressed_since`. A press that the program has outlived lies before it."""
+    _look_at_asyncio()
+    return monotonic()
 
 
 def was_pressed_since(moment: float) -> bool:
-    return note(None) or _last_pressed >= moment
+    _look_at_asyncio()
+    return _last_pressed > moment
+
+
+def _look_at_asyncio() -> None:
+    """asyncio.run turns the first press into a cancellation, and only its handler has a record."""
+    global _last_pressed, _last_counted
+    runner = getattr(getattr(_get_handler(signal.SIGINT), "func", None), "__self__", None)
+    count = vars(runner).get("_interrupt_count") if isinstance(runner, asyncio.Runner) else None
+    counted = (id(runner), count) if count else None
+    if counted not in (None, _last_counted):
+        _last_pressed = monotonic()
+    _last_counted = counted

@@ -47,6 +47,13 @@ def children_of(process: int, thread_id: int) -> list[int]:
     return list(map(int, _read(f"/proc/{process}/task/{thread_id}/children").split()))
 
 
+def descendants_of(process: int) -> list[int]:
+    found = [process]
+    for parent in found:
+        found += [child for thread in threads_of(parent) for child in children_of(parent, thread)]
+    return found[1:]
+
+
 def get_nice(thread_id: int) -> int:
     return os.getpriority(os.PRIO_PROCESS, thread_id)
 

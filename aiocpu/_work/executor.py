@@ -9,7 +9,6 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -190,21 +189,42 @@ class RuntimeExecutor(concurrent.futures.Executor):
                 sink.handler = None
         return sink.future
 
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._is_shut_down = True
-        sinks = [sink for sink in self._unfinished.copy() if not sink.pool.forked]
-        # A process pool's children would have had the signal too.
-        is_interrupted = self._runner.is_isolated and ctrl_c.note(sys.exception())
-        if cancel_futures or is_interrupted:
-            for sink in sinks:
-                if not sink.future.cancel() and is_interrupted and (call := sink.call) is not None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._interrupt(error)
+        self.shutdown()
+
+    def _interrupt(self, error: KeyboardInterrupt) -> None:
+        """A process pool's children would have had the signal too."""
+        if self._runner.is_isolated:
+            ctrl_c.note(error)
+            for sink in self._sinks():
+                if not sink.future.cancel() and (call := sink.call) is not None:
                     stopped = concurrent.futures.CancelledError("the call was stopped by Ctrl-C.")
                     sink.pool.scheduler.cancel(call, stopped)
+
+    def _sinks(self) -> list[_FutureSink]:
+        return [sink for sink in self._unfinished.copy() if not sink.pool.forked]
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._is_shut_down = True
+        sinks = self._sinks()
+        if cancel_futures:
+            for sink in sinks:
+                sink.future.cancel()
+        try:
+            if wait:
+                self._wait_for(sinks)
+        except KeyboardInterrupt as error:
+            self._interrupt(error)
+            raise
+
+    def _wait_for(self, sinks: list[_FutureSink]) -> None:
         # A callback or a signal handler cannot wait for what its own thread is in the middle of.
         here = threading.get_ident()
         is_callback = any(sink.handler == here and sink.is_answered for sink in sinks)
         sinks = [sink for sink in sinks if sink.handler != here and not sink.future.cancelled()]
-        if not (wait and sinks):
+        if not sinks:
             return
         pool = self._session.pool()
         if not pool.scheduler.ensure_progress():

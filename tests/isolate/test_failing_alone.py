@@ -183,6 +183,48 @@ def test_a_function_that_cannot_be_loaded_fails_the_job_not_each_item(blocking, 
     assert blocking.run(abs, -1, isolate=True) == 1
 
 
+def test_an_error_that_cannot_be_formatted_does_not_kill_its_companion(blocking):
+    (error,) = blocking.parallel_map(
+        lambda _: ways.throw(ways.Touchy("why")), [0], isolate=True, return_exceptions=True
+    )
+    assert (type(error), error.args) == (ways.Touchy, ("why",))
+
+
+def test_a_group_of_errors_keeps_its_awkward_members(blocking):
+    class Awkward(Exception):
+        def __init__(self, code, detail):
+            super().__init__(f"{code} {detail}")
+
+    def work():
+        raise ExceptionGroup("both", [Awkward(1, "a"), ExceptionGroup("inner", [KeyError(2)])])
+
+    with pytest.raises(ExceptionGroup, match="both") as caught:
+        blocking.run(work, isolate=True)
+    first, inner = caught.value.exceptions
+    assert (type(first), first.args, inner.exceptions[0].args) == (Awkward, ("1 a",), (2,))
+    assert f'File "{__file__}"' in str(caught.value.__cause__)
+
+
+def test_the_variable_that_cannot_be_pickled_is_found_behind_helpers_and_methods(blocking):
+    connection = threading.Lock()
+
+    def helper():
+        return connection
+
+    class Service:
+        def serve(self):
+            pass
+
+    service = Service()
+    service.lock = connection
+    for fn, words in (
+        (lambda: helper(), "'connection', which helper"),
+        (service.serve, "self.lock"),
+    ):
+        with pytest.raises(TypeError, match=words):
+            blocking.run(fn, isolate=True)
+
+
 def test_a_child_that_an_item_forks_does_not_run_the_later_items(blocking, tmp_path):
     log = tmp_path / "log"
 

@@ -4,12 +4,13 @@ import signal
 import threading
 import time
 
+import numpy as np
 import pytest
 
 import aiocpu
 from aiocpu._isolate import board, exchange
 
-from ..support import PATIENCE, cancelled, child, linux_only, script, started, until
+from ..support import PATIENCE, cancelled, child, linux_only, run_script, script, started, until
 from . import ways
 
 pytestmark = linux_only
@@ -25,8 +26,8 @@ async def test_a_timeout_kills_the_companion_and_what_it_started(solo, tmp_path)
     with pytest.raises(TimeoutError, match=r"start_a_child_and_hang.*timeout=1 seconds"):
         await solo.run(ways.start_a_child_and_hang, tmp_path, isolate=True, timeout=1)
     assert not os.path.exists(f"/proc/{await announced(tmp_path)}")
-    grandchild = await announced(tmp_path, "child")
-    await until(lambda: not ways.is_running(grandchild))
+    children = [await announced(tmp_path, name) for name in ("child", "child in a new session")]
+    await until(lambda: not any(map(ways.is_running, children)))
     assert await solo.run(abs, -1, isolate=True) == 1
 
 
@@ -41,6 +42,25 @@ def test_a_timeout_is_for_each_item_and_not_for_setting_up(blocking, tmp_path, m
         lambda _: model() or time.sleep(0.02), [item] * 35, chunk_size=35, isolate=True, timeout=0.6
     )
     assert results == [None] * 35
+
+
+@pytest.mark.parametrize("raises", [True, False])
+def test_a_finalizer_that_hangs_does_not_escape_the_timeout(blocking, raises):
+    def work(number):
+        class Clingy(bytearray):
+            def __del__(self):
+                ways.hang()
+
+            def __reduce_ex__(self, protocol):
+                return bytes, (bytes(self),)
+
+        local = Clingy(3 << 20) if number == 0 else b""
+        return 1 / number if raises else local
+
+    results = blocking.parallel_map(
+        work, range(2), chunk_size=2, isolate=True, timeout=0.5, return_exceptions=True
+    )
+    assert list(map(type, results)) == ([ZeroDivisionError, float] if raises else [bytes] * 2)
 
 
 def test_the_clock_runs_again_after_a_factory(blocking):
@@ -139,7 +159,7 @@ def test_timeouts_are_checked(blocking):
     ):
         with pytest.raises(error, match="timeout="):
             blocking.run(int, isolate=True, timeout=value)
-    for value in (None, float("inf"), 10**400, 1e300):
+    for value in (None, float("inf"), 10**400, 1e300, np.float32(60)):
         assert blocking.run(time.sleep, 0.06, isolate=True, timeout=value) is None
     assert blocking.run(int, timeout=None, kill_on_cancel=False) == 0
 
@@ -243,6 +263,15 @@ PROGRAMS = {
         with aiocpu.default_runtime().executor(isolate=True) as executor:
             [executor.submit(stuck, 0)][0].result()
     """,
+    "an executor's shutdown": """
+        with aiocpu.Runtime() as runtime:
+            try:
+                with runtime.executor(isolate=True) as executor:
+                    executor.submit(stuck, 0)
+            except KeyboardInterrupt:
+                pass
+        raise KeyboardInterrupt
+    """,
     "an executor at exit": """
         aiocpu.default_runtime().executor(isolate=True).submit(stuck, 0).result()
     """,
@@ -265,3 +294,33 @@ def test_one_ctrl_c_ends_a_program_with_a_stuck_item(program, tmp_path):
         os.killpg(process.pid, signal.SIGINT)
         assert process.wait(PATIENCE) == -signal.SIGINT
     assert not ways.is_running(int((tmp_path / "pid").read_text()))
+
+
+def test_a_ctrl_c_that_the_program_has_outlived_kills_nothing_later(tmp_path):
+    source = """
+        import asyncio, contextlib, os, signal, sys, time, aiocpu
+        from tests.isolate import ways
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def save(folder):
+            os.mkdir(folder + "/began")
+            time.sleep(1.3)
+            os.mkdir(folder + "/saved")
+        async def main():
+            with contextlib.suppress(asyncio.CancelledError):
+                signal.raise_signal(signal.SIGINT)
+                await asyncio.sleep(99)
+            asyncio.current_task().uncancel()
+            call = asyncio.create_task(aiocpu.offload(save, isolate=True)(sys.argv[1]))
+            await asyncio.to_thread(ways.wait_for, sys.argv[1] + "/began")
+            call.cancel()
+            await asyncio.wait([call])
+        asyncio.run(main())
+        try:
+            raise KeyboardInterrupt
+        except KeyboardInterrupt:
+            with aiocpu.default_runtime().executor(isolate=True) as executor:
+                futures = [executor.submit(abs, -n) for n in range(5)]
+        print([future.result() for future in futures])
+    """
+    assert run_script(source, tmp_path) == "[0, 1, 2, 3, 4]"
+    assert (tmp_path / "saved").exists()

@@ -6,6 +6,7 @@ import gc
 import mmap
 import os
 import signal
+import sys
 import tempfile
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
@@ -62,6 +63,8 @@ def test_share_gives_an_equal_plain_array(source):
 def test_share_refuses_what_it_would_spoil():
     with pytest.raises(TypeError, match="dtype object"):
         aiocpu.share([{}, {}])
+    with pytest.raises(TypeError, match="labels"):
+        aiocpu.share(type("Frame", (), {"to_numpy": list})())
     with pytest.raises(TypeError, match="mask"):
         aiocpu.share(np.ma.masked_equal([1, 2], 1))
 
@@ -105,6 +108,24 @@ def test_a_running_call_and_its_caller_see_each_others_writes():
         assert future.result() == 7
 
 
+def test_a_module_that_shares_as_it_is_imported_has_one_array(blocking, tmp_path, monkeypatch):
+    (tmp_path / "shared_tables.py").write_text(
+        "import aiocpu\n"
+        "def load(): return aiocpu.share([0, 0])\n"
+        "TABLES = [load() for _ in range(2)]\n"
+        "def put(table): TABLES[table][1] += table + 1; return int(TABLES[table][0])\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    pid = blocking.run(os.getpid, isolate=True)
+    module = __import__("shared_tables")
+    module.TABLES[1][0] = 7
+    assert blocking.parallel_map(module.put, [0, 1], isolate=True) == [0, 7]
+    os.kill(pid, signal.SIGKILL)
+    assert blocking.run(module.put, 1, isolate=True) == 7
+    assert [table.tolist() for table in module.TABLES] == [[0, 1], [7, 4]]
+    del sys.modules["shared_tables"]
+
+
 def test_a_memmap_arrives_as_one_and_its_writes_reach_the_file(blocking, tmp_path):
     out = np.lib.format.open_memmap(tmp_path / "out.npy", "w+", "f8", (4, 1000))
 
@@ -132,6 +153,43 @@ def test_a_map_follows_its_file_and_not_its_name(blocking, tmp_path, fate, is_kn
     assert blocking.run(add_one, mapped, isolate=True).tolist() == mapped.tolist() == [1] * 3
 
 
+def test_a_file_that_is_replaced_as_it_is_looked_up_is_not_mistaken(
+    blocking, tmp_path, monkeypatch
+):
+    from aiocpu._system import _linux
+
+    for name, value in (("old.npy", 1), ("new.npy", 2)):
+        np.save(tmp_path / name, [value])
+    mapped, open_by_name = np.load(tmp_path / "old.npy", mmap_mode="r"), _linux._open_by_name
+
+    def replace_first(*args):
+        if (tmp_path / "new.npy").exists():
+            (tmp_path / "new.npy").replace(tmp_path / "old.npy")
+        return open_by_name(*args)
+
+    monkeypatch.setattr(_linux, "_open_by_name", replace_first)
+    assert blocking.run(lambda array: int(array[0]), mapped, isolate=True) == 1
+    assert not (tmp_path / "new.npy").exists()
+
+
+def test_an_error_brings_a_copy_of_a_shared_array(blocking):
+    with pytest.raises(KeyError) as caught:
+        blocking.run(lambda row: ways.throw(KeyError(row)), aiocpu.share([4, 5]), isolate=True)
+    assert caught.value.args[0].tolist() == [4, 5]
+
+
+def test_errors_that_are_kept_do_not_keep_a_companions_memory():
+    gc.collect()
+    before = held_by(os.getpid())
+    with aiocpu.Runtime() as runtime:
+        errors = runtime.blocking.parallel_map(
+            ways.LoadsAs, [ways.explode], isolate=True, return_exceptions=True
+        )
+        assert held_by(os.getpid()) - before
+    assert not held_by(os.getpid()) - before
+    assert isinstance(errors[0], ValueError)
+
+
 def test_where_the_system_cannot_tell_a_memmaps_own_name_is_used(blocking, tmp_path, monkeypatch):
     monkeypatch.setattr(mapped_files, "open_mapped_file", _portable.open_mapped_file)
     mapped = np.memmap(tmp_path / "file", "i1", "w+", 70_000, (3,))
@@ -148,9 +206,12 @@ def test_other_maps_of_files_cross_by_reference_too(blocking, tmp_path):
             raw = mmap.mmap(file.fileno(), 32, offset=2 * mmap.PAGESIZE)
         shared = aiocpu.share(np.zeros(4))
         arrays = [np.ndarray(4, "f8", block.buf), np.frombuffer(raw), shared.view(np.recarray)]
-        blocking.parallel_map(lambda array: array.fill(2), arrays, isolate=True)
+        results = blocking.parallel_map(lambda array: array.fill(2) or array, arrays, isolate=True)
         assert [array.tolist() for array in arrays] == [[2] * 4] * 3
         del arrays
+        block.close()
+        raw.close()
+        assert [array.tolist() for array in results] == [[2] * 4] * 3
     finally:
         block.unlink()
 
@@ -189,7 +250,7 @@ def test_small_pieces_of_many_files_cost_no_descriptors(blocking, tmp_path):
     blocking.run(int, isolate=True)
     before = len(os.listdir("/proc/self/fd"))
     pieces = blocking.parallel_map(
-        lambda n: np.load(path, mmap_mode="r")[n:99], range(9), isolate=True
+        lambda n: np.load(path, mmap_mode=["r", "r+"][n % 2])[n:99], range(9), isolate=True
     )
     assert len(os.listdir("/proc/self/fd")) <= before
     whole = blocking.run(functools.partial(np.load, mmap_mode="r"), path, isolate=True)

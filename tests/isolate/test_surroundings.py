@@ -1,5 +1,6 @@
 """A companion has what a multiprocessing child has, and follows its parent."""
 
+import asyncio
 import multiprocessing
 import os
 import random
@@ -8,6 +9,7 @@ import sys
 import textwrap
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -138,6 +140,49 @@ def test_it_follows_the_folder_even_one_that_is_deleted_or_made_again(
         read()
 
 
+def test_an_items_change_of_folder_reaches_no_later_job_but_a_broadcasts_does(tmp_path):
+    with aiocpu.Runtime() as runtime:
+        runtime.blocking.parallel_map(os.chdir, [tmp_path] * 9, isolate=True)
+        assert set(asyncio.run(runtime.broadcast(os.getcwd, isolate=True))) == {os.getcwd()}
+        asyncio.run(runtime.broadcast(os.chdir, tmp_path, isolate=True))
+        assert runtime.blocking.run(os.getcwd, isolate=True) == str(tmp_path)
+
+
+def test_it_ends_like_a_program_flushing_files_and_ending_pools(tmp_path):
+    source = """
+        import concurrent.futures, atexit, sys, aiocpu
+        log = aiocpu.per_worker(lambda: open(sys.argv[0] + ".log", "w"))
+        pool = aiocpu.per_worker(lambda: concurrent.futures.ProcessPoolExecutor(1))
+        def helper():
+            return log().write("row")
+        def work():
+            sys.kept = pool()
+            atexit.register(print, pool().submit(abs, -helper()).result())
+        with aiocpu.Runtime() as runtime:
+            runtime.blocking.run(work, isolate=True)
+    """
+    assert run_file(tmp_path, source, "-W", "ignore") == "3"
+    assert (tmp_path / "main.py.log").read_text() == "row"
+
+
+def test_plain_pickle_finds_what_a_script_has_sent(tmp_path):
+    source = """
+        import dataclasses, pickle, aiocpu
+        @dataclasses.dataclass
+        class Model:
+            weight: int
+        def triple(x):
+            return 3 * x
+        def load(data):
+            model = pickle.loads(data)
+            return isinstance(model, Model), pickle.dumps((model, triple))
+        run = aiocpu.default_runtime().blocking.run
+        fits, data = run(load, pickle.dumps(Model(2)), isolate=True)
+        print(fits, pickle.loads(data) == (Model(2), triple))
+    """
+    assert run_file(tmp_path, source) == "True True"
+
+
 def test_it_follows_the_path_the_environment_and_the_limits(blocking, tmp_path, monkeypatch):
     monkeypatch.setenv("AIOCPU_TEST_GOES", "1")
     blocking.run(lambda: os.environ.update(AIOCPU_TEST_OWN="own"), isolate=True)
@@ -155,6 +200,12 @@ def test_it_follows_the_path_the_environment_and_the_limits(blocking, tmp_path, 
         assert blocking.run(sys.getrecursionlimit, isolate=True) == limit + 77
     finally:
         sys.setrecursionlimit(limit)
+
+
+def test_it_follows_an_environment_that_a_test_has_replaced(blocking):
+    with mock.patch("os.environ", {**os.environ, "AIOCPU_TEST_COMES": "1"}):
+        assert blocking.run(os.getenv, "AIOCPU_TEST_COMES", isolate=True) == "1"
+    assert blocking.run(os.getenv, "AIOCPU_TEST_COMES", isolate=True) is None
 
 
 def test_it_follows_the_warning_filters_without_importing_their_categories(blocking):
@@ -266,6 +317,17 @@ def test_drawing_from_a_captured_generator_warns(blocking, make):
     assert [Path(warning.filename) for warning in caught] == [Path(__file__)]
     with pytest.raises(aiocpu.AiocpuWarning):
         blocking.run(generator.random, isolate=True)
+
+
+def test_a_generator_that_items_share_warns_and_one_for_each_does_not(blocking):
+    def draw(generator):
+        return generator.random() if generator else os._exit(1)
+
+    generators = np.random.default_rng(0).spawn(6)
+    options = {"isolate": True, "chunk_size": 4, "return_exceptions": True}
+    assert len(set(blocking.parallel_map(draw, [None, *generators], **options))) == 7
+    with pytest.warns(aiocpu.AiocpuWarning, match="draws repeat"):
+        blocking.parallel_map(draw, generators[:1] * 6, **options)
 
 
 def test_a_librarys_own_generator_is_not_cloned(blocking):

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from pathlib import Path
@@ -34,6 +33,11 @@ class LoadsAs:
 class PicklesBy(LoadsAs):
     def __reduce__(self):
         self.fn()
+
+
+class Touchy(Exception):
+    def __getattr__(self, name):
+        raise KeyError(name)
 
 
 def throw(error):
@@ -91,8 +95,10 @@ def announce_and_hang(folder, name="pid"):
 
 
 def start_a_child_and_hang(folder):
-    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(3600)"])
-    Path(folder, "child").write_text(str(child.pid))
+    for name, leaves in (("child", False), ("child in a new session", True)):
+        child = subprocess.Popen(["sleep", "3600"], start_new_session=leaves)
+        Path(folder, name).write_text(str(child.pid))
+        child.returncode = 0  # Nobody waits for it.
     announce_and_hang(folder)
 
 
