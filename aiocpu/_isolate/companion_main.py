@@ -22,7 +22,7 @@ from .draws import DrawWatch
 from .journal import Journal
 from .kept import KEPT
 from .module_arrays import INHERITED
-from .pickling import Parts, unpack, unpack_result
+from .pickling import Parts, size_of, unpack, unpack_result
 from .remote_errors import pack_error
 from .remote_host import RemoteHost
 from .request import Request, Style
@@ -123,7 +123,7 @@ class _Server:
         return Kind.DONE, [drawn_from.encode()] if drawn_from else []
 
     def _load(self, request: Request, parts: Parts) -> _Function:
-        size = sum(len(part) for part in parts if not isinstance(part, mmap.mmap | OSError))
+        size = size_of(parts)
         if not request.token:
             self._dropped_bytes += size
         fn, generators = unpack(parts, contextlib.nullcontext)

@@ -21,13 +21,14 @@ from .companion import GRACE_SECONDS, Companion
 from .draws import warn_of_draws
 from .kept import token_of
 from .launch import NO_FREEZE_SUPPORT
-from .pickling import Parcel, Parts, pack, unpack_result
+from .pickling import Parcel, Parts, pack, size_of, unpack_result
 from .remote_errors import unpack_error
 from .request import Request, Style
 from .shipment import Shipment, unpicklable
 from .terms import Isolation
 from .wire import Kind
 
+TURN_SECONDS = 0.015  # the longest that other work should wait for a chunk of short items
 _LOOK_SECONDS = 0.05
 _MAX_DEATHS = 3  # of companions that had begun none of the items
 
@@ -62,6 +63,8 @@ class Exchange:
         self._out, self._on_error, self._name_item = out, on_error, name_item
         self.is_cut = self.is_over = False  # `is_over`: no more outcomes are wanted
         self.is_up_to_date = False  # whether only the item after those in `out` may have begun
+        self.must_yield: Callable[[], bool] | None = None  # is asked often, and cuts it if so
+        self.bytes_sent = 0
         self._began = ctrl_c.moment()
         self._kill_at: float | None = None
         self._busy: tuple[Companion, Board] | None = None
@@ -97,6 +100,7 @@ class Exchange:
             )
         except Exception as error:
             raise Undelivered(unpicklable(self._name("the item for"), error)) from None
+        self.bytes_sent += size_of(parcel.parts)
         self._worker.watch_for_cancel(self._slot.job, self._on_cancel)
         try:
             for deaths_left in reversed(range(_MAX_DEATHS)):
@@ -167,7 +171,7 @@ class Exchange:
         parcels = (function, parcel) if sends_function else (parcel,)
         for each in parcels:
             companion.watch(each.anchors)
-        channel.set_patience(min(_LOOK_SECONDS, max(self._terms.timeout or 1.0, 0.001)))
+        channel.set_patience(min(self._usual_patience(), max(self._terms.timeout or 1.0, 0.001)))
         channel.send(
             (Kind.REQUEST, [pickle.dumps(tuple(request)), *maps.values()]),
             *((Kind.PARCEL, each.parts) for each in parcels),
@@ -178,6 +182,7 @@ class Exchange:
             if kind >= Kind.DONE:
                 return kind, parts
             self._book(kind, parts)
+            self._yield_if_asked()
             board.words[MARK] = self._read = self._seen = 0
             channel.send((Kind.GO_ON, []))
 
@@ -238,14 +243,14 @@ class Exchange:
         """Raise EOFError if it is dead, or has just been killed."""
         assert self._busy is not None
         companion, board = self._busy
-        timeout, patience = self._terms.timeout, _LOOK_SECONDS
+        self._yield_if_asked()
+        timeout, patience = self._terms.timeout, self._usual_patience()
         if timeout is not None and (began := board.words[CLOCK]):
             if (left := timeout - (monotonic_ns() - began) / 1e9) > 0:
                 patience = min(patience, max(left, 0.001))
             else:
-                board.words[STOP] = (
-                    1  # Set, then look: if that item has just ended, no other begins.
-                )
+                # Set, then look: if that item has just ended, no other begins.
+                board.words[STOP] = 1
                 self._has_timed_out = board.words[CLOCK] == began
         if self._has_timed_out or self._is_unwanted():
             companion.kill()
@@ -257,6 +262,13 @@ class Exchange:
         self._read_journal(board, self._seen)
         self.is_up_to_date = self._was_stopped and board.words[BEGUN] <= self._answered + 1
         self._seen, self._was_stopped = board.words[MARK], bool(board.words[STOP])
+
+    def _usual_patience(self) -> float:
+        return _LOOK_SECONDS if self.must_yield is None or self.is_cut else TURN_SECONDS
+
+    def _yield_if_asked(self) -> None:
+        if self.must_yield is not None and self.must_yield():
+            self.cut()
 
     def _is_unwanted(self) -> bool:
         if not self._slot.job.stopped:

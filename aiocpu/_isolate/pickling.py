@@ -210,6 +210,10 @@ def pack(obj: object, to_watch: Callable[[list[object]], list[object]] = list) -
     return Parcel(parts, pickler.anchors)
 
 
+def size_of(parts: Parts) -> int:
+    return sum(len(part) for part in parts if not isinstance(part, mmap.mmap | OSError))
+
+
 def can_pack(obj: object) -> bool:
     try:
         pack(obj)

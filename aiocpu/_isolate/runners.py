@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 from .._checks import name_of
@@ -11,11 +13,15 @@ from .._reporting import glimpse
 from .._sched import Call, SplitSlot
 from .._workers.local import LocalHost
 from .._workers.runners import CallRunner, ItemJob, ItemRunner
-from .exchange import Exchange, Undelivered
+from .exchange import TURN_SECONDS, Exchange, Undelivered
 from .pickling import can_pack
 from .request import Style
 from .shipment import Shipment, unpicklable
 from .terms import Isolation
+
+_LONG_SECONDS = 0.06
+_LATE_SECONDS = 0.09
+_LIGHT_BYTES = 256 * 1024
 
 
 def require_support() -> None:
@@ -68,10 +74,15 @@ def _blame_argument(call: Call, error: BaseException) -> BaseException:
 
 
 class IsolatedItemRunner(ItemRunner):
-    """Sends each chunk whole. What a chunk does not reach goes back to the job when it ends."""
+    """Sends each chunk whole. What a chunk does not reach goes back to the job when it ends.
+
+    A boundary costs up to 0.5 ms. So a map of light items takes long chunks while nobody waits for
+    its cores or for news of it, and cuts one short if that changes, if it runs late, or if another
+    worker has run out of items.
+    """
 
     is_isolated = True
-    chunk_seconds = 0.015  # A round trip costs up to 0.3 ms.
+    chunk_seconds = TURN_SECONDS
 
     def __init__(self, fn: Callable[..., Any], terms: Isolation, *, star: bool = False) -> None:
         super().__init__(star=star)
@@ -87,12 +98,24 @@ class IsolatedItemRunner(ItemRunner):
             on_error=lambda error: job.on_error(slot, error, worker),
             name_item=lambda: f"item {slot.span[len(out)]}{glimpse(chunk[len(out)])}",
         )
+        is_contested = partial(worker.shared.scheduler.has_waiting_work, slot.route.lane)
+        may_be_long = job.chunk_size is None and job.news is None
+        if may_be_long and len(chunk) > 1:
+            late_at = slot.began + _LATE_SECONDS
+            exchange.must_yield = lambda: (
+                is_contested()
+                or perf_counter() > late_at
+                or bool(job.dormant and not job.unclaimed)
+            )
         try:
             if items:  # Publish, then look; a cut clears them, then looks for an exchange.
                 _deliver(exchange, chunk, Style.ARGUMENTS if self.star else Style.ITEM)
         finally:
             del self._busy[slot]
             chunk.clear()
+        is_light = exchange.bytes_sent < _LIGHT_BYTES
+        self.is_bold = may_be_long and is_light and not is_contested()
+        self.chunk_seconds = _LONG_SECONDS if self.is_bold else TURN_SECONDS
 
     def is_up_to_date(self, slot: SplitSlot) -> bool:
         exchange = self._busy.get(slot)

@@ -19,6 +19,7 @@ from .routes import Route
 from .shares import NO_ACCOUNT
 
 _MAX_GROWTH = 8  # per chunk, in case the first items were not typical
+_BOLD_GROWTH = 128
 _SHORTEST_SHARE = 0.05  # of a chunk's usual time; below that, balancing costs more than it gains
 _OVERDUE_FACTOR = 6
 _NOTHING = range(0)
@@ -26,6 +27,7 @@ _NOTHING = range(0)
 
 class ChunkRunner(Runner, Protocol):
     chunk_seconds: float  # how long a chunk should last
+    is_bold: bool  # whether to take few, large chunks: it cuts them itself if they prove too large
 
     def is_up_to_date(self, slot: SplitSlot) -> bool:
         """After a cut: whether only the item after those in `slot.out` can have begun."""
@@ -96,7 +98,7 @@ class SplitSlot(ParallelSlot):
         size = job.chunk_size
         if size is None:
             # Chunks shrink towards the end, so that the workers finish together.
-            parts = 2 * self.count * self.route.spread
+            parts = (1 if self.runner.is_bold else 2) * self.count * self.route.spread
             share = -(-job.unclaimed // parts) if self.count > 1 else self.size
             size = min(self.size, max(share, self.smallest))
         head = self.todo.popleft()
@@ -117,7 +119,8 @@ class SplitSlot(ParallelSlot):
             job.busy_seconds += now - self.began
         if done and job.chunk_size is None:
             fitting = int(done * self.runner.chunk_seconds / max(now - self.began, 1e-9))
-            self.size = max(1, min(fitting, max(done * _MAX_GROWTH, self.size)))
+            growth = _BOLD_GROWTH if self.runner.is_bold else _MAX_GROWTH
+            self.size = max(1, min(fitting, max(done * growth, self.size)))
             self.smallest = int(fitting * _SHORTEST_SHARE) if done >= _MAX_GROWTH else 1
         gave_back = done < len(self.span) and self._give_back(done)
         self.span, self.items, self.out, self.booked = _NOTHING, None, [], 0

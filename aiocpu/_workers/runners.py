@@ -60,7 +60,7 @@ class ItemRunner:
     """
 
     chunk_seconds = 0.002  # A boundary costs up to 40 µs, and urgent work waits for the next one.
-    is_isolated = False
+    is_isolated = is_bold = False
 
     def __init__(self, *, star: bool = False) -> None:
         self.star = star  # whether each item is a tuple of arguments

@@ -58,26 +58,25 @@ def pid_with_numpy() -> int:
     return os.getpid() + int(np.zeros(1).sum())
 
 
-def spin(path: Path) -> None:
-    path.write_text(str(time.monotonic()))
+def spin(began: NDArray[Any]) -> None:
+    began[0] = time.monotonic()
     while True:
         pass
 
 
-async def timeouts(folder: Path) -> None:
+async def timeouts() -> None:
     """From the deadline until a call that was waiting for the same core has begun."""
-    delays = []
+    delays, began = [], aiocpu.share(np.zeros(1))
     async with aiocpu.Runtime(cpus=[min(os.sched_getaffinity(0))]) as runtime:
         for _ in range(sized(20, 1)):
-            runaway = runtime.run(spin, folder / "began", isolate=True, timeout=TIMEOUT)
+            runaway = runtime.run(spin, began, isolate=True, timeout=TIMEOUT)
             error, freed = await asyncio.gather(
                 runaway, runtime.run(time.monotonic), return_exceptions=True
             )
             assert isinstance(error, TimeoutError) and isinstance(freed, float)
-            delays.append(freed - float((folder / "began").read_text()) - TIMEOUT)
-        began = time.monotonic()
+            delays.append(freed - began[0] - TIMEOUT)
         await runtime.run(int, isolate=True)
-        restart = time.monotonic() - began
+        restart = time.monotonic() - freed
     median, worst = statistics.median(delays) * 1e3, max(delays) * 1e3
     print(f"a timed-out item frees its core after {median:.1f} ms, at worst {worst:.1f} ms")
     print(f"    the next isolated call there takes {restart * 1e3:.0f} ms")
@@ -106,7 +105,7 @@ async def main() -> None:
         # joblib's best is a memory map in both cases: it would first write a plain array to a file.
         await large_array("a 400 MB memory map", mapped, mapped)
         await large_array("a 400 MB shared array", aiocpu.share(table), mapped)
-        await timeouts(Path(folder))
+    await timeouts()
     await single_calls()
 
 

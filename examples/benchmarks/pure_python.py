@@ -6,6 +6,7 @@ import sys
 import timeit
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,10 @@ def add_up(count: int) -> int:
     for number in range(count):
         total += number * number % 7
     return total
+
+
+def as_fraction(count: int) -> Fraction:
+    return Fraction(add_up(count))
 
 
 def count_taking(seconds: float) -> int:
@@ -58,11 +63,14 @@ async def against_a_pool(
 
 
 async def with_a_gil(runtime: aiocpu.Runtime, expected: list[int]) -> None:
-    short = [count_taking(20e-6)] * sized(10_000, 20)
+    short = [count_taking(20e-6)] * sized(20_000, 20)
+    long = [count_taking(1e-3)] * sized(500, 4)
     await against_a_pool("pure Python with isolate=True", runtime, collatz_steps, ITEMS)
-    await against_a_pool("the same with a timeout", runtime, collatz_steps, ITEMS, timeout=10)
+    await against_a_pool("isolated items of 1 ms", runtime, add_up, long)
     await against_a_pool("isolated items of 20 µs", runtime, add_up, short)
-    await against_a_pool("isolated items that do nothing", runtime, abs, short * 20)
+    await against_a_pool("the same with a timeout", runtime, add_up, short, timeout=10)
+    await against_a_pool("the same, giving objects", runtime, as_fraction, short)
+    await against_a_pool("isolated items that do nothing", runtime, abs, short * 10)
 
     isolated = partial(runtime.parallel_map, collatz_steps, ITEMS)
     lags: dict[bool, list[float]] = {True: [], False: []}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import aiocpu
-from aiocpu._isolate import board, exchange
+from aiocpu._isolate import board, exchange, runners
 
 from ..support import PATIENCE, cancelled, child, linux_only, run_script, script, started, until
 from . import ways
@@ -106,6 +106,22 @@ def test_a_stop_that_was_meant_for_the_last_chunk_loses_no_call(blocking, monkey
     monkeypatch.setattr(board.Board, "clear", clear_too_early)
     assert blocking.run(abs, -5, isolate=True) == 5
     assert not stale
+
+
+async def test_a_long_chunk_gives_way_to_work_that_waits(solo, tmp_path, monkeypatch):
+    monkeypatch.setattr(runners, "_LONG_SECONDS", 1e6)
+    monkeypatch.setattr(runners, "_LATE_SECONDS", 1e6)
+
+    def work(number):
+        if number >= 100 and not (tmp_path / "served").exists():
+            (tmp_path / "slow").touch()
+            time.sleep(0.3)
+        return number
+
+    task = await started(solo.parallel_map(work, range(5000), isolate=True))
+    await until((tmp_path / "slow").exists)
+    await asyncio.wait_for(solo.run((tmp_path / "served").touch, priority="high"), PATIENCE)
+    assert await task == list(range(5000))
 
 
 async def read_all(block):

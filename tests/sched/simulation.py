@@ -31,6 +31,7 @@ def machine(big=1, little=0, quota=None, slowness=None):
 
 class Runner:
     chunk_seconds = 0.002
+    is_bold = False
 
     def is_up_to_date(self, slot):
         return True
