@@ -23,6 +23,8 @@ from .pickling import Parts
 
 _HEAD = struct.Struct("<IIQ")  # kind, further parts, size of the first
 _MAP = struct.Struct("<QQQQ?QI")  # a region, a token to keep it by, an errno
+# 66 is SO_RCVTIMEO_NEW, of 32-bit Linux with a 64-bit time_t.
+_TIMEVAL = struct.Struct("qq" if socket.SO_RCVTIMEO == 66 else "ll")
 _IS_MAP = -1
 _GATHER_BYTES = 16 * 1024
 _MAX_SEND_BYTES = 1 << 30  # macOS refuses over 2 GiB.
@@ -60,10 +62,11 @@ class Channel:
         """0 is for ever. Python's own timeout would give the GIL up twice for each call."""
         if seconds != self._patience:
             self._patience = seconds
-            timeval = struct.pack("ll", *divmod(round(seconds * 1e6), 1_000_000))
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
-            if self._is_parent:
-                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+            timeval = _TIMEVAL.pack(*divmod(round(seconds * 1e6), 1_000_000))
+            with contextlib.suppress(OSError):  # macOS refuses once the other side has gone.
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+                if self._is_parent:
+                    self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
 
     def send(self, *messages: tuple[Kind, Parts]) -> None:
         gathered: list[Any] = []

@@ -23,6 +23,7 @@ ROWS = [
     "one step of 200 µs",
     "50 steps of 40 µs",
     "pure Python with isolate=True",
+    "a 400 MB shared array",
     "three no-op stages",
     "a stream of 5000, buffer=8",
     "tokens for 1 at once",
