@@ -68,6 +68,7 @@ class Companion:
         self._anchors: dict[int, weakref.ref[object]] = {}
         self._forgotten: deque[int] = deque()
         self._unanswered = 0
+        self._has_been_signalled = False
 
     @property
     def pid(self) -> int:
@@ -146,13 +147,14 @@ class Companion:
 
     def kill(self) -> None:
         """From any thread. What its items have started goes with it."""
-        if not self.is_killed:
-            self.is_killed = True
+        self.is_killed = True
+        if not self._has_been_signalled:  # Else `bury` could orphan them before they are listed.
             # Some leave the group, as the `timeout` command does. Their parent must still live.
             others = descendants_of(self.pid) if self._process.returncode is None else []
             for target in (-self.pid, *others):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.kill(target, signal.SIGKILL)
+            self._has_been_signalled = True
 
     def bury(self) -> int:
         """Make sure that it has ended. Return its exit code, or minus a signal's number."""

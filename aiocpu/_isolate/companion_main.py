@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import gc
-import mmap
 import os
 import signal
 import socket
@@ -17,16 +16,16 @@ from typing import Any, NamedTuple
 
 from .._system import die_with
 from .._workers.worker import this_thread
+from . import kept
 from .board import AT_FUNCTION, AT_ITEMS, BEGUN, CLOCK, IS_FORGETTING, STAGE, Board
 from .draws import DrawWatch
 from .journal import Journal
 from .kept import KEPT
-from .module_arrays import INHERITED
 from .pickling import Parts, size_of, unpack, unpack_result
 from .remote_errors import pack_error
 from .remote_host import RemoteHost
 from .request import Request, Style
-from .script_objects import find_in_main
+from .script_objects import OF_MAIN, find_in_main
 from .surroundings import Follower
 from .wire import Channel, Kind
 
@@ -41,6 +40,7 @@ class _Function(NamedTuple):
     fn: Callable[..., Any]
     draws: DrawWatch
     size: int
+    of_main: dict[str, Any]
 
 
 class _Server:
@@ -62,9 +62,7 @@ class _Server:
                 self._board.words[IS_FORGETTING] = 0
                 self.forget(unpack_result(parts))
                 continue
-            request = Request(*unpack_result(parts[:1]))
-            _inherit(request, parts[1:])
-            del parts
+            request = Request(*unpack_result(parts))
             answer = self._answer(request)
             if request.is_broadcast:
                 self._follower.stay()
@@ -75,10 +73,12 @@ class _Server:
 
     def forget(self, tokens: list[int]) -> None:
         for token in tokens:
-            kept = KEPT.pop(token, None)
-            if type(kept) is threading.local:  # Left to a collection, a file would not be flushed.
-                vars(kept).clear()
-            self._dropped_bytes += kept.size if type(kept) is _Function else _WORTH_COLLECTING_BYTES
+            thing = KEPT.pop(token, None)
+            if type(thing) is threading.local:  # Left to a collection, a file would not be flushed.
+                vars(thing).clear()
+            self._dropped_bytes += (
+                thing.size if type(thing) is _Function else _WORTH_COLLECTING_BYTES
+            )
 
     def _collect(self) -> None:
         self._channel.set_patience(0)
@@ -105,7 +105,8 @@ class _Server:
         words[STAGE] = AT_ITEMS
         words[CLOCK] = monotonic_ns() if request.is_timed else 0
         try:
-            items, repeated = unpack(item_parts, self._host.off_the_clock)
+            OF_MAIN.update(function.of_main)  # Another job may have brought other copies.
+            items, repeated, _ = unpack(item_parts, self._host.off_the_clock)
             repeats = DrawWatch(repeated)
         except BaseException as error:
             return Kind.BAD_ITEMS, pack_error(error)
@@ -126,21 +127,16 @@ class _Server:
         size = size_of(parts)
         if not request.token:
             self._dropped_bytes += size
-        fn, generators = unpack(parts, contextlib.nullcontext)
-        function = _Function(fn, DrawWatch(generators), size)
+        fn, generators, of_main = unpack(parts, contextlib.nullcontext)
+        function = _Function(fn, DrawWatch(generators), size, of_main)
         if request.token:
             KEPT[request.token] = function
         return function
 
 
-def _inherit(request: Request, maps: Parts) -> None:
-    for key, mapping in zip(request.module_arrays, maps, strict=True):
-        if isinstance(mapping, mmap.mmap):
-            INHERITED[key] = mapping
-
-
 def main(channel_fd: int, board_fd: int, tracker_fd: int, parent: int) -> None:
     vars(sys.modules["__main__"])["__getattr__"] = find_in_main
+    kept.is_companion = True
     die_with(parent)  # A closed socket only ends a companion that is idle.
     board = Board(board_fd)
     os.close(board_fd)

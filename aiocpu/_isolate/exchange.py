@@ -15,13 +15,11 @@ from .._reporting import add_note
 from .._sched import Slot
 from .._system import ctrl_c
 from .._workers.local import LocalHost
-from . import module_arrays
 from .board import AT_ITEMS, BEGUN, CLOCK, MARK, STAGE, STOP, Board
 from .companion import GRACE_SECONDS, Companion
 from .draws import warn_of_draws
-from .kept import token_of
 from .launch import NO_FREEZE_SUPPORT
-from .pickling import Parcel, Parts, pack, size_of, unpack_result
+from .pickling import OverBudget, Parcel, Parts, pack, size_of, unpack_result
 from .remote_errors import unpack_error
 from .request import Request, Style
 from .shipment import Shipment, unpicklable
@@ -64,6 +62,7 @@ class Exchange:
         self.is_cut = self.is_over = False  # `is_over`: no more outcomes are wanted
         self.is_up_to_date = False  # whether only the item after those in `out` may have begun
         self.must_yield: Callable[[], bool] | None = None  # is asked often, and cuts it if so
+        self.budget: int | None = None  # Items that take more bytes are not sent.
         self.bytes_sent = 0
         self._began = ctrl_c.moment()
         self._kill_at: float | None = None
@@ -94,10 +93,12 @@ class Exchange:
         Any error but `Undelivered` is the whole job's.
         """
         function = self._shipment.parcel()
+        repeated = partial(self._shipment.repeats.among, getattr(self._slot, "span", None))
         try:
-            parcel = pack(
-                items, partial(self._shipment.repeats.among, getattr(self._slot, "span", None))
-            )
+            parcel = pack(items, repeated, self.budget)
+        except OverBudget:
+            self.bytes_sent += self.budget or 0
+            return 0
         except Exception as error:
             raise Undelivered(unpicklable(self._name("the item for"), error)) from None
         self.bytes_sent += size_of(parcel.parts)
@@ -158,14 +159,11 @@ class Exchange:
     ) -> tuple[int, Parts]:
         channel, slot, token = companion.channel, self._slot, self._shipment.token
         sends_function, is_timed = not companion.keeps(token), self._terms.timeout is not None
-        maps = {k: m for k, m in module_arrays.made().items() if not companion.keeps(token_of(m))}
-        companion.watch(maps.values())
         request = Request(
             *(token, sends_function, int(style), is_timed, slot.index, slot.count),
             forgotten=companion.take_forgotten(),
             placement=companion.place(self._worker, sizes_libraries=slot.route.sizes_libraries),
             changes=companion.surroundings.changes(slot.job.context),
-            module_arrays=list(maps),
             is_broadcast=slot.route.seat is not None,
         )
         parcels = (function, parcel) if sends_function else (parcel,)
@@ -173,7 +171,7 @@ class Exchange:
             companion.watch(each.anchors)
         channel.set_patience(min(self._usual_patience(), max(self._terms.timeout or 1.0, 0.001)))
         channel.send(
-            (Kind.REQUEST, [pickle.dumps(tuple(request)), *maps.values()]),
+            (Kind.REQUEST, [pickle.dumps(tuple(request))]),
             *((Kind.PARCEL, each.parts) for each in parcels),
         )
         while True:
@@ -182,7 +180,7 @@ class Exchange:
             if kind >= Kind.DONE:
                 return kind, parts
             self._book(kind, parts)
-            self._yield_if_asked()
+            self.yield_if_asked()
             board.words[MARK] = self._read = self._seen = 0
             channel.send((Kind.GO_ON, []))
 
@@ -243,7 +241,7 @@ class Exchange:
         """Raise EOFError if it is dead, or has just been killed."""
         assert self._busy is not None
         companion, board = self._busy
-        self._yield_if_asked()
+        self.yield_if_asked()
         timeout, patience = self._terms.timeout, self._usual_patience()
         if timeout is not None and (began := board.words[CLOCK]):
             if (left := timeout - (monotonic_ns() - began) / 1e9) > 0:
@@ -266,7 +264,7 @@ class Exchange:
     def _usual_patience(self) -> float:
         return _LOOK_SECONDS if self.must_yield is None or self.is_cut else TURN_SECONDS
 
-    def _yield_if_asked(self) -> None:
+    def yield_if_asked(self) -> None:
         if self.must_yield is not None and self.must_yield():
             self.cut()
 

@@ -11,6 +11,7 @@ import weakref
 from typing import Any
 
 KEPT: dict[int, Any] = {}  # in a companion, by token
+is_companion = False
 
 _tokens: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _numbers = itertools.count(1)

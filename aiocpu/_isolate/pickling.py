@@ -62,13 +62,27 @@ class _MapReference:
         return _arrived, (self.marker,)
 
 
+class OverBudget(Exception):
+    pass
+
+
+def _counting(pieces: list[Any], budget: int) -> Callable[[Any], None]:
+    def write(piece: Any) -> None:
+        nonlocal budget
+        if (budget := budget - memoryview(piece).nbytes) < 0:
+            raise OverBudget
+        pieces.append(piece)
+
+    return write
+
+
 class _Output:
     """Apart from the pickler, which would else be in a cycle with its callbacks."""
 
-    def __init__(self, copy_bytes: int) -> None:
+    def __init__(self, copy_bytes: int, budget: int | None = None) -> None:
         self.copies_all = copy_bytes == sys.maxsize
         self.pieces: list[Any] = []
-        self.write = self.pieces.append
+        self.write = self.pieces.append if budget is None else _counting(self.pieces, budget)
         self.beside: Parts = []
         self._copy_bytes = copy_bytes
         self._references: dict[mmap.mmap, _MapReference] = {}
@@ -195,9 +209,14 @@ def _reducer_for(kind: Any) -> Callable[[_Pickler, Any], Any] | None:
     return _Pickler.reduce_generator if draws.is_generator_type(kind) else None
 
 
-def pack(obj: object, to_watch: Callable[[list[object]], list[object]] = list) -> Parcel:
-    """``to_watch`` picks the random generators whose draws are to be reported."""
-    output = _Output(_OUTBOUND_COPY_BYTES)
+def pack(
+    obj: object, to_watch: Callable[[list[object]], list[object]] = list, budget: int | None = None
+) -> Parcel:
+    """``to_watch`` picks the random generators whose draws are to be reported.
+
+    Past ``budget`` bytes it raises `OverBudget`, early.
+    """
+    output = _Output(_OUTBOUND_COPY_BYTES, budget)
     pickler = _Pickler(output, is_outbound=True)
     pickler.dump(obj)
     generators = pickler.generators and to_watch(pickler.generators)
@@ -205,6 +224,8 @@ def pack(obj: object, to_watch: Callable[[list[object]], list[object]] = list) -
         _sent_classes.update(pickler.by_value)
         pickler.dump((list(pickler.by_value), dict(pickler.of_main), list(generators)))
     parts = output.take()
+    if budget is not None and size_of(parts) > budget:
+        raise OverBudget
     if len(parts) > 1:
         pickler.anchors += [part for part in parts if isinstance(part, mmap.mmap)]
     return Parcel(parts, pickler.anchors)
@@ -234,19 +255,19 @@ class _Unpickler(pickle.Unpickler):
 
 def unpack(
     parts: Parts, while_importing: Callable[[], typing.ContextManager[None]]
-) -> tuple[Any, list[Any]]:
-    """In a companion: a parcel's object, and the random generators that came with it."""
+) -> tuple[Any, list[Any], dict[str, Any]]:
+    """In a companion: a parcel's object, its random generators, and what it has of the script."""
     file = io.BytesIO(typing.cast(bytes, parts[0]))
     unpickler = _Unpickler(file, buffers=parts[1:])
     unpickler.while_importing = while_importing
     obj = unpickler.load()
     if file.tell() == len(file.getvalue()):
-        return obj, []
+        return obj, [], {}
     classes, of_main, generators = unpickler.load()
     script_objects.OF_MAIN.update(of_main)
     for number, cls in classes:
         _received_classes[cls] = number
-    return obj, generators
+    return obj, generators, of_main
 
 
 class ResultPacker:

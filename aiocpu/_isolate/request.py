@@ -6,7 +6,6 @@ import enum
 from typing import Any, NamedTuple
 
 from ..topology import Cpu
-from .module_arrays import Key
 
 
 class Style(enum.IntEnum):
@@ -33,5 +32,4 @@ class Request(NamedTuple):
     forgotten: list[int]
     placement: Placement | None  # None if it is unchanged
     changes: dict[str, Any]
-    module_arrays: list[Key]  # Their maps are the further parts of this message.
     is_broadcast: bool

@@ -21,7 +21,8 @@ from .terms import Isolation
 
 _LONG_SECONDS = 0.06
 _LATE_SECONDS = 0.09
-_LIGHT_BYTES = 256 * 1024
+_LIGHT_BYTES = 2 << 20  # in a chunk
+_PARTS_OF_SUSPECTS = 200
 
 
 def require_support() -> None:
@@ -77,7 +78,7 @@ class IsolatedItemRunner(ItemRunner):
     """Sends each chunk whole. What a chunk does not reach goes back to the job when it ends.
 
     A boundary costs up to 0.5 ms. So a map of light items takes long chunks while nobody waits for
-    its cores or for news of it, and cuts one short if that changes, if it runs late, or if another
+    its cores or for news of it. It cuts one short if that changes, if it runs late, or if another
     worker has run out of items.
     """
 
@@ -88,34 +89,68 @@ class IsolatedItemRunner(ItemRunner):
         super().__init__(star=star)
         self._shipment, self._terms = Shipment(fn, is_reused=True), terms
         self._busy: dict[SplitSlot, Exchange] = {}
+        self._suspects: list[range] = []  # Loading one of these items has cost a companion's life.
+        self._is_light = True  # Once false it stays so, since items of a size tend to recur.
 
     def call_items(
         self, job: ItemJob, slot: SplitSlot, items: list[Any], worker: LocalHost
     ) -> None:
         chunk, out = items[:], slot.out  # A cut clears `items`.
+        span, late_at = slot.span, slot.began + _LATE_SECONDS
+        is_contested = partial(worker.shared.scheduler.has_waiting_work, slot.route.lane)
+
+        def must_yield() -> bool:
+            has_idle_sibling = bool(job.dormant and not job.unclaimed)
+            return is_contested() or has_idle_sibling or perf_counter() > late_at
+
         exchange = self._busy[slot] = Exchange(
             *(worker, slot, self._shipment, self._terms, out),
             on_error=lambda error: job.on_error(slot, error, worker),
-            name_item=lambda: f"item {slot.span[len(out)]}{glimpse(chunk[len(out)])}",
+            name_item=lambda: f"item {span[len(out)]}{glimpse(chunk[len(out)])}",
         )
-        is_contested = partial(worker.shared.scheduler.has_waiting_work, slot.route.lane)
-        may_be_long = job.chunk_size is None and job.news is None
-        if may_be_long and len(chunk) > 1:
-            late_at = slot.began + _LATE_SECONDS
-            exchange.must_yield = lambda: (
-                is_contested()
-                or perf_counter() > late_at
-                or bool(job.dormant and not job.unclaimed)
-            )
+        may_be_bold = job.chunk_size is None and job.news is None
+        if may_be_bold and len(chunk) > 1:
+            exchange.must_yield = must_yield
+            exchange.budget = _LIGHT_BYTES if self._is_light else None
         try:
             if items:  # Publish, then look; a cut clears them, then looks for an exchange.
-                _deliver(exchange, chunk, Style.ARGUMENTS if self.star else Style.ITEM)
+                self._deliver(exchange, span, chunk)
         finally:
             del self._busy[slot]
             chunk.clear()
-        is_light = exchange.bytes_sent < _LIGHT_BYTES
-        self.is_bold = may_be_long and is_light and not is_contested()
+        if exchange.bytes_sent >= _LIGHT_BYTES:
+            self._is_light = False
+        self.is_bold = may_be_bold and self._is_light and not is_contested()
         self.chunk_seconds = _LONG_SECONDS if self.is_bold else TURN_SECONDS
+
+    def _deliver(self, exchange: Exchange, span: range, items: list[Any]) -> None:
+        """Items go together, so that what they share is copied once. If that fails, they split."""
+        style = Style.ARGUMENTS if self.star else Style.ITEM
+        parts = [range(len(items))]
+        while parts and not exchange.is_cut:
+            part = parts.pop()
+            numbers = span[part.start : part.stop]
+            try:
+                if self._may_go_together(numbers):
+                    if exchange.run(items[part.start : part.stop], style) < len(part):
+                        return
+                    exchange.yield_if_asked()
+                    continue
+            except Undelivered as undelivered:
+                if len(part) == 1:
+                    exchange.fail(undelivered.error)
+                    continue
+                if undelivered.was_costly:
+                    self._suspects.append(numbers)
+            parts += part[len(part) // 2 :], part[: len(part) // 2]
+
+    def _may_go_together(self, numbers: range) -> bool:
+        """Halving alone would take a companion's life at each step."""
+        return all(
+            len(numbers) <= max(1, len(suspects) // _PARTS_OF_SUSPECTS)
+            for suspects in self._suspects
+            if suspects.start < numbers.stop and numbers.start < suspects.stop
+        )
 
     def is_up_to_date(self, slot: SplitSlot) -> bool:
         exchange = self._busy.get(slot)
@@ -127,19 +162,3 @@ class IsolatedItemRunner(ItemRunner):
 
     def release(self) -> None:
         self._shipment.release()
-
-
-def _deliver(exchange: Exchange, items: list[Any], style: Style) -> None:
-    """Items travel together, so that what they share is copied once. If that fails, they split."""
-    parts = [items]
-    while parts and not exchange.is_cut:
-        part = parts.pop()
-        try:
-            if exchange.run(part, style) < len(part):
-                return
-        except Undelivered as undelivered:
-            if len(part) == 1:
-                exchange.fail(undelivered.error)
-                continue
-            size = 1 if undelivered.was_costly else -(-len(part) // 2)
-            parts += reversed([part[at : at + size] for at in range(0, len(part), size)])

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import errno
 import mmap
+import sys
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from .._checks import brief
+from .._errors import AiocpuWarning
 from .._system import anonymous_file
-from . import mapped_files, module_arrays
+from . import kept, mapped_files
 
 if TYPE_CHECKING:
     import numpy as np
@@ -52,16 +55,26 @@ def share(array: Any, /) -> Any:
             "use per_worker."
         )
     is_fortran = source.flags.f_contiguous and not source.flags.c_contiguous
-    order: Any = "F" if is_fortran else "C"
-    key = module_arrays.key_for_caller(f"{source.shape} {source.dtype} {order}")
-    if key is not None and (mapping := module_arrays.INHERITED.get(key)) is not None:
-        return np.ndarray(source.shape, source.dtype, mapping, order=order)
+    _warn_if_imported_again()
     mapping = _new_memory(max(source.nbytes, 1))
-    shared = np.ndarray(source.shape, source.dtype, mapping, order=order)
+    shared = np.ndarray(source.shape, source.dtype, mapping, order="F" if is_fortran else "C")
     shared[...] = source
-    if key is not None:
-        module_arrays.MADE[key] = mapping
     return shared
+
+
+def _warn_if_imported_again() -> None:
+    """Handing it the parent's array would let the rest of the module initialise that again."""
+    frame = sys._getframe() if kept.is_companion else None
+    while frame is not None and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    if frame is not None and getattr(frame.f_globals.get("__spec__"), "_initializing", False):
+        warnings.warn(
+            f"module {frame.f_globals['__name__']!r} calls share() as it is imported, so each "
+            "companion makes an array of its own, whose writes nobody else sees. Call share() in "
+            "your main function or a server's lifespan, and pass the array as an argument.",
+            AiocpuWarning,
+            stacklevel=3,
+        )
 
 
 def _new_memory(length: int) -> mmap.mmap:

@@ -122,6 +122,8 @@ class SplitSlot(ParallelSlot):
             growth = _BOLD_GROWTH if self.runner.is_bold else _MAX_GROWTH
             self.size = max(1, min(fitting, max(done * growth, self.size)))
             self.smallest = int(fitting * _SHORTEST_SHARE) if done >= _MAX_GROWTH else 1
+        elif self.items is not None:  # Merely sending it may have taken too long.
+            self.size = self.smallest = 1
         gave_back = done < len(self.span) and self._give_back(done)
         self.span, self.items, self.out, self.booked = _NOTHING, None, [], 0
         return gave_back

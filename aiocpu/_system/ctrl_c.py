@@ -32,16 +32,22 @@ def moment() -> float:
 
 
 def was_pressed_since(moment: float) -> bool:
-    _look_at_asyncio()
-    return _last_pressed > moment
+    """Or earlier, if the program is still unwinding from it."""
+    return _look_at_asyncio() or _last_pressed > moment
 
 
-def _look_at_asyncio() -> None:
-    """asyncio.run turns the first press into a cancellation, and only its handler has a record."""
+def _look_at_asyncio() -> bool:
+    """asyncio.run turns the first press into a cancellation, and only its handler has a record.
+
+    Return whether that cancellation still stands.
+    """
     global _last_pressed, _last_counted
-    runner = getattr(getattr(_get_handler(signal.SIGINT), "func", None), "__self__", None)
+    handler = _get_handler(signal.SIGINT)
+    runner = getattr(getattr(handler, "func", None), "__self__", None)
     count = vars(runner).get("_interrupt_count") if isinstance(runner, asyncio.Runner) else None
     counted = (id(runner), count) if count else None
     if counted not in (None, _last_counted):
         _last_pressed = monotonic()
     _last_counted = counted
+    main_task = handler.keywords.get("main_task") if count else None
+    return main_task is not None and bool(main_task.cancelling())

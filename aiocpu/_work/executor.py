@@ -6,9 +6,12 @@ call and then looks at the flag; `shutdown` sets the flag and then looks at the 
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
 import contextlib
 import functools
+import math
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -62,6 +65,7 @@ class _FutureSink:
     """Completes a thread-safe future, with no loop involved."""
 
     outlives_loop = runs_callbacks = True
+    is_clean_up = False  # whether it was submitted while Ctrl-C or a cancellation was being handled
 
     def __init__(self, pool: Pool, unfinished: dict[_FutureSink, None]) -> None:
         self.pool = pool
@@ -172,6 +176,10 @@ class RuntimeExecutor(concurrent.futures.Executor):
         route, pool = self._session.modes.for_job(self._power), self._session.pool()  # as `locate`
         pool.refuse_own_worker()
         sink = _FutureSink(pool, self._unfinished)
+        if self._runner.is_isolated:
+            sink.is_clean_up = isinstance(
+                sys.exception(), KeyboardInterrupt | asyncio.CancelledError
+            )
         bound = functools.partial(fn, **kwargs) if kwargs else fn
         call = sink.call = Call(bound, args, route, sink, sink.future, self._runner)
         try:
@@ -189,34 +197,33 @@ class RuntimeExecutor(concurrent.futures.Executor):
                 sink.handler = None
         return sink.future
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, KeyboardInterrupt):
-            self._interrupt(error)
-        self.shutdown()
+    def _interrupt(self, sinks: list[_FutureSink]) -> None:
+        """After Ctrl-C. A process pool's children would have had the signal too."""
+        for sink in sinks:
+            if not sink.future.cancel() and (call := sink.call) is not None:
+                stopped = concurrent.futures.CancelledError("the call was stopped by Ctrl-C.")
+                sink.pool.scheduler.cancel(call, stopped)
 
-    def _interrupt(self, error: KeyboardInterrupt) -> None:
-        """A process pool's children would have had the signal too."""
-        if self._runner.is_isolated:
-            ctrl_c.note(error)
-            for sink in self._sinks():
-                if not sink.future.cancel() and (call := sink.call) is not None:
-                    stopped = concurrent.futures.CancelledError("the call was stopped by Ctrl-C.")
-                    sink.pool.scheduler.cancel(call, stopped)
-
-    def _sinks(self) -> list[_FutureSink]:
-        return [sink for sink in self._unfinished.copy() if not sink.pool.forked]
+    def _is_unwinding_from_ctrl_c(self) -> bool:
+        error = sys.exception()
+        is_cancelled = isinstance(error, asyncio.CancelledError)
+        return ctrl_c.note(error) or (is_cancelled and ctrl_c.was_pressed_since(math.inf))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._is_shut_down = True
-        sinks = self._sinks()
+        sinks = [sink for sink in self._unfinished.copy() if not sink.pool.forked]
         if cancel_futures:
             for sink in sinks:
                 sink.future.cancel()
+        is_isolated = self._runner.is_isolated
+        if is_isolated and self._is_unwinding_from_ctrl_c():
+            self._interrupt([sink for sink in sinks if not sink.is_clean_up])
         try:
             if wait:
                 self._wait_for(sinks)
         except KeyboardInterrupt as error:
-            self._interrupt(error)
+            if is_isolated and ctrl_c.note(error):
+                self._interrupt(sinks)
             raise
 
     def _wait_for(self, sinks: list[_FutureSink]) -> None:

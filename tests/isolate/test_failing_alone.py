@@ -6,12 +6,14 @@ import itertools
 import logging
 import os
 import threading
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import aiocpu
+from aiocpu._isolate import companion
 
 from ..support import cores, linux_only, until
 from . import ways
@@ -139,6 +141,39 @@ def test_results_survive_a_crash_however_full_the_journal_was(blocking):
     )
     assert isinstance(results.pop(count), aiocpu.WorkerCrashed)
     assert results == [*range(count), count + 1]
+
+
+def test_a_chunk_that_is_cut_while_it_loads_shrinks(blocking):
+    items = [*range(300), *(ways.LoadsAs(ways.dawdle) for _ in range(400))]
+    assert blocking.parallel_map(bool, items, isolate=True) == [
+        False,
+        *[True] * 299,
+        *[False] * 400,
+    ]
+
+
+def test_items_that_turn_large_are_not_all_pickled_at_once():
+    pickled, most = [], []
+
+    class Large:
+        def __reduce__(self):
+            pickled.append(threading.get_ident())
+            return len, (bytes(500_000),)
+
+    with aiocpu.Runtime() as runtime, runtime.observe(lambda _: most.append(len(pickled))):
+        items = [*range(300), *(Large() for _ in range(300))]
+        results = runtime.blocking.parallel_map(abs, items, isolate=True, threads=1)
+    assert results == [*range(300), *[500_000] * 300]
+    assert next(count for count in most if count) <= 6
+
+
+def test_an_item_that_dies_as_it_loads_costs_few_companions(blocking):
+    items = [*range(30_000), ways.LoadsAs(ways.die), *range(9_000)]
+    with mock.patch.object(companion, "launch", wraps=companion.launch) as launch:
+        results = blocking.parallel_map(abs, items, isolate=True, return_exceptions=True)
+    assert isinstance(results.pop(30_000), aiocpu.WorkerCrashed)
+    assert results == [*range(30_000), *range(9_000)]
+    assert launch.call_count <= 9
 
 
 def test_a_result_is_taken_as_its_item_left_it(blocking):

@@ -288,6 +288,19 @@ PROGRAMS = {
                 pass
         raise KeyboardInterrupt
     """,
+    "an executor in a finally": """
+        executor = aiocpu.default_runtime().executor(isolate=True)
+        try:
+            executor.submit(stuck, 0).result()
+        finally:
+            executor.shutdown()
+    """,
+    "an executor on a loop": """
+        async def main():
+            with aiocpu.default_runtime().executor(isolate=True) as executor:
+                await asyncio.get_running_loop().run_in_executor(executor, stuck, 0)
+        asyncio.run(main())
+    """,
     "an executor at exit": """
         aiocpu.default_runtime().executor(isolate=True).submit(stuck, 0).result()
     """,
@@ -340,3 +353,24 @@ def test_a_ctrl_c_that_the_program_has_outlived_kills_nothing_later(tmp_path):
     """
     assert run_script(source, tmp_path) == "[0, 1, 2, 3, 4]"
     assert (tmp_path / "saved").exists()
+
+
+def test_an_item_that_starts_while_the_program_unwinds_from_ctrl_c_is_killed_too(tmp_path):
+    source = """
+        import asyncio, contextlib, signal, sys, aiocpu
+        from tests.isolate import ways
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        hang = aiocpu.offload(ways.announce_and_hang, isolate=True)
+        async def main():
+            async with asyncio.TaskGroup() as group:
+                try:
+                    signal.raise_signal(signal.SIGINT)
+                    await asyncio.sleep(99)
+                finally:
+                    group.create_task(hang(sys.argv[1]))
+                    await asyncio.to_thread(ways.wait_for, sys.argv[1] + "/pid")
+        with contextlib.suppress(KeyboardInterrupt):
+            asyncio.run(main())
+            print("not interrupted")
+    """
+    assert run_script(source, tmp_path) == ""

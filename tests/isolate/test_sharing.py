@@ -108,21 +108,14 @@ def test_a_running_call_and_its_caller_see_each_others_writes():
         assert future.result() == 7
 
 
-def test_a_module_that_shares_as_it_is_imported_has_one_array(blocking, tmp_path, monkeypatch):
+def test_a_module_that_shares_as_it_is_imported_is_warned_of(blocking, tmp_path, monkeypatch):
     (tmp_path / "shared_tables.py").write_text(
-        "import aiocpu\n"
-        "def load(): return aiocpu.share([0, 0])\n"
-        "TABLES = [load() for _ in range(2)]\n"
-        "def put(table): TABLES[table][1] += table + 1; return int(TABLES[table][0])\n"
+        "import aiocpu\nTABLE = aiocpu.share([0, 0])\ndef put(): TABLE[0] = 1\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    pid = blocking.run(os.getpid, isolate=True)
     module = __import__("shared_tables")
-    module.TABLES[1][0] = 7
-    assert blocking.parallel_map(module.put, [0, 1], isolate=True) == [0, 7]
-    os.kill(pid, signal.SIGKILL)
-    assert blocking.run(module.put, 1, isolate=True) == 7
-    assert [table.tolist() for table in module.TABLES] == [[0, 1], [7, 4]]
+    with pytest.raises(aiocpu.AiocpuWarning, match=r"'shared_tables'.*as an argument"):
+        blocking.run(module.put, isolate=True)
     del sys.modules["shared_tables"]
 
 

@@ -148,20 +148,32 @@ def test_an_items_change_of_folder_reaches_no_later_job_but_a_broadcasts_does(tm
         assert runtime.blocking.run(os.getcwd, isolate=True) == str(tmp_path)
 
 
-def test_it_ends_like_a_program_flushing_files_and_ending_pools(tmp_path):
+def test_it_ends_like_a_program_with_its_pools_and_exit_handlers(tmp_path):
     source = """
         import concurrent.futures, atexit, sys, aiocpu
-        log = aiocpu.per_worker(lambda: open(sys.argv[0] + ".log", "w"))
         pool = aiocpu.per_worker(lambda: concurrent.futures.ProcessPoolExecutor(1))
-        def helper():
-            return log().write("row")
         def work():
             sys.kept = pool()
-            atexit.register(print, pool().submit(abs, -helper()).result())
+            atexit.register(print, pool().submit(abs, -3).result())
         with aiocpu.Runtime() as runtime:
             runtime.blocking.run(work, isolate=True)
     """
     assert run_file(tmp_path, source, "-W", "ignore") == "3"
+
+
+def test_an_instance_that_is_a_file_is_flushed_at_the_end(tmp_path):
+    source = """
+        import aiocpu
+        @aiocpu.per_worker
+        def log():
+            return open(NAME, "w")
+        def work():
+            log().write("row")
+        NAME = __file__ + ".log"
+        with aiocpu.Runtime() as runtime:
+            runtime.blocking.run(work, isolate=True)
+    """
+    run_file(tmp_path, source, "-W", "ignore")
     assert (tmp_path / "main.py.log").read_text() == "row"
 
 

@@ -18,6 +18,10 @@ def hang(*_):
     time.sleep(3600)
 
 
+def dawdle():
+    time.sleep(0.0005)
+
+
 def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
