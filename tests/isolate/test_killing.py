@@ -113,7 +113,7 @@ async def test_a_long_chunk_gives_way_to_work_that_waits(solo, tmp_path, monkeyp
     monkeypatch.setattr(runners, "_LATE_SECONDS", 1e6)
 
     def work(number):
-        if number >= 100 and not (tmp_path / "served").exists():
+        if number >= 200 and not (tmp_path / "served").exists():
             (tmp_path / "slow").touch()
             time.sleep(0.3)
         return number
