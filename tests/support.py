@@ -121,9 +121,13 @@ def script(source, *args):
 
 
 def run_script(source, *args):
+    return run_command(script(source, *args))
+
+
+def run_command(command):
     """Run a program, require a clean and silent exit, and return what it printed."""
     done = subprocess.run(
-        script(source, *args),
+        command,
         capture_output=True,
         text=True,
         timeout=3 * PATIENCE,

@@ -1,6 +1,7 @@
 """The memory that a worker shares with its companion. It outlasts the companion's death.
 
-Each word has one writer while a request is out, and the worker clears them before the next.
+Each word has one writer while a request is out, and the worker clears them before the next. It also
+clears MARK while the companion waits for GO_ON.
 """
 
 from __future__ import annotations

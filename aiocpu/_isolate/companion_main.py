@@ -11,7 +11,6 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from time import monotonic_ns
 from typing import Any, NamedTuple
 
 from .._system import die_with
@@ -103,7 +102,8 @@ class _Server:
             return Kind.BAD_FUNCTION, pack_error(error)
         function_parts.clear()
         words[STAGE] = AT_ITEMS
-        words[CLOCK] = monotonic_ns() if request.is_timed else 0
+        journal = Journal(self._board, self._channel, is_timed=request.is_timed)
+        journal.start_clock()
         try:
             OF_MAIN.update(function.of_main)  # Another job may have brought other copies.
             items, repeated, _ = unpack(item_parts, self._host.off_the_clock)
@@ -113,7 +113,6 @@ class _Server:
         finally:
             words[CLOCK] = 0
         item_parts.clear()
-        journal = Journal(self._board, self._channel, is_timed=request.is_timed)
         if request.style == Style.BATCH:
             journal.call_batch(function.fn, items)
         else:

@@ -15,7 +15,7 @@ from .._reporting import add_note
 from .._sched import Slot
 from .._system import ctrl_c
 from .._workers.local import LocalHost
-from .board import AT_ITEMS, BEGUN, CLOCK, MARK, STAGE, STOP, Board
+from .board import AT_ITEMS, BEGUN, CLOCK, MARK, NOT_RECEIVED, STAGE, STOP, Board
 from .companion import GRACE_SECONDS, Companion
 from .draws import warn_of_draws
 from .launch import NO_FREEZE_SUPPORT
@@ -66,7 +66,7 @@ class Exchange:
         self.bytes_sent = 0
         self._began = ctrl_c.moment()
         self._kill_at: float | None = None
-        self._busy: tuple[Companion, Board] | None = None
+        self._busy: Companion | None = None
         # Of the present request
         self._answered = self._read = self._seen = 0  # outcomes; two values of MARK
         self._was_stopped = self._has_timed_out = False
@@ -77,13 +77,13 @@ class Exchange:
         """Set, then look; a request is published, and then looks. A late write does no harm."""
         self.is_cut = True
         if (busy := self._busy) is not None:
-            busy[1].words[STOP] = 1
+            busy.board.words[STOP] = 1
 
     def _on_cancel(self) -> None:
         self.cut()
         ctrl_c.note(sys.exception())
         if self._terms.kills_on_cancel and (busy := self._busy) is not None:
-            busy[0].kill()
+            busy.kill()
 
     # On the worker
 
@@ -126,24 +126,23 @@ class Exchange:
     ) -> int | None:
         """None means that the companion died before any item began, and another may do better."""
         companion = Companion.of(self._worker)
-        board = companion.board
         self._answered = self._read = self._seen = 0
         self._was_stopped = self._has_timed_out = self.is_up_to_date = False
         is_sound = False
         try:
             with companion.talking:
-                board.clear()
-                self._busy, companion.channel.on_silence = (companion, board), self._look
+                companion.board.clear()
+                self._busy, companion.channel.on_silence = companion, self._look
                 try:
                     if self.is_cut:
                         is_sound = True
                         return 0
-                    kind, parts = self._converse(companion, board, function, parcel, style)
+                    kind, parts = self._converse(companion, function, parcel, style)
                     is_sound = True
                 finally:
                     self._busy, companion.channel.on_silence = None, int
         except EOFError:
-            return self._after_death(companion, board, count, deaths_left)
+            return self._after_death(companion, count, deaths_left)
         finally:
             if is_sound and not companion.is_killed:
                 companion.forget_soon()
@@ -155,9 +154,10 @@ class Exchange:
         return self._answered
 
     def _converse(
-        self, companion: Companion, board: Board, function: Parcel, parcel: Parcel, style: Style
+        self, companion: Companion, function: Parcel, parcel: Parcel, style: Style
     ) -> tuple[int, Parts]:
-        channel, slot, token = companion.channel, self._slot, self._shipment.token
+        channel, board = companion.channel, companion.board
+        slot, token = self._slot, self._shipment.token
         sends_function, is_timed = not companion.keeps(token), self._terms.timeout is not None
         request = Request(
             *(token, sends_function, int(style), is_timed, slot.index, slot.count),
@@ -240,7 +240,7 @@ class Exchange:
     def _look(self) -> None:
         """Raise EOFError if it is dead, or has just been killed."""
         assert self._busy is not None
-        companion, board = self._busy
+        companion, board = self._busy, self._busy.board
         self.yield_if_asked()
         timeout, patience = self._terms.timeout, self._usual_patience()
         if timeout is not None and (began := board.words[CLOCK]):
@@ -279,11 +279,9 @@ class Exchange:
 
     # When it has died
 
-    def _after_death(
-        self, companion: Companion, board: Board, count: int, deaths_left: int
-    ) -> int | None:
-        code, words = companion.bury(), board.words.tolist()
-        self._read_journal(board, words[MARK])
+    def _after_death(self, companion: Companion, count: int, deaths_left: int) -> int | None:
+        code, words = companion.bury(), companion.board.words.tolist()
+        self._read_journal(companion.board, words[MARK])
         if self.is_over or self._slot.job.stopped:
             self.is_cut = True
             return self._answered
@@ -300,7 +298,9 @@ class Exchange:
         if may_be_chance:
             return None
         cure = "Check its output, and whatever the function imports or captures."
-        if getattr(sys, "frozen", False) and (code == NO_FREEZE_SUPPORT or not words[STAGE]):
+        if getattr(sys, "frozen", False) and (
+            code == NO_FREEZE_SUPPORT or words[STAGE] == NOT_RECEIVED
+        ):
             cure = "A frozen app must call multiprocessing.freeze_support() before all else."
         raise WorkerCrashed(
             f"the process for {self._shipment.name} (pid {companion.pid}) {_how(code)} before it "

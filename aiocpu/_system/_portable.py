@@ -2,7 +2,6 @@
 
 import os
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Collection
@@ -66,6 +65,8 @@ def open_bell() -> Bell | None:
 
 
 def anonymous_file(size: int) -> IO[bytes]:
+    import tempfile  # It brings shutil and the compressors along, which most programs never need.
+
     file = tempfile.TemporaryFile()  # noqa: SIM115
     file.truncate(size)
     return file

@@ -16,22 +16,14 @@ import pytest
 
 import aiocpu
 
-from ..support import CHILD_ENV, PATIENCE, PROJECT, linux_only, require, run_script
+from ..support import PATIENCE, PROJECT, linux_only, require, run_command, run_script
 
 pytestmark = linux_only
 
 
 def run_file(folder, source, *flags):
     (folder / "main.py").write_text(textwrap.dedent(source))
-    done = subprocess.run(
-        [sys.executable, *flags, folder / "main.py", "an argument"],
-        capture_output=True,
-        text=True,
-        timeout=3 * PATIENCE,
-        env=os.environ | CHILD_ENV,
-    )
-    assert (done.returncode, done.stderr) == (0, ""), done.stderr
-    return done.stdout.strip()
+    return run_command([sys.executable, *flags, folder / "main.py", "an argument"])
 
 
 def test_it_has_the_flags_and_the_state_of_a_spawned_child(tmp_path):
