@@ -17,7 +17,8 @@ from multiprocessing import resource_tracker
 from time import monotonic
 from typing import cast
 
-from .._system import anonymous_file, set_mask
+from .._system import set_mask
+from .._system.children import anonymous_file
 from .._system.lineage import descendants_of
 from .._workers.local import LocalHost, Shared
 from .board import BOARD_BYTES, IS_FORGETTING, Board

@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._system import die_with
+from .._system.children import die_with
 from .._workers.worker import this_thread
 from . import kept
 from .board import AT_FUNCTION, AT_ITEMS, BEGUN, CLOCK, IS_FORGETTING, STAGE, Board

@@ -12,7 +12,7 @@ import os
 import weakref
 from typing import Any, NamedTuple
 
-from .._system import open_mapped_file
+from .._system.children import open_mapped_file
 
 TOO_MANY_FILES = (
     "Each shared array or memory map keeps up to two files open. Use views of a few large ones, "

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from .._checks import brief
 from .._errors import AiocpuWarning
-from .._system import anonymous_file
+from .._system.children import anonymous_file
 from . import kept, mapped_files
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from .._reporting import log
-from .._system import library_bytes
+from .._system import library_stamp
 from .._system.locking import import_between_forks
 from .adapter import Library, SharedPool
 from .blas import OpenBlas, OtherBlas
@@ -68,7 +68,7 @@ class Catalog:
         """The pin is lifted for a search: some libraries count the cores when first spoken to."""
         threadpoolctl = import_between_forks("threadpoolctl")
         with self._lock:
-            stamp, loaded = len(sys.modules), library_bytes()
+            stamp, loaded = len(sys.modules), library_stamp()
             self._find_modules()
             # A search reads a file with `open`. If it cannot, try again at the next import.
             lacks_descriptors = loaded is None and self._bytes is not None

@@ -2,28 +2,26 @@
 
 import contextlib
 import ctypes
-import errno
-import fcntl
 import os
-import signal
 import socket
-import stat
+import sys
 import time
 from collections.abc import Collection
 from functools import cache, partial
-from typing import IO
 
 from . import _portable, lineage
 from .bell import Bell
+from .quality import Quality
+
+assert sys.platform == "linux"
 
 # Any lower and bulk work shows in requests' p95; any higher and a starved thread that holds the
 # GIL stalls the loop for longer. docs/performance.md has the measurements.
 NICE_INCREMENT = 13
 
-HAS_THREAD_CLOCKS = True
-
-_MFD_CLOEXEC = 1
-_PR_SET_PDEATHSIG = 1
+CAN_PIN = HAS_THREAD_CLOCKS = True
+HAS_QUALITY = False
+CLOCK_STEP = 0.0
 
 
 def get_mask(thread_id: int = 0) -> set[int] | None:
@@ -33,8 +31,16 @@ def get_mask(thread_id: int = 0) -> set[int] | None:
         return None
 
 
-def set_mask(cpus: Collection[int], thread_id: int = 0) -> str | None:
-    """Hold a thread (0 is the caller) to ``cpus``. Return why that failed, or None."""
+def get_process_mask() -> set[int] | None:
+    """Linux has masks for threads only. The main one's is what `taskset` and cpusets give."""
+    return get_mask(os.getpid())
+
+
+def set_mask(cpus: Collection[int], thread_id: int = 0, near: int | None = None) -> str | None:
+    """Hold a thread (0 is the caller) to ``cpus``. Return why that failed, or None.
+
+    Where a mask cannot hold them all, it holds those around CPU ``near``.
+    """
     if not cpus:
         return "this process may not use them"
     try:
@@ -52,6 +58,10 @@ def lower_priority() -> tuple[int, int] | None:
     with contextlib.suppress(OSError):
         return os.nice(0), os.nice(NICE_INCREMENT)
     return None
+
+
+def set_quality(quality: Quality, *, is_low: bool = False) -> None:
+    """Give this thread a QoS class. With ``is_low``, it has had `lower_priority`."""
 
 
 def cpu_seconds(number: int, *, is_process: bool) -> float:
@@ -99,13 +109,13 @@ def _libc_with_gil() -> ctypes.PyDLL:
     return ctypes.PyDLL(None)
 
 
-def library_bytes() -> int | None:
+def library_stamp() -> int | None:
     """How much library code is mapped, which changes when a library is loaded."""
     size = lineage.read_status("self").get(b"VmLib")
     return None if size is None else int(size.split()[0]) << 10
 
 
-def claim_name(name: str) -> socket.socket | None:
+def claim_name(name: str) -> _portable.Claim | None:
     """Hold ``name`` against the host's other processes until the result is closed, if it is free.
 
     It is an abstract socket's: nothing listens, no file is left, and it lapses with the process.
@@ -123,83 +133,3 @@ def open_bell() -> Bell | None:
         return _portable.open_bell()
     fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
     return Bell(fd, fd, partial(os.eventfd_write, fd, 1), partial(os.eventfd_read, fd))
-
-
-def anonymous_file(size: int) -> IO[bytes]:
-    """It is in memory, needs no writable folder, and is not bound by the size of /dev/shm."""
-    create = getattr(_libc_with_gil(), "memfd_create", None)  # conda's Python has none in `os`.
-    if create is None or (descriptor := create(b"aiocpu", _MFD_CLOEXEC)) < 0:
-        return _portable.anonymous_file(size)
-    file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
-    file.truncate(size)
-    return file
-
-
-def open_mapped_file(address: int, flags: int) -> tuple[int, int, str | None] | None:
-    """The file that is mapped there: a descriptor, the offset, and its path if that opens it.
-
-    None if the map is private, or has no file. It raises NotImplementedError if it cannot tell.
-    """
-    while (found := _mapped_at(address)) is not None:
-        name, inode, offset = found
-        descriptor, path = _open_by_name(name, flags), os.fsdecode(name)
-        if descriptor is None:
-            descriptor, path = _copy_descriptor(name, inode, flags), ""  # mmap keeps one open.
-        status = None if descriptor is None else os.fstat(descriptor)
-        # Overlays number their inodes anew. If it still has that name, it had it meanwhile.
-        is_settled = (status and status.st_ino == inode) or _mapped_at(address) == found
-        if is_settled and descriptor is not None and status and stat.S_ISREG(status.st_mode):
-            return descriptor, offset, path or None
-        if descriptor is not None:
-            os.close(descriptor)
-        if is_settled:
-            break
-    return None
-
-
-def _mapped_at(address: int) -> tuple[bytes, int, int] | None:
-    """The name, inode and offset of a shared map's file."""
-    try:
-        with open("/proc/self/maps", "rb") as lines:
-            line = next(each for each in lines if int(each.split()[0].split(b"-")[1], 16) > address)
-    except (FileNotFoundError, PermissionError):
-        raise NotImplementedError from None
-    span, access, offset, _, inode, *name = line.rstrip(b"\n").split(None, 5)
-    if not (access.endswith(b"s") and name):
-        return None
-    return name[0], int(inode), int(offset, 16) + address - int(span.split(b"-")[0], 16)
-
-
-def _open_by_name(name: bytes, flags: int) -> int | None:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
-        if not name.endswith(b" (deleted)") and stat.S_ISREG(os.stat(name).st_mode):
-            return os.open(name, flags)
-    return None
-
-
-def _copy_descriptor(name: bytes, inode: int, flags: int) -> int | None:
-    def is_it(number: int) -> bool:
-        link = os.readlink(b"/proc/self/fd/%d" % number).replace(b"\n", rb"\012")
-        is_allowed = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE in (flags, os.O_RDWR)
-        return link == name and is_allowed and os.fstat(number).st_ino == inode
-
-    for number in map(int, os.listdir("/proc/self/fd")):
-        try:
-            if not is_it(number):
-                continue
-            copy = os.dup(number)
-        except OSError as error:
-            if error.errno == errno.EMFILE:
-                raise
-            continue  # It has just been closed.
-        if is_it(copy):
-            return copy
-        os.close(copy)
-    return None
-
-
-def die_with(parent: int) -> None:
-    """End this process when ``parent`` does, even in the middle of a call."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != parent:
-        os._exit(1)

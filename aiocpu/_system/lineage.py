@@ -8,6 +8,7 @@ import contextlib
 import io
 import os
 import signal
+import sys
 from typing import NamedTuple
 
 _MARK: int | None = getattr(signal, "SIGSTKFLT", None)
@@ -20,18 +21,21 @@ class Descendant(NamedTuple):
 
 
 def mark_this_thread(is_marked: bool = True) -> None:
-    if _MARK is not None:
+    if sys.platform == "linux" and _MARK is not None:
         signal.pthread_sigmask(signal.SIG_BLOCK if is_marked else signal.SIG_UNBLOCK, [_MARK])
 
 
 def descendant(thread_id: int) -> Descendant | None:
     """None unless the thread is alive and has the mark."""
+    if sys.platform != "linux" or _MARK is None:
+        return None
     status = read_status(thread_id)
     # A thread that is ending has let go of its memory.
-    if _MARK is None or b"VmSize" not in status or not int(status[b"SigBlk"], 16) >> _MARK - 1 & 1:
+    if b"VmSize" not in status or not int(status[b"SigBlk"], 16) >> _MARK - 1 & 1:
         return None
     try:
-        return Descendant(frozenset(os.sched_getaffinity(thread_id)), get_nice(thread_id))
+        nice = os.getpriority(os.PRIO_PROCESS, thread_id)
+        return Descendant(frozenset(os.sched_getaffinity(thread_id)), nice)
     except (AttributeError, OSError):  # A Python build may lack the call.
         return None
 
@@ -54,12 +58,10 @@ def descendants_of(process: int) -> list[int]:
     return found[1:]
 
 
-def get_nice(thread_id: int) -> int:
-    return os.getpriority(os.PRIO_PROCESS, thread_id)
-
-
 def set_nice(thread_id: int, nice: int) -> bool:
     """Return False if that is not allowed, as lowering it usually is not."""
+    if sys.platform != "linux":
+        return False
     try:
         with contextlib.suppress(ProcessLookupError):
             os.setpriority(os.PRIO_PROCESS, thread_id, nice)

@@ -5,21 +5,22 @@ import os
 import threading
 from collections.abc import Collection, Iterator
 
-from . import get_mask, set_mask
+from . import get_mask, get_process_mask, set_mask
 from .locking import call_locked
 from .openmp_places import before_openmp_bound
 
 _lock = threading.RLock()
-# By thread id: the mask from before `confined`, and the masks of its open blocks.
+# By thread id: the mask from before `confined`, and the masks of its open blocks. The process's id
+# is its main thread's on Linux, and no thread's on Windows, where a process has a mask of its own.
 _confinements: dict[int, tuple[set[int], list[frozenset[int]]]] = {}
 
 
 def process_mask() -> set[int] | None:
-    """The CPUs that the process was given: its main thread's, ignoring `confined`."""
+    """The CPUs that the process was given, ignoring `confined`."""
 
     def read() -> set[int] | None:
         confinement = _confinements.get(os.getpid())
-        return set(confinement[0]) if confinement else get_mask(os.getpid())
+        return set(confinement[0]) if confinement else get_process_mask()
 
     mask = call_locked(_lock, read)
     return mask and before_openmp_bound(mask)

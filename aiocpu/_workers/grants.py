@@ -13,11 +13,21 @@ from .._native.pools import POOLS
 from .._native.team import Leader, Team
 from .._placement.layout import Place
 from .._sched import Permit, Route, Scheduler
-from .._system import lineage, lower_priority, set_mask
+from .._system import HAS_QUALITY, lineage, lower_priority, set_mask, set_quality
 from .._system.masks import process_mask
+from .._system.quality import Quality
+from ..power import PowerMode
 from . import imports
 from .pinning import Pin
 from .strays import SWEEPER, Footprint
+
+# By the mode that was asked for, even if it has had to fall back on another's cores.
+_QUALITIES = {
+    PowerMode.HIGH: Quality.FAST,
+    PowerMode.RAND_HIGH: Quality.FAST,
+    PowerMode.LOW: Quality.FRUGAL,
+    PowerMode.RAND_LOW: Quality.FRUGAL,
+}
 
 
 class Holder(Leader, Protocol):
@@ -41,6 +51,7 @@ class Grant:
         self.team = Team(holder, delegate, holder.runs_a_default_call)
         self.cpu = holder.pin.home.cpu
         self.cpus: tuple[int, ...] = ()  # one for each of the chunk's cores
+        self.quality = Quality.USUAL  # It stays so where the system has no such classes.
         self.is_watched = delegate is not None  # whether `end` must follow every chunk
         self.is_managing = False  # False: the chunk is neither pinned nor sized
         self.is_fully_lifted = self.keeps_claim = False
@@ -91,11 +102,18 @@ class Grant:
         self._place, self.cpus = route.place_of(self.permit.host, extras)
         self.cpu, self._extras, pin = self._place.cpu, extras, self._pin
         pin.move(self._place)
+        if HAS_QUALITY:
+            self._take_quality(_QUALITIES.get(route.plan.requested, Quality.USUAL))
         mask = self._mask = None if pin.mask == route.router.layout.given else pin.mask
         if self._lifted_to is not None:
             pin.move(self._lifted_to)
         if mask is not None or self._is_low:
             self._note(mask)
+
+    def _take_quality(self, quality: Quality) -> None:
+        if quality is not self.quality:
+            set_quality(quality, is_low=self._is_low)
+            self.quality = quality
 
     def end(self) -> bool:
         """After a chunk. Return whether the libraries are still as `begin` left them."""

@@ -51,7 +51,7 @@ class Pin:
             if self.thread_id is None:
                 return
             if again or self.place is None or self.place.mask != place.mask:
-                reason = set_mask(place.mask, self.thread_id)
+                reason = set_mask(place.mask, self.thread_id, place.cpu.id)
                 self._refused = reason is not None
                 self.mask = self.unpinned if self._refused else place.mask
                 if reason is not None:

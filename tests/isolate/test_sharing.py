@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 import aiocpu
 from aiocpu._isolate import mapped_files
-from aiocpu._system import _portable
+from aiocpu._system.children import _portable
 
 from ..support import child, linux_only, run_script, script, until
 from . import ways
@@ -149,7 +149,7 @@ def test_a_map_follows_its_file_and_not_its_name(blocking, tmp_path, fate, is_kn
 def test_a_file_that_is_replaced_as_it_is_looked_up_is_not_mistaken(
     blocking, tmp_path, monkeypatch
 ):
-    from aiocpu._system import _linux
+    from aiocpu._system.children import _linux
 
     for name, value in (("old.npy", 1), ("new.npy", 2)):
         np.save(tmp_path / name, [value])

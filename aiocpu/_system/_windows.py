@@ -1,0 +1,166 @@
+"""Windows. Its threads inherit neither masks nor priorities, so calls leave no strays behind."""
+
+import contextlib
+import ctypes
+import sys
+import threading
+from collections.abc import Collection, Iterator
+from ctypes import byref, c_int, c_size_t, c_uint16, c_uint64, c_void_p, c_wchar_p, sizeof
+from functools import cache
+from time import perf_counter
+
+from . import _portable
+from .groups import Groups
+from .kernel32 import DWORD, HANDLE, THIS_PROCESS, THIS_THREAD, close_handle, declare, last_error
+from .quality import Quality
+
+assert sys.platform == "win32"
+
+CAN_PIN = HAS_QUALITY = HAS_THREAD_CLOCKS = True
+CLOCK_STEP = 1 / 64  # CPU time is charged at the timer's ticks.
+
+_SET_AND_QUERY_THREAD = 0x60
+_QUERY_PROCESS = 0x1000
+_BELOW_NORMAL = -1  # Levels are strict, so any lower would only starve a holder of the GIL longer.
+_POWER_THROTTLING = 3
+# The structure's version, whether we decide on execution speed, and whether it is throttled.
+_THROTTLING = {Quality.FAST: (1, 1, 0), Quality.USUAL: (1, 0, 0), Quality.FRUGAL: (1, 1, 1)}
+_ALREADY_EXISTS = 183
+_MAX_STIRRED = 4096
+
+
+class _GroupMask(ctypes.Structure):
+    _fields_ = (("bits", c_size_t), ("group", c_uint16), ("reserved", c_uint16 * 3))
+
+
+_count_groups = declare("GetActiveProcessorGroupCount", c_uint16)
+_count_cpus = declare("GetActiveProcessorCount", DWORD, c_uint16)
+_open_thread = declare("OpenThread", HANDLE, DWORD, c_int, DWORD)
+_open_process = declare("OpenProcess", HANDLE, DWORD, c_int, DWORD)
+_get_thread_mask = declare("GetThreadGroupAffinity", c_int, HANDLE, c_void_p)
+_set_thread_mask = declare("SetThreadGroupAffinity", c_int, HANDLE, c_void_p, c_void_p)
+_get_process_mask = declare("GetProcessAffinityMask", c_int, HANDLE, c_void_p, c_void_p)
+_set_priority = declare("SetThreadPriority", c_int, HANDLE, c_int)
+_set_information = declare("SetThreadInformation", c_int, HANDLE, c_int, c_void_p, DWORD)
+_thread_times = declare("GetThreadTimes", c_int, HANDLE, *[c_void_p] * 4)
+_process_times = declare("GetProcessTimes", c_int, HANDLE, *[c_void_p] * 4)
+_list_modules = declare("K32EnumProcessModules", c_int, HANDLE, c_void_p, DWORD, c_void_p)
+_create_mutex = declare("CreateMutexW", HANDLE, c_void_p, c_int, c_wchar_p)
+
+_stirred: dict[int, tuple[float, float]] = {}  # by thread: its CPU time, and when that was new
+
+has_children = _portable.has_children
+open_bell = _portable.open_bell
+seconds_preempted = _portable.seconds_preempted
+sleep_with_gil = _portable.sleep_with_gil
+
+
+@cache
+def groups() -> Groups:
+    return Groups(map(_count_cpus, range(_count_groups())))
+
+
+@contextlib.contextmanager
+def _closing(handle: int | None) -> Iterator[int | None]:
+    """Calls that are given None fail, as they should."""
+    try:
+        yield handle
+    finally:
+        if handle:
+            close_handle(handle)
+
+
+def _thread(thread_id: int) -> contextlib.AbstractContextManager[int | None]:
+    if thread_id in (0, threading.get_native_id()):
+        return contextlib.nullcontext(THIS_THREAD)
+    return _closing(_open_thread(_SET_AND_QUERY_THREAD, False, thread_id))
+
+
+def _mask_of(thread: int | None) -> _GroupMask | None:
+    mask = _GroupMask()
+    return mask if _get_thread_mask(thread, byref(mask)) else None
+
+
+def get_mask(thread_id: int = 0) -> set[int] | None:
+    with _thread(thread_id) as thread:
+        mask = _mask_of(thread)
+    return None if mask is None else groups().cpus(mask.group, mask.bits)
+
+
+def get_process_mask() -> set[int] | None:
+    own, system, mask = c_size_t(), c_size_t(), _mask_of(THIS_THREAD)
+    if mask is None or not _get_process_mask(THIS_PROCESS, byref(own), byref(system)):
+        return None
+    return groups().of_process(mask.group, own.value, system.value)
+
+
+def set_mask(cpus: Collection[int], thread_id: int = 0, near: int | None = None) -> str | None:
+    with _thread(thread_id) as thread:
+        if (present := _mask_of(thread)) is None:
+            return f"the OS refused ({last_error()})"
+        if (wanted := groups().mask(cpus, near, present.group)) is None:
+            return "this process may not use them"
+        # On Windows 11, a thread that has never been given a mask is free to change groups.
+        if wanted == (present.group, present.bits):
+            return None
+        if not _set_thread_mask(thread, byref(_GroupMask(wanted[1], wanted[0])), None):
+            return f"the OS refused ({last_error()})"
+    return None
+
+
+def lower_priority() -> tuple[int, int] | None:
+    _set_priority(THIS_THREAD, _BELOW_NORMAL)
+    return None
+
+
+def set_quality(quality: Quality, *, is_low: bool = False) -> None:
+    """It is advice, and Windows 10 before 1709 refuses it."""
+    state = (DWORD * 3)(*_THROTTLING[quality])
+    _set_information(THIS_THREAD, _POWER_THROTTLING, state, sizeof(state))
+
+
+def cpu_seconds(number: int, *, is_process: bool) -> float:
+    *_, kernel, user = times = [c_uint64() for _ in range(4)]  # after its start and its end
+    opened = _closing(_open_process(_QUERY_PROCESS, False, number)) if is_process else None
+    with opened or _thread(number) as handle:
+        (_process_times if is_process else _thread_times)(handle, *map(byref, times))
+    return (kernel.value + user.value) / 1e7
+
+
+def is_running(thread_id: int) -> bool:
+    """Whether its clock has moved within two ticks. No documented call tells a thread's state.
+
+    Threads and processes draw their ids from one pool, so at most one of the two clocks is there.
+    """
+    used = cpu_seconds(thread_id, is_process=False) or cpu_seconds(thread_id, is_process=True)
+    now, (before, since) = perf_counter(), _stirred.get(thread_id, (-1.0, 0.0))
+    if used == before:
+        return now - since < 2 * CLOCK_STEP
+    if len(_stirred) > _MAX_STIRRED:
+        _stirred.clear()
+    _stirred[thread_id] = used, now
+    return True
+
+
+def library_stamp() -> int | None:
+    needed = DWORD()
+    return needed.value if _list_modules(THIS_PROCESS, None, 0, byref(needed)) else None
+
+
+class _Claim:
+    def __init__(self, handle: int) -> None:
+        self._handles = [handle]
+
+    def close(self) -> None:
+        while self._handles:
+            close_handle(self._handles.pop())
+
+
+def claim_name(name: str) -> _portable.Claim | None:
+    """It is a mutex's, which nobody locks. The name lapses with its last handle."""
+    if not (handle := _create_mutex(None, False, f"Global\\{name}")):
+        return None
+    if ctypes.get_last_error() == _ALREADY_EXISTS:
+        close_handle(handle)
+        return None
+    return _Claim(handle)
