@@ -105,4 +105,4 @@ if __name__ == "__main__":
     parser.add_argument("--max-pending", type=int, default=256, help="waiting work before a 503")
     args = parser.parse_args()
     app = create_app(args.max_pending)
-    uvicorn.run(app, host=args.host, port=args.port, loop="uvloop", access_log=False)
+    uvicorn.run(app, host=args.host, port=args.port, access_log=False)

@@ -1,9 +1,9 @@
 """A separable box blur in 2-D tiles, each of which reads a halo and writes only itself."""
 
+import asyncio
 from functools import partial
 
 import numpy as np
-import uvloop
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
@@ -46,4 +46,4 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    asyncio.run(main())

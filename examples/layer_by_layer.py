@@ -1,11 +1,11 @@
 """A trained transformer, all-MiniLM-L6-v2, as 49 steps of four kernels: one await, and no GIL."""
 
+import asyncio
 import math
 
 import numba
 import numpy as np
 import tokenizers
-import uvloop
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
@@ -157,4 +157,4 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    asyncio.run(main())

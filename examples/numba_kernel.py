@@ -1,8 +1,9 @@
 """A compiled kernel that releases the GIL. Unlike `numba.prange`, it leaves the loop running."""
 
+import asyncio
+
 import numba
 import numpy as np
-import uvloop
 from numpy.typing import NDArray
 
 import aiocpu
@@ -36,4 +37,4 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    asyncio.run(main())

@@ -1,7 +1,8 @@
 """Softmax over the rows of a large array, in cache-sized tiles on every core."""
 
+import asyncio
+
 import numpy as np
-import uvloop
 from numpy.typing import NDArray
 
 import aiocpu
@@ -22,4 +23,4 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(main())
+    asyncio.run(main())

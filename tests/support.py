@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import dataclasses
 import dis
 import importlib.util
@@ -18,13 +19,21 @@ from pathlib import Path
 import pytest
 
 import aiocpu
+from aiocpu import _system
 
 PROJECT = Path(__file__).parents[1]
 MACHINES = Path(os.environ.get("AIOCPU_TEST_MACHINES", PROJECT.parent / "shared" / "machines"))
 PATIENCE = 30
 CHILD_ENV = {"PYTHONPATH": os.pathsep.join([str(PROJECT), os.environ.get("PYTHONPATH", "")])}
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's affinity and /proc")
+linux_only = pytest.mark.skipif(
+    sys.platform != "linux", reason="needs Linux's /proc or nice values"
+)
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, or POSIX signals")
+needs_pins = pytest.mark.skipif(not _system.CAN_PIN, reason="this system cannot pin threads")
+needs_thread_clocks = pytest.mark.skipif(
+    not _system.HAS_THREAD_CLOCKS, reason="this system's threads have no CPU clocks"
+)
 
 
 def cores(count):
@@ -56,7 +65,28 @@ def require(*modules):
 
 
 def mask(*_):
+    """The calling thread's CPUs, from the OS and not through aiocpu."""
+    if sys.platform == "win32":
+        bits_and_group = (ctypes.c_size_t * 2)()
+        assert ctypes.windll.kernel32.GetThreadGroupAffinity(ctypes.c_void_p(-2), bits_and_group)
+        return {i for i in range(64) if bits_and_group[0] >> i & 1}
     return os.sched_getaffinity(0)
+
+
+def give_process(cpus):
+    """As `taskset` or `start /affinity` would. Call it on the main thread."""
+    if sys.platform == "win32":
+        bits = ctypes.c_size_t(sum(1 << i for i in cpus))
+        assert ctypes.windll.kernel32.SetProcessAffinityMask(ctypes.c_void_p(-1), bits)
+    else:
+        os.sched_setaffinity(0, cpus)
+
+
+def os_priority(*_):
+    """The calling thread's. The higher, the sooner it runs."""
+    if sys.platform == "win32":
+        return ctypes.windll.kernel32.GetThreadPriority(ctypes.c_void_p(-2))
+    return -os.getpriority(os.PRIO_PROCESS, 0)
 
 
 def cpu(*_):

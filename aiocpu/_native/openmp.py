@@ -9,6 +9,7 @@ import ctypes
 import sys
 import threading
 from ctypes import c_int, c_uint, c_void_p
+from typing import Any
 
 from .adapter import Library, quick_function, required_function
 
@@ -19,10 +20,11 @@ _LLVM_ENTRY = "__kmpc_fork_call"
 
 def is_shadowed(library: ctypes.CDLL) -> bool:
     """Whether another copy of LLVM's code gets this one's calls. Speaking to this one may hang."""
-    if not hasattr(library, _LLVM_ENTRY) or sys.platform != "linux":
+    own: Any = getattr(library, _LLVM_ENTRY, None)
+    if own is None or sys.platform != "linux":
         return False
-    own, in_force = (getattr(each, _LLVM_ENTRY, None) for each in (library, ctypes.CDLL(None)))
-    return in_force is not None and bytes(in_force) != bytes(own)  # type: ignore[arg-type]
+    in_force = getattr(ctypes.CDLL(None), _LLVM_ENTRY, None)
+    return in_force is not None and bytes(in_force) != bytes(own)
 
 
 class OpenMP(Library):

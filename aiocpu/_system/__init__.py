@@ -3,7 +3,6 @@
 `_linux` says what each one does.
 """
 
-import os
 import sys
 
 if sys.platform == "linux":
@@ -17,7 +16,6 @@ else:
 
 CAN_PIN = _system.CAN_PIN
 CLOCK_STEP = _system.CLOCK_STEP  # the seconds by which a CPU clock moves
-HAS_POSIX_CALLS = os.name == "posix"  # with which native code can tell the time, yield and sleep
 HAS_QUALITY = _system.HAS_QUALITY  # If not, `set_quality` does nothing.
 HAS_THREAD_CLOCKS = _system.HAS_THREAD_CLOCKS  # If not, `cpu_seconds` is always 0.
 

@@ -22,7 +22,7 @@ from typing import Any
 
 from .._checks import full_name_of
 from .._reporting import log
-from .._system import HAS_THREAD_CLOCKS, cpu_seconds, seconds_preempted, sleep_with_gil
+from .._system import CLOCK_STEP, HAS_THREAD_CLOCKS, cpu_seconds, seconds_preempted, sleep_with_gil
 from .control import Control
 from .loads import gil_was_wanted
 from .observers import EndedChunk, Observer
@@ -91,7 +91,7 @@ class Diagnosis(Observer):
     def _look(self) -> None:
         now, workers = perf_counter(), self._workers()
         try:
-            if HAS_THREAD_CLOCKS:
+            if HAS_THREAD_CLOCKS and not CLOCK_STEP:  # It compares fractions of a millisecond.
                 self._look_for_holders(workers, now - (self._due or now))
             self._look_for_stuck_calls(workers, now)
         finally:

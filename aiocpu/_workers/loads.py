@@ -13,10 +13,10 @@ from time import process_time
 from typing import NamedTuple
 
 from .._sched import BLOCKED_LOAD, REVIEW_SECONDS, Permit
-from .._system import HAS_THREAD_CLOCKS, has_children, seconds_preempted
+from .._system import CLOCK_STEP, HAS_THREAD_CLOCKS, has_children, seconds_preempted
 from .placed import PlacedThread
 
-_SHORTEST_WINDOW = 0.7 * REVIEW_SECONDS
+_SHORTEST_WINDOW = max(0.7 * REVIEW_SECONDS, 2 * CLOCK_STEP)
 _FULL_LOAD = 0.8
 _SHORTEST_SLEEP = 250e-6  # Less than this for each chunk is only the hand-over between threads.
 _PARENT_LOAD = 2 * BLOCKED_LOAD  # Its child may be computing, and take much memory.
@@ -25,7 +25,7 @@ _PARENT_LOAD = 2 * BLOCKED_LOAD  # Its child may be computing, and take much mem
 def gil_was_wanted(lateness: float, intervals: float = 0.9) -> bool:
     """Whether a thread that woke so late had to ask for the GIL, which comes after an interval."""
     has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
-    return has_gil and lateness >= intervals * sys.getswitchinterval()
+    return has_gil and lateness - CLOCK_STEP >= intervals * sys.getswitchinterval()
 
 
 class _Counters(NamedTuple):
@@ -74,7 +74,11 @@ class LoadMeter:
         # A stream's thread may move on to another permit meanwhile.
         busy = [(w, p) for w in workers if (p := w.permit).slot is not None and p in gains]
         if not HAS_THREAD_CLOCKS:
-            return {permit: min(process_load / len(busy), 1.0) for _, permit in busy}
+            # A companion's time is not in the process's clock, so it is taken to be computing.
+            share = min(process_load / max(len(busy), 1), 1.0)
+            return {
+                permit: 1.0 if worker.waits_for_companion() else share for worker, permit in busy
+            }
         # Chunks that come this fast are bound by the GIL. Neither case is worth a look in /proc.
         is_flooded = sum(gain.chunks for gain in gains.values()) * _SHORTEST_SLEEP > window
         is_saturated = process_load > _FULL_LOAD * cpus

@@ -140,6 +140,9 @@ class PlacedThread(LocalHost):
             not thread_id or is_running(thread_id) or bool(companion and is_running(companion.pid))
         )
 
+    def waits_for_companion(self) -> bool:
+        return (slot := self.current) is not None and getattr(slot.runner, "is_isolated", False)
+
     def give_up_extra_cores(self) -> None:
         """Its chunk is blocked. If that is "auto", it keeps no other call narrow from now on."""
         if (slot := self.current) is not None and slot.route.is_auto:

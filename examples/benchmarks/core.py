@@ -17,6 +17,7 @@ import numpy as np
 import threadpoolctl
 from harness import (
     CORES,
+    LOOPS,
     Contender,
     block_taking,
     digest,
@@ -201,10 +202,10 @@ async def main(loop: str) -> None:
             await entering_a_mode(runtime, loop)
             await maps(runtime, pool, loop)
             await slow_core(runtime, pool, loop)
-            if loop == "uvloop":
+            if loop == LOOPS[0]:
                 await scaling(runtime)
 
 
 if __name__ == "__main__":
-    for name in ("uvloop", "asyncio"):
+    for name in LOOPS:
         run(main(name), name)

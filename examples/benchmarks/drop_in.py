@@ -14,7 +14,7 @@ from threading import Event
 from typing import Any
 
 import numpy as np
-from harness import CORES, block_taking, digest, no_op, race, report, run, sized
+from harness import CORES, LOOPS, block_taking, digest, no_op, race, report, run, sized
 
 import aiocpu
 
@@ -186,4 +186,4 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
-    run(main(), "asyncio" if "--asyncio" in sys.argv else "uvloop")
+    run(main(), "asyncio" if "--asyncio" in sys.argv else LOOPS[0])

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import hashlib
+import importlib
 import json
 import operator
 import os
@@ -15,9 +16,10 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import uvloop
+import aiocpu
 
-CORES = len(os.sched_getaffinity(0))
+CORES = len(aiocpu.Topology.read().allowed)
+LOOPS = ("asyncio",) if sys.platform == "win32" else ("uvloop", "asyncio")  # the best first
 QUICK = "--quick" in sys.argv  # Small sizes and one round: it shows that the code runs, no more.
 RESULTS = Path(os.environ.get("BENCH_RESULTS", "build/bench"))
 
@@ -126,5 +128,5 @@ async def loop_lag(tick: float = 0.002) -> AsyncIterator[list[float]]:
         task.cancel()
 
 
-def run(main: Coroutine[Any, Any, None], loop: str = "uvloop") -> None:
-    (uvloop.run if loop == "uvloop" else asyncio.run)(main)
+def run(main: Coroutine[Any, Any, None], loop: str = LOOPS[0]) -> None:
+    importlib.import_module(loop).run(main)

@@ -53,4 +53,4 @@ def create_app(kind: str) -> FastAPI:
 
 
 if __name__ == "__main__":
-    uvicorn.run(create_app(sys.argv[1]), port=int(sys.argv[-1]), loop="uvloop", access_log=False)
+    uvicorn.run(create_app(sys.argv[1]), port=int(sys.argv[-1]), access_log=False)

@@ -22,8 +22,8 @@ from ..support import (
     cancelled,
     child,
     interrupted_at,
-    linux_only,
     own_threads,
+    posix_only,
     same,
     script,
     started,
@@ -116,7 +116,7 @@ def test_leaving_the_block_waits_for_accepted_work(pair):
     assert [future.result(0) for future in futures] == [*range(50)]
 
 
-@linux_only
+@posix_only
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_starts_no_further_item_and_a_second_does_not_wait(presses):
     source = """

@@ -18,6 +18,7 @@ from ..support import (
     cancelled,
     linux_only,
     own_threads,
+    posix_only,
     run_script,
     same,
     started,
@@ -316,7 +317,7 @@ def test_exit_waits_for_a_running_call_and_says_nothing():
     assert run_script(source) == "finished"
 
 
-@linux_only
+@posix_only
 def test_a_forked_child_has_a_new_one_with_the_same_settings():
     source = """
         import asyncio, os, warnings, aiocpu
@@ -337,7 +338,7 @@ def test_a_forked_child_has_a_new_one_with_the_same_settings():
     assert run_script(source).splitlines() == ["False 1 2", "True 2"]
 
 
-@linux_only
+@posix_only
 def test_a_fork_while_it_first_starts_leaves_the_child_no_lock():
     source = """
         import asyncio, faulthandler, os, sys, threading, warnings, aiocpu
@@ -391,7 +392,7 @@ def test_a_fork_that_waits_for_a_lock_does_not_hold_up_its_holders_import():
     assert run_script(source) == "0"
 
 
-@linux_only
+@posix_only
 def test_an_executor_in_a_forked_child_does_not_wait_for_the_parents_calls():
     source = """
         import faulthandler, os, threading, warnings, aiocpu

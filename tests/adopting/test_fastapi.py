@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ..support import PATIENCE, child, free_port, linux_only, require
+from ..support import PATIENCE, child, free_port, posix_only, require
 
 WEIGHTS = np.arange(128 * 128.0).reshape(128, 128) % 7
 SCRYPT = hashlib.scrypt(b"secret", salt=b"s", n=64, r=8, p=1).hex()
@@ -90,7 +90,7 @@ SERVERS = {
 }
 
 
-@linux_only
+@posix_only
 @pytest.mark.parametrize("server", SERVERS)
 @pytest.mark.parametrize("source", ["aiocpu"], indirect=True)
 def test_two_worker_processes(source, server, monkeypatch):

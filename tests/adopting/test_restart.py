@@ -7,7 +7,7 @@ import pytest
 
 import aiocpu
 
-from ..support import linux_only, own_threads, run_script, same, started, until
+from ..support import own_threads, posix_only, run_script, same, started, until
 
 
 def test_a_global_serves_one_loop_after_another(pair, new_loop):
@@ -66,7 +66,7 @@ async def test_starts_that_meet_make_one_pool(pair):
     await until(lambda: not own_threads())
 
 
-@linux_only
+@posix_only
 def test_a_forked_child_can_start_its_copy():
     source = """
         import os, warnings, aiocpu

@@ -15,8 +15,9 @@ from ..support import (
     PATIENCE,
     cancelled,
     cpu,
-    linux_only,
     mask,
+    needs_pins,
+    needs_thread_clocks,
     own_threads,
     same,
     started,
@@ -126,7 +127,7 @@ async def test_they_run_the_initializer_whose_error_fails_one_call(pair, gate):
         await calls
 
 
-@linux_only
+@needs_pins
 async def test_they_keep_to_the_modes_cores_and_priority(mixed, gate):
     def where():
         return cpu(), mask(), threading.current_thread().name.endswith("-low")
@@ -189,7 +190,7 @@ async def test_a_worker_may_wait_for_its_own_runtimes_executor(spilling):
     assert await spilling.run(descend, 6) == 6
 
 
-@linux_only
+@needs_thread_clocks
 async def test_a_blocked_auto_call_leaves_its_cores_to_the_next(pair, gate):
     def cores():
         return aiocpu.current_worker().native_threads

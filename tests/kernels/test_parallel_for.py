@@ -10,7 +10,16 @@ import aiocpu
 from aiocpu import Window
 from aiocpu._work import history, pieces
 
-from ..support import PATIENCE, cancelled, cpu, linux_only, same, started, turns, with_capacities
+from ..support import (
+    PATIENCE,
+    cancelled,
+    cpu,
+    needs_thread_clocks,
+    same,
+    started,
+    turns,
+    with_capacities,
+)
 
 
 @pytest.mark.parametrize(
@@ -204,7 +213,7 @@ async def test_a_slow_core_joins_in_when_pieces_wait_for_each_other(mixed):
         assert sorted(await runtime.parallel_for(lambda _: barrier.wait(), 2)) == [0, 1]
 
 
-@linux_only
+@needs_thread_clocks
 async def test_a_workers_cpu_time_is_its_own(solo):
     (permit,) = solo._session.pool().scheduler.router.default.permits
     before, seen, after = await solo.run(

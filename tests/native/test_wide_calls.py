@@ -9,7 +9,7 @@ import pytest
 
 import aiocpu
 
-from ..support import cancelled, cores, linux_only, mask, started, turns, until
+from ..support import cancelled, cores, mask, needs_pins, started, turns, until
 
 
 def width(*_):
@@ -21,7 +21,7 @@ def grant(*_):
     return worker.native_threads, worker.cpus, mask()
 
 
-@linux_only
+@needs_pins
 @pytest.mark.parametrize("isolate", [False, True])
 @pytest.mark.parametrize("asked", [2, 3, sys.maxsize, 10**30, "auto", " Auto"])
 async def test_a_wide_call_has_its_cores_and_the_next_call_has_one(runtime, asked, isolate):

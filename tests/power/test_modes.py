@@ -1,18 +1,17 @@
 import asyncio
 import contextvars
-import os
 
 import pytest
 
 import aiocpu
 from aiocpu import PowerMode, Topology
 
-from ..support import cpu, linux_only, mask, same, started, until
+from ..support import cpu, mask, needs_pins, same, started, until
 
 PHONE = Topology.synthetic(big=[6, 7], little=range(6))
 
 
-@linux_only
+@needs_pins
 async def test_concurrent_requests_each_stay_on_their_own_cores(duo):
     async def request(mode):
         async with duo.power(mode):
@@ -65,12 +64,12 @@ async def test_cpus_outside_the_pool_are_refused(duo):
         pass
 
 
-@linux_only
+@needs_pins
 async def test_entering_a_mode_makes_no_affinity_call(duo, monkeypatch):
     for priority in ("normal", "low"):  # A worker's first call lifts its pin to meet libraries.
         await duo.broadcast(int, priority=priority)
     calls = []
-    monkeypatch.setattr(os, "sched_setaffinity", lambda *args: calls.append(args))
+    monkeypatch.setattr("aiocpu._workers.pinning.set_mask", lambda *args: calls.append(args))
     for mode in ("high", "low", "full", "rand_high", "rand_low") * 3:
         async with duo.power(mode):
             await duo.run(int)

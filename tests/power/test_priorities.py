@@ -1,12 +1,20 @@
 import asyncio
-import os
 import threading
 
 import pytest
 
 import aiocpu
 
-from ..support import Gate, cancelled, linux_only, own_threads, same, started, until
+from ..support import (
+    Gate,
+    cancelled,
+    needs_pins,
+    os_priority,
+    own_threads,
+    same,
+    started,
+    until,
+)
 
 
 def lane():
@@ -98,14 +106,11 @@ async def test_a_running_low_chunk_never_makes_higher_work_wait(runtime, gate):
     assert await runtime.broadcast(lane, mode="low") == ["low"] * 2
 
 
-@linux_only
-async def test_only_low_lanes_are_niced(runtime):
-    def nice():
-        return os.getpriority(os.PRIO_PROCESS, 0)
-
-    own = nice()
-    assert min(await runtime.broadcast(nice, priority="low")) > min(own, 18)
-    assert await runtime.broadcast(nice) == [own, own] == [nice()] * 2
+@needs_pins
+async def test_only_low_lanes_give_way(runtime):
+    own = os_priority()
+    assert max(await runtime.broadcast(os_priority, priority="low")) < max(own, -18)
+    assert await runtime.broadcast(os_priority) == [own, own] == [os_priority()] * 2
 
 
 async def test_each_lane_has_its_own_scratch_space(solo):

@@ -1,6 +1,5 @@
 import asyncio
 import dataclasses
-import os
 import random
 
 import pytest
@@ -8,7 +7,18 @@ import pytest
 import aiocpu
 from aiocpu import Topology
 
-from ..support import Gate, cores, cpu, linux_only, mask, own_threads, same, started, until
+from ..support import (
+    Gate,
+    cores,
+    cpu,
+    give_process,
+    mask,
+    needs_pins,
+    own_threads,
+    same,
+    started,
+    until,
+)
 
 
 def under_quota(topology, quota):
@@ -41,7 +51,7 @@ async def test_a_new_worker_that_cannot_start_changes_nothing(pair):
         assert await runtime.broadcast(cpu) == [pair.allowed[0]]
 
 
-@linux_only
+@needs_pins
 @pytest.mark.parametrize("priority", ["normal", "low"])
 async def test_work_moves_off_a_retired_worker(pair, gate, priority):
     old, new = pair.allowed
@@ -132,7 +142,7 @@ async def test_a_quota_bounds_the_chunks_of_all_jobs_in_each_lane(gate, quota, a
         assert await asyncio.gather(*tasks) == [list(range(20))] * 4
 
 
-@linux_only
+@needs_pins
 async def test_under_a_quota_workers_float_rather_than_take_the_first_cores(pair):
     async with aiocpu.Runtime(topology=under_quota(pair, 1.5)) as runtime:
         assert runtime.plan.pin == "cluster"
@@ -152,17 +162,17 @@ async def test_under_a_quota_high_work_gets_the_permit_that_another_core_frees(m
     assert order == [1, 2]
 
 
-@linux_only
+@needs_pins
 async def test_refresh_follows_the_process_mask_and_keeps_overrides():
     big, little = cores(2)
     before = mask()
     topology = (await aiocpu.probe()).override(little=[little], l2=12345)
     async with aiocpu.Runtime(topology=topology, cpus=[big, little]) as runtime:
-        os.sched_setaffinity(0, [little])
+        give_process([little])
         try:
             assert (await runtime.refresh()).cpus == (little,)
             assert await runtime.run(mask, mode="high") == {little}
         finally:
-            os.sched_setaffinity(0, before)
+            give_process(before)
         assert (await runtime.refresh()).cpus == (big, little)
         assert (runtime.topology.little, runtime.topology.cpus[big].l2) == ((little,), 12345)

@@ -8,15 +8,16 @@ import threading
 import pytest
 
 import aiocpu
+from aiocpu._system import get_mask, set_mask
 
-from ..support import cpu, linux_only, mask, same, started, turns
+from ..support import cpu, linux_only, mask, needs_pins, same, started, turns
 
-pytestmark = linux_only
+pytestmark = needs_pins
 
 
 def worker_masks():
     threads = [t for t in threading.enumerate() if t.name[:7] == "aiocpu-" and t.name[7].isdigit()]
-    return [os.sched_getaffinity(t.native_id) for t in sorted(threads, key=lambda t: t.name)]
+    return [get_mask(t.native_id) for t in sorted(threads, key=lambda t: t.name)]
 
 
 def pinned():
@@ -54,6 +55,7 @@ async def test_no_bind_widens_the_mask_and_the_next_bound_chunk_narrows_it(runti
     assert await runtime.broadcast(mask) == [{i} for i in cpus]
 
 
+@linux_only
 async def test_children_inherit_the_pin_unless_it_is_lifted(runtime):
     def child_cpus():
         command = [sys.executable, "-c", "import os; print(len(os.sched_getaffinity(0)))"]
@@ -83,6 +85,7 @@ async def test_the_initializer_runs_in_each_worker_thread_before_it_is_pinned(pa
     assert list(seen.values()) == [mask()] * 4
 
 
+@linux_only
 @pytest.mark.parametrize("trouble", ["refused", "missing"])
 async def test_a_pin_that_fails_gives_one_warning_and_right_results(pair, monkeypatch, trouble):
     def refuse(*_):
@@ -108,7 +111,7 @@ async def test_a_pin_that_fails_gives_one_warning_and_right_results(pair, monkey
 
 
 async def test_refresh_restores_a_lost_pin(runtime):
-    await runtime.broadcast(os.sched_setaffinity, 0, runtime.plan.cpus)
+    await runtime.broadcast(set_mask, runtime.plan.cpus)
     await runtime.refresh()
     assert sorted(worker_masks(), key=min) == [{i} for i in runtime.plan.cpus]
 

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from ..support import PATIENCE, child, cores, linux_only, run_script, script
+from ..support import PATIENCE, child, cores, linux_only, needs_pins, posix_only, run_script, script
 
 both_loops = pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
 
@@ -124,20 +124,22 @@ def test_a_result_may_arrive_after_its_loop_closed(loop):
     assert run_script(source) == "{1}"
 
 
-@linux_only
+@needs_pins
 @pytest.mark.parametrize("options", ["", "pin='cluster'", "pin='none'", "topology=everything"])
 def test_no_mask_leaves_the_set_that_the_process_was_given(options):
     given = cores(2)[1]
     source = f"""
-        import asyncio, os, threading, warnings, aiocpu
+        import asyncio, threading, warnings, aiocpu
+        from aiocpu._system import get_mask
+        from tests.support import give_process
         warnings.simplefilter("ignore", aiocpu.AiocpuWarning)
         everything = aiocpu.Topology.read()
-        os.sched_setaffinity(0, [{given}])
+        give_process([{given}])
 
         def masks():
             with aiocpu.unpinned():
                 threads = [t.native_id for t in threading.enumerate() if t.native_id]
-                return set().union(*map(os.sched_getaffinity, threads))
+                return set().union(*map(get_mask, threads))
 
         async def main():
             async with aiocpu.Runtime({options}) as runtime:
@@ -151,7 +153,7 @@ def test_no_mask_leaves_the_set_that_the_process_was_given(options):
     assert run_script(source) == str({given})
 
 
-@linux_only
+@needs_pins
 def test_concurrent_processes_wake_different_cores_first():
     first_cpu = 10_000 + os.getpid() % 50_000  # Made up, so that no other program has claimed one.
     source = f"""
@@ -181,7 +183,6 @@ BLAS = """
 """
 
 
-@linux_only
 def test_blas_is_capped_even_if_imported_late_and_restored_by_the_last_runtime():
     cores(2)
     assert run_script(
@@ -205,7 +206,6 @@ def test_blas_is_capped_even_if_imported_late_and_restored_by_the_last_runtime()
     ).split() == ["2", "{1}", "1", "2", "1"]
 
 
-@linux_only
 def test_another_runtime_caps_blas_at_rest_but_not_in_a_wide_call():
     cores(2)
     assert run_script(
@@ -248,7 +248,7 @@ def test_openmp_is_capped_in_every_worker():
     )
 
 
-@linux_only
+@posix_only
 @both_loops
 @pytest.mark.parametrize("imports", ["", "import anyio"])
 def test_cancellation_waits_with_no_free_descriptor(loop, imports):

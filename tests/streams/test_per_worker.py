@@ -6,7 +6,7 @@ import pytest
 
 import aiocpu
 
-from ..support import linux_only, mask, run_script, until
+from ..support import mask, needs_pins, run_script, until
 from .helpers import collect
 
 
@@ -30,7 +30,7 @@ async def test_each_worker_makes_one_on_first_use(runtime):
     assert len(made) == len(set(first)) == 2
 
 
-@linux_only
+@needs_pins
 async def test_the_factory_runs_with_the_pin_lifted(runtime):
     made_on = aiocpu.per_worker(mask)
     during, after = await runtime.run(lambda: (made_on(), mask()))

@@ -17,8 +17,8 @@ from ..support import (
     cancelled,
     child,
     cpu,
-    linux_only,
     own_threads,
+    posix_only,
     same,
     script,
     started,
@@ -581,8 +581,7 @@ async def test_a_transform_that_returns_leaves_a_blocked_source_behind(
     await until(lambda: "aiocpu-source" not in own_threads())
 
 
-@linux_only
-@pytest.mark.parametrize("ending", ["Ctrl-C", "bad line"])
+@pytest.mark.parametrize("ending", [pytest.param("Ctrl-C", marks=posix_only), "bad line"])
 def test_a_quiet_stdin_does_not_hold_up_the_exit(ending):
     source = """
         import asyncio, signal, sys, aiocpu

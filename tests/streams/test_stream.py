@@ -22,9 +22,11 @@ from ..support import (
     PATIENCE,
     cancelled,
     cpu,
-    linux_only,
     mask,
+    needs_pins,
+    needs_thread_clocks,
     own_threads,
+    posix_only,
     require,
     run_script,
     same,
@@ -95,7 +97,7 @@ async def test_it_keeps_one_thread_that_nothing_else_uses(runtime, style):
         assert [item[:3] for item in seen] == [(False, True, "entry")]
 
 
-@linux_only
+@needs_pins
 async def test_steps_run_on_the_cores_of_its_mode(duo):
     def where():
         for _ in range(20):
@@ -485,7 +487,7 @@ async def test_streams_that_share_a_lock_leave_cores_for_their_readers(solo, any
 
 
 @looks_slowly
-@linux_only
+@needs_thread_clocks
 async def test_a_stream_waits_for_a_core_that_computes(solo, monkeypatch):
     counting, looks, is_stalled = Counting(), [], Stalls.is_stalled
 
@@ -512,7 +514,7 @@ async def test_a_stream_waits_for_a_core_that_computes(solo, monkeypatch):
 
 
 @looks_slowly
-@linux_only
+@needs_thread_clocks
 async def test_a_step_that_computes_keeps_its_core(solo, monkeypatch):
     looks, look = [], Sleepers._look
     monkeypatch.setattr(Sleepers, "_look", lambda self: (look(self), looks.append(1)))
@@ -547,7 +549,7 @@ async def test_endless_recursion_that_emits_fails_that_stream_alone(solo):
             assert await solo.run(same, spare) == spare
 
 
-@linux_only
+@posix_only
 def test_a_forked_child_that_leaves_the_block_calls_no_hook():
     source = """
         import asyncio, os, warnings, aiocpu

@@ -1,12 +1,10 @@
-"""What numba's Python cannot say: atomic words, the C library, and calls through an address.
+"""What numba's Python cannot say: atomic words, the system's calls, and calls through an address.
 
 Each function here is an intrinsic, to be called from compiled code only.
 """
 
 from __future__ import annotations
 
-import platform
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +13,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from . import table
+from . import os_calls, table
 
-_WORD, _INT = ir.IntType(64), ir.IntType(32)
+_WORD = ir.IntType(64)
 _LONG = cgutils.intp_t
 
 # Every step's entry is this, whatever its kernel: (the address of its arguments, start, stop).
@@ -44,11 +42,6 @@ def _word(builder: Any, base: Any, index: Any) -> Any:
     return builder.inttoptr(builder.add(base, builder.mul(index, _WORD(8))), _WORD.as_pointer())
 
 
-def _call_c(builder: Any, name: str, *values: Any, returns: Any = _INT) -> None:
-    kind = ir.FunctionType(returns, [value.type for value in values])
-    builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
-
-
 def _load(builder: Any, base: Any, index: Any) -> Any:
     return builder.load_atomic(_word(builder, base, index), "acquire", 8)
 
@@ -61,36 +54,14 @@ def _add(builder: Any, base: Any, index: Any, value: Any) -> Any:
     return builder.atomic_rmw("add", _word(builder, base, index), value, "acq_rel")
 
 
-def _nanoseconds(builder: Any) -> Any:
-    moment = cgutils.alloca_once(builder, ir.LiteralStructType([_LONG, _LONG]))
-    _call_c(builder, "clock_gettime", _INT(time.CLOCK_MONOTONIC), moment)
-    both = builder.load(moment)
-    seconds, rest = (builder.sext(builder.extract_value(both, i), _WORD) for i in (0, 1))
-    return builder.add(builder.mul(seconds, _WORD(10**9)), rest)
-
-
-def _ring(builder: Any, descriptor: Any) -> None:
-    one = builder.bitcast(cgutils.alloca_once_value(builder, _WORD(1)), cgutils.voidptr_t)
-    _call_c(builder, "write", builder.trunc(descriptor, _INT), one, _LONG(8), returns=_LONG)
-
-
-def _pause(builder: Any) -> None:
-    """Tell the core that this is a spin, so that its other hardware thread gets the time."""
-    machine = platform.machine()
-    if machine == "x86_64":
-        _call_c(builder, "llvm.x86.sse2.pause", returns=ir.VoidType())
-    elif machine in ("aarch64", "arm64"):
-        _call_c(builder, "llvm.aarch64.hint", _INT(1), returns=ir.VoidType())
-
-
 load = _on_words(2, _load)
 store = _on_words(3, _store)
 add = _on_words(3, _add)  # It returns the word as it was.
-nanoseconds = _on_words(0, _nanoseconds)
-ring = _on_words(1, _ring)
-pause = _on_words(0, _pause)
-yield_core = _on_words(0, lambda builder: _call_c(builder, "sched_yield"))
-sleep_microseconds = _on_words(1, lambda b, time: _call_c(b, "usleep", b.trunc(time, _INT)))
+nanoseconds = _on_words(0, os_calls.nanoseconds)
+ring = _on_words(1, os_calls.ring)
+pause = _on_words(0, os_calls.pause)
+yield_core = _on_words(0, os_calls.yield_core)
+sleep_microseconds = _on_words(1, os_calls.sleep_microseconds)
 
 
 def _call_entry(typing: Any, base: Any, entry: Any, args: Any, start: Any, stop: Any) -> Any:

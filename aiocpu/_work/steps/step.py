@@ -19,7 +19,6 @@ from ..._checks import (
 )
 from ..._reporting import add_note, awaitable_error
 from ..._sched import Route
-from ..._system import HAS_POSIX_CALLS
 
 Ts = TypeVarTuple("Ts")
 
@@ -152,4 +151,4 @@ def _is_jitted(kernel: Any) -> bool:
             f"kernel={name_of(kernel)} has parallel=True, but a step is split over the cores "
             "already. Remove that option, or call the kernel whole with runtime.run."
         )
-    return HAS_POSIX_CALLS and not options.get("forceobj")
+    return not options.get("forceobj")
