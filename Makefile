@@ -26,7 +26,8 @@ endif
 lint: $(VENV)/.extra-lint
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
-	$(RUN) -m mypy
+	set -e; for system in linux win32 darwin; do \
+		$(RUN) -m mypy --platform $$system --cache-dir .mypy_cache/$$system; done
 
 serve: $(VENV)/.extra-examples
 	$(RUN) examples/embedding_server.py $(ARGS)

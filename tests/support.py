@@ -26,9 +26,7 @@ MACHINES = Path(os.environ.get("AIOCPU_TEST_MACHINES", PROJECT.parent / "shared"
 PATIENCE = 30
 CHILD_ENV = {"PYTHONPATH": os.pathsep.join([str(PROJECT), os.environ.get("PYTHONPATH", "")])}
 
-linux_only = pytest.mark.skipif(
-    sys.platform != "linux", reason="needs Linux's /proc or nice values"
-)
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs what only Linux has")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, or POSIX signals")
 needs_pins = pytest.mark.skipif(not _system.CAN_PIN, reason="this system cannot pin threads")
 needs_thread_clocks = pytest.mark.skipif(

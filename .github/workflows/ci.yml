@@ -22,3 +22,20 @@ jobs:
             3.13
             3.11
       - run: bash .ci/run
+
+  desktops:
+    strategy:
+      fail-fast: false
+      matrix:
+        os: [windows-latest, macos-latest]
+        python: ["3.11", "3.13"]
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: python -m pip install --editable ".[test,numba]"
+      - run: python -m aiocpu topology
+      - run: python -m pytest

@@ -6,7 +6,7 @@ then drains. Swap either pair, and a caller can be stranded.
 
 The loop is woken by a descriptor where it can be, because that stays readable until it is served.
 Ctrl-C can swallow a scheduled callback, which would leave `_rung` set for good. So without a
-descriptor, `_rung` stays clear and every delivery schedules its own callback.
+descriptor, as on Windows, two are scheduled, and `_scheduled_at` stands in for `_rung`: it lapses.
 
 The loop owns its outbox, and whatever outlives a call refers to either one only weakly. So a loop
 that is dropped can be collected.
@@ -21,6 +21,8 @@ import weakref
 from asyncio import Future, InvalidStateError
 from collections.abc import Callable
 from contextvars import Context
+from math import inf
+from time import perf_counter
 from typing import Any
 
 from .._reporting import log
@@ -32,6 +34,7 @@ from .._system.bell import Bell
 Receipt = Future[Any] | Callable[[], object]
 
 _NO_TOKEN = object()
+_LAPSE_SECONDS = 0.001
 
 
 class Outbox:
@@ -42,6 +45,7 @@ class Outbox:
         "_receipts",
         "_resumes_directly",
         "_rung",
+        "_scheduled_at",
         "bell",
         "loop",
         "run_token",
@@ -60,6 +64,7 @@ class Outbox:
         # Not on asyncio's own loop, which notebooks patch to run nested, nor when debugging.
         self._resumes_directly = not (isinstance(loop, asyncio.BaseEventLoop) or loop.get_debug())
         self._rung = False
+        self._scheduled_at = -inf
         # A job whose workers may ring from native code, which can add no receipt.
         self.watched: ForkJob | None = None
         self.stand_in: Any = None  # for the calls that `abandoned` waits for
@@ -97,14 +102,31 @@ class Outbox:
             bell.ring()
             return
         self._rung = False
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self.loop.call_soon_threadsafe(self._drain, None, context=Context())
+        if (now := perf_counter()) - self._scheduled_at > _LAPSE_SECONDS:
+            try:
+                self._scheduled_at = now
+                self._schedule_drains()
+            except BaseException:  # Ctrl-C, on the loop's own thread
+                self._scheduled_at = -inf
+                self._schedule_drains()
+                raise
+
+    def _schedule_drains(self) -> None:
+        loop = self.loop
+        # asyncio's own `call_soon` is the other without its wake-up, of which one is enough.
+        is_plain = isinstance(loop, asyncio.BaseEventLoop) and not loop.get_debug()
+        first = loop.call_soon if is_plain else loop.call_soon_threadsafe
+        for schedule in (first, loop.call_soon_threadsafe):
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                schedule(self._drain, None, context=Context())
 
     def _drain(self, bell: Bell | None) -> None:
         try:
             try:
                 if bell is not None:
                     bell.clear()
+                else:
+                    self._scheduled_at = -inf
             except BlockingIOError:
                 pass
             self._rung = False
@@ -125,6 +147,7 @@ class Outbox:
                     pass
             del self._receipts[: len(receipts)]
         except BaseException:  # Ctrl-C: some are still owed, so all arrive again.
+            self._scheduled_at = -inf
             self._ring()
             raise
 

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Collection, Iterator
 
-from . import get_mask, get_process_mask, set_mask
+from . import CAN_PIN, get_mask, get_process_mask, set_mask
 from .locking import call_locked
 from .openmp_places import before_openmp_bound
 
@@ -48,7 +48,7 @@ def confined(cpus: frozenset[int]) -> Iterator[str | None]:
     def enter() -> tuple[set[int], list[frozenset[int]], str | None]:
         before, masks = _confinements.setdefault(thread_id, (get_mask() or set(), []))
         masks.append(cpus)
-        return before, masks, set_mask(cpus)
+        return before, masks, set_mask(cpus) if CAN_PIN else None
 
     def leave() -> None:
         del masks[max(i for i, mask in enumerate(masks) if mask == cpus)]

@@ -16,7 +16,6 @@ import aiocpu
 from ..support import (
     PATIENCE,
     cancelled,
-    linux_only,
     own_threads,
     posix_only,
     run_script,
@@ -367,7 +366,7 @@ def test_a_fork_while_it_first_starts_leaves_the_child_no_lock():
     assert [run_script(source, name) for name in ("sysfs.py", "threadpoolctl.py")] == ["0 0"] * 2
 
 
-@linux_only
+@posix_only
 def test_a_fork_that_waits_for_a_lock_does_not_hold_up_its_holders_import():
     source = """
         import os, threading, warnings

@@ -5,6 +5,7 @@ import contextlib
 import dis
 import gc
 import itertools
+import os
 import sysconfig
 import threading
 import time
@@ -25,6 +26,7 @@ from ..support import (
     cores,
     interrupted_at,
     own_threads,
+    posix_only,
     run_script,
     same,
     started,
@@ -116,7 +118,10 @@ def end_tasks(loop):
 # An interrupt can come between making a coroutine and awaiting it, in any program.
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize("use", USES)
-def test_after_an_interrupt_anywhere_calls_and_closing_still_work(loop, use):
+@pytest.mark.parametrize("has_bell", [True, False] if os.name == "posix" else [False])
+def test_after_an_interrupt_anywhere_calls_and_closing_still_work(loop, use, has_bell, monkeypatch):
+    if not has_bell:
+        monkeypatch.setattr("aiocpu._loop.outbox.open_bell", lambda: None)
     runtime = loop.run_until_complete(solo_runtime().start())
     for point in itertools.count():
         with interrupted_at(point) as interrupt:
@@ -242,6 +247,7 @@ def test_a_handler_anywhere_may_shut_an_executor_down_without_hanging(loop):
     complete(loop, runtime.aclose()).result()
 
 
+@posix_only
 def test_a_storm_of_real_signals_hangs_neither_calls_nor_the_exit():
     assert (
         run_script("""

@@ -6,9 +6,19 @@ import signal
 
 import pytest
 
-from ..support import PATIENCE, child, cores, linux_only, needs_pins, posix_only, run_script, script
+from ..support import (
+    PATIENCE,
+    child,
+    cores,
+    linux_only,
+    loop_factories,
+    needs_pins,
+    posix_only,
+    run_script,
+    script,
+)
 
-both_loops = pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+both_loops = pytest.mark.parametrize("loop", loop_factories())
 
 
 def test_importing_is_light_and_starts_nothing():
@@ -52,7 +62,7 @@ def test_exit_without_close_waits_for_the_running_call(loop):
 )
 def test_one_ctrl_c_ends_a_long_map_after_its_running_calls(loop, waiting):
     source = f"""
-        import asyncio, signal, time, {loop}, aiocpu
+        import asyncio, signal, sys, time, {loop}, aiocpu
         signal.signal(signal.SIGINT, signal.default_int_handler)
         begun, ended = [], []
 
@@ -60,6 +70,8 @@ def test_one_ctrl_c_ends_a_long_map_after_its_running_calls(loop, waiting):
             begun.append(i)
             if i == 5:
                 print("running", flush=True)
+                if sys.platform == "win32":  # There it comes on a thread other than the main one.
+                    signal.raise_signal(signal.SIGINT)
             time.sleep(0.01)
             ended.append(i)
 
@@ -75,11 +87,14 @@ def test_one_ctrl_c_ends_a_long_map_after_its_running_calls(loop, waiting):
     """
     with child(script(source)) as process:
         assert process.stdout.readline() == "running\n"
-        process.send_signal(signal.SIGINT)
-        output, _ = process.communicate(timeout=PATIENCE)
+        if os.name == "posix":
+            process.send_signal(signal.SIGINT)
+        process.wait(PATIENCE)
+        output = process.stdout.read()
     assert (output, process.returncode) == ("interrupted True\n", 0)
 
 
+@posix_only
 def test_a_forked_child_is_refused_and_can_start_its_own_runtime():
     assert run_script("""
         import asyncio, os, sys, warnings, aiocpu
