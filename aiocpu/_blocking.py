@@ -38,12 +38,15 @@ Arrays = TypeVar("Arrays", bound="tuple[NDArray[Any], ...]")
 
 
 class Blocking:
-    """`Runtime.blocking`: the methods of the same names, for any thread, with or without a loop.
+    """From `Runtime.blocking`: the runtime's main methods, for code that cannot await.
 
-    Ctrl-C starts no further item, waits for the running ones, and is then raised. ``progress`` is
-    called on the calling thread. One of the runtime's own workers runs the job itself, on the cores
-    that it has, and idle workers help; if its own call is cancelled, the job raises
-    ``concurrent.futures.CancelledError``.
+    Any thread may call them, with or without a loop. They take the same arguments, except
+    ``abandon_on_cancel``. ``progress`` is called on the calling thread. Ctrl-C starts no further
+    item, waits for the running ones, and is then raised.
+
+    A function on one of the runtime's workers may call them too. That worker then runs the job
+    itself, on the cores that it has, and idle workers help. If the outer call is cancelled, the job
+    raises ``concurrent.futures.CancelledError``.
     """
 
     __slots__ = ("_session",)
@@ -66,7 +69,7 @@ class Blocking:
         return session.modes.for_job(how.power), BlockedThread(session.pool().scheduler, None)
 
     def run(self, fn: Callable[[*Ts], R], /, *args: *Ts, **options: Unpack[JobOptions]) -> R:
-        """Return ``fn(*args)``, computed on a worker."""
+        """Return ``fn(*args)``, computed on a worker. See `Runtime.run`."""
         require_sync(fn)
         how = check_options("run", options)
         route, sink = self._locate(how)
@@ -128,7 +131,10 @@ class Blocking:
         progress: Callable[[int], object] | None = None,
         **options: Unpack[JobOptions],
     ) -> list[Any]:
-        """Return ``list(map(fn, *iterables))``, computed on the workers."""
+        """Return ``list(map(fn, *iterables))``, computed on the workers.
+
+        See `Runtime.parallel_map`.
+        """
         how = check_options("parallel_map", options)
         route, sink = self._locate(how)
         job = map_job(fn, iterables, route, sink, chunk_size, return_exceptions, progress, how)
@@ -146,7 +152,10 @@ class Blocking:
         tile: int | Sequence[int] | None = None,
         **options: Unpack[SplitOptions],
     ) -> list[R]:
-        """Call ``kernel`` on each piece of ``window``, and return the results in window order."""
+        """Call ``kernel`` on each piece of ``window``, and return the results in window order.
+
+        See `Runtime.parallel_for`.
+        """
         how = check_split_options("parallel_for", options)
         refuse_isolate(how.isolate, "parallel_for")
         checked = Kernel(kernel, window, axis, strategy, chunk_size, tile)
@@ -155,7 +164,7 @@ class Blocking:
         return results
 
     def run_steps(self, *steps: Step, **options: Unpack[SplitOptions]) -> None:
-        """Run the steps in order, each split over the mode's cores and ended before the next."""
+        """Run the steps in order, each split over the mode's cores. See `Runtime.run_steps`."""
         how = check_split_options("run_steps", options)
         refuse_isolate(how.isolate, "run_steps")
         route, sink = self._locate(how)
@@ -186,7 +195,10 @@ class Blocking:
         progress: Callable[[int], object] | None = None,
         **options: Unpack[SplitOptions],
     ) -> Any:
-        """Return the concatenation along ``axis`` of ``fn`` over independent slices of arrays."""
+        """Return the concatenation along ``axis`` of ``fn`` over slices of ``arrays``.
+
+        The slices must be independent. See `Runtime.map_array`.
+        """
         how = check_split_options("map_array", options)
         refuse_isolate(how.isolate, "map_array")
         require_sync(fn)

@@ -6,11 +6,18 @@ class AiocpuError(Exception):
 
 
 class RuntimeClosed(AiocpuError, RuntimeError):
-    """The runtime is not started, is closed, or belongs to the parent of this forked process."""
+    """The runtime or batcher is not open, or closing it cut this work short.
+
+    It may be unstarted, closed, or inherited from the parent of this forked process.
+    """
 
 
 class Overloaded(AiocpuError):
-    """``max_pending`` calls are already waiting. Nothing of the refused call has run."""
+    """The work was refused, and none of it has run.
+
+    ``max_pending``, ``max_queue_wait`` or ``max_streams`` was reached, or the system could not
+    start a stream's thread.
+    """
 
 
 class WorkerCrashed(AiocpuError):
@@ -18,11 +25,11 @@ class WorkerCrashed(AiocpuError):
 
 
 class TopologyError(AiocpuError):
-    """A root or a stored dict does not describe a machine."""
+    """A ``root`` folder or a stored dict does not describe a machine."""
 
 
 class AiocpuWarning(RuntimeWarning):
-    """Results are right, but something did not work as asked."""
+    """The work goes on, but something about it is probably not what was intended."""
 
 
 for _kind in (AiocpuError, RuntimeClosed, Overloaded, WorkerCrashed, TopologyError, AiocpuWarning):

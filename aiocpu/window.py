@@ -10,9 +10,10 @@ __all__ = ["Window"]
 
 
 class Window:
-    """An N-dimensional iteration space: one range per axis, in absolute coordinates.
+    """An N-dimensional range of indexes: one range per axis.
 
-    Each dimension is an int (``range(n)``) or a range with a positive step.
+    Each dimension is an int, for ``range(n)``, or a range with a positive step. The pieces of a
+    window keep its coordinates. Windows are immutable, and compare by value.
     """
 
     __slots__ = ("_ranges",)
@@ -24,6 +25,7 @@ class Window:
 
     @property
     def ranges(self) -> tuple[range, ...]:
+        """The indexes along each axis."""
         return self._ranges
 
     @property
@@ -33,21 +35,25 @@ class Window:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The number of steps along each axis."""
+        """The number of indexes along each axis."""
         return tuple(map(len, self._ranges))
 
     @property
     def size(self) -> int:
+        """The number of points in the window: the product of `shape`."""
         return math.prod(self.shape)
 
     def split(self, parts: int, axis: int = 0) -> "list[Window]":
-        """Cut into at most ``parts`` windows, none empty, whose sizes differ by at most a step."""
+        """Cut along ``axis`` into at most ``parts`` windows.
+
+        None is empty, and their lengths differ by at most one.
+        """
         return _Grid.of_parts(self, parts, axis).all()
 
     def tiles(self, shape: int | Sequence[int]) -> "list[Window]":
-        """Cut into tiles of ``shape`` steps, in row-major order. The far edges' are smaller.
+        """Cut into tiles of ``shape``, in row-major order.
 
-        An int means that many steps along every axis.
+        Tiles at the far edges may be smaller. An int means that length along every axis.
         """
         return _Grid.of_tiles(self, shape).all()
 

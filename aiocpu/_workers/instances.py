@@ -31,6 +31,10 @@ class PerWorker(Generic[T_co]):
         self._key = uuid.uuid4()
 
     def __call__(self) -> T_co:
+        """Return the calling worker's instance, which the factory makes on first use.
+
+        Outside a function that a runtime is running, raise RuntimeError.
+        """
         host = this_thread.host
         if host is None:
             raise outside_a_call(f"per_worker({name_of(self._factory)})")
@@ -61,11 +65,12 @@ def _receive(key: uuid.UUID) -> PerWorker[Any]:
 
 
 def per_worker(factory: Callable[[], T]) -> PerWorker[T]:
-    """For a model or a connection that threads must not share. It works as a decorator too.
+    """Return a function that gives each worker its own result of ``factory()``.
 
-    ``factory`` is called once per worker thread or companion, on first use, with the pin lifted. If
-    it raises, so does that use, and the next one tries again. An instance goes with its thread or
-    process, or with the last reference to this.
+    Use it, also as a decorator, for a model or a connection that threads must not share.
+    ``factory`` is called once per worker thread or companion process, on first use, unpinned. If it
+    raises, so does that use, and the next one tries again. An instance is dropped when its thread
+    or process ends, or with the last reference to the returned function.
     """
     require_sync(factory, "factory")
     if is_generator(factory):

@@ -10,57 +10,92 @@ from .pool import Pool
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerStats:
-    """One worker thread, since it started."""
+    """One worker thread's state, and its counters since it started."""
 
     name: str
+    """The thread's name."""
     cpu: int
-    lane: str  # "main", or "low" for the thread that runs low-priority work
-    pin: str  # "core", "cluster" or "none": how it is held now
+    """The id of its CPU."""
+    lane: str
+    """"low" for a thread that runs low-priority work, else "main"."""
+    pin: str
+    """How it is pinned now: "core", "cluster" or "none"."""
     pinned: bool
+    """Whether it is pinned now."""
     mask: tuple[int, ...]
+    """The CPUs that it may run on."""
     busy: bool
-    busy_seconds: float  # wall time in chunks, the running one included
+    """Whether it has work now, or another worker's call holds its core."""
+    busy_seconds: float
+    """Its wall time in chunks, the running one included."""
     chunks: int
+    """How many chunks it has run."""
     items: int
-    native_threads: int = 0  # the cores granted to the chunk that it is running, if any
-    held_by: str | None = None  # the worker whose wide call holds this one's core
-    function: str | None = None  # the name of the one that it is running
-    running_seconds: float = 0.0  # of the chunk that it is running
-    relief: bool = False  # whether it is one of `spill_after`'s threads, which come and go
+    """How many items those chunks had."""
+    native_threads: int = 0
+    """How many cores its running chunk has, or 0 if there is none."""
+    held_by: str | None = None
+    """The name of the worker whose call on several cores holds this one's core."""
+    function: str | None = None
+    """The name of the function that it is running."""
+    running_seconds: float = 0.0
+    """How long its running chunk has run, or 0 if there is none."""
+    relief: bool = False
+    """Whether it is one of the temporary threads of ``spill_after``."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class QueueStats:
-    """One priority, since the runtime started."""
+    """One priority's queue, and its counters since the runtime started."""
 
-    depth: int  # jobs waiting for a worker now
-    chunks: int  # chunks started
-    wait_seconds: float  # their total time in the queue; divide by `chunks` for the mean
+    depth: int
+    """Jobs waiting for a worker now."""
+    chunks: int
+    """Chunks started."""
+    wait_seconds: float
+    """Their total time in the queue. Divide by `chunks` for the mean."""
     max_wait_seconds: float
-    rejected: int = 0  # jobs, and batchers' items, that raised Overloaded
+    """The longest time that one of them spent in the queue."""
+    rejected: int = 0
+    """Jobs, and items of batchers, that were refused with `Overloaded`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class BatcherStats:
-    """One batcher, since it was entered."""
+    """One batcher's counters, since it was entered."""
 
-    name: str  # of its function
-    pending: int  # items waiting now
-    rejected: int  # items that raised Overloaded
-    batches: int  # that have run
-    items: int  # in those batches
+    name: str
+    """The name of its function."""
+    pending: int
+    """Items waiting now."""
+    rejected: int
+    """Items that were refused with `Overloaded`."""
+    batches: int
+    """Batches that have run."""
+    items: int
+    """Items in those batches."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
+    """From `Runtime.stats`: a snapshot of a runtime. Later releases may add fields."""
+
     workers: tuple[WorkerStats, ...]
-    queues: Mapping[str, QueueStats]  # by priority
-    running: int  # chunks running now
-    pending: int  # jobs of which nothing has started, and the items that wait in batchers
-    rejected: int  # jobs, and batchers' items, that were refused with Overloaded
-    batchers: tuple[BatcherStats, ...] = ()  # those that are open
-    started_at: float = 0.0  # the `time.time()` from which the counters run
-    streams: int = 0  # those that are open; what `max_streams` bounds
+    """Each worker. Low-priority ones appear on first use, and relief threads come and go."""
+    queues: Mapping[str, QueueStats]
+    """The queues, by priority: "high", "normal" and "low"."""
+    running: int
+    """Chunks running now."""
+    pending: int
+    """Jobs of which nothing has started, and items that wait in batchers."""
+    rejected: int
+    """Jobs, and items of batchers, that were refused with `Overloaded`."""
+    batchers: tuple[BatcherStats, ...] = ()
+    """Each open batcher."""
+    started_at: float = 0.0
+    """The ``time.time()`` from which the counters run."""
+    streams: int = 0
+    """Open streams, and pipeline stages' threads: the number that ``max_streams`` limits."""
 
 
 def snapshot(pool: Pool, batchers: list[tuple[BatcherStats, int]]) -> Stats:

@@ -85,11 +85,16 @@ class Worker:
 
     __slots__ = ("_host", "_job", "count", "cpu", "cpus", "index", "pinned")
 
-    index: int  # below `count`; no other running chunk of this job has it
+    index: int
+    """Its number within the job, below `count`. No other running chunk of the job has it."""
     count: int
+    """The most workers that this job can have at once."""
     cpu: Cpu
-    cpus: tuple[int, ...]  # one for each core that this call was granted
+    """Its CPU. Unless it is pinned to one core, it may be running on another."""
+    cpus: tuple[int, ...]
+    """A CPU id for each core that this call was given."""
     pinned: bool
+    """Whether it is held to the cores that the plan chose for it."""
     _host: Host
     _job: Job | None
 
@@ -112,7 +117,7 @@ class Worker:
 
     @property
     def native_threads(self) -> int:
-        """How many cores this call was granted, for a library that takes a number of threads."""
+        """How many cores this call was given, for a library that takes a number of threads."""
         return len(self.cpus)
 
     @property
@@ -158,7 +163,10 @@ class Worker:
 
 
 def current_worker() -> Worker:
-    """Return the worker that is running the calling function."""
+    """Return the worker that is running the calling function.
+
+    Outside a function that a runtime is running, raise RuntimeError.
+    """
     host = this_thread.host
     worker = host.worker() if host is not None else None
     if worker is None:
@@ -168,7 +176,11 @@ def current_worker() -> Worker:
 
 @contextlib.contextmanager
 def unpinned() -> Iterator[None]:
-    """Lift this worker's pin for a block, so that threads and processes started there are free."""
+    """Let the calling worker use all the runtime's CPUs for a block.
+
+    Threads and processes that start in the block are then not held to this call's cores. Outside a
+    function that a runtime is running, raise RuntimeError.
+    """
     host = this_thread.host
     if host is None:
         raise outside_a_call("unpinned")

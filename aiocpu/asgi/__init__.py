@@ -20,9 +20,10 @@ __all__ = ["PowerMiddleware"]
 class PowerMiddleware:
     """Run each request, its streamed body included, in the mode that ``choose(scope)`` returns.
 
-    None leaves the mode alone. The modes are ``runtime``'s, or else the default runtime's.
-    `Overloaded` becomes 503 with ``Retry-After``, if the response has not begun. With
-    ``cancel_on_disconnect``, an HTTP request is cancelled when its client leaves.
+    None leaves the mode alone. The mode is set on ``runtime``, or else on the default runtime. If
+    the response has not begun, `Overloaded` becomes a 503 that asks the client to retry after
+    ``retry_after`` seconds. With ``cancel_on_disconnect``, an HTTP request is cancelled when its
+    client leaves.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class PowerMiddleware:
         self._retry_after = whole_number("retry_after", retry_after, 0)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        """Serve an HTTP request or a websocket. Other scopes, such as lifespan, pass through."""
         if scope["type"] not in ("http", "websocket"):
             await self.app(scope, receive, send)
             return

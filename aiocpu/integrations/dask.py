@@ -35,6 +35,7 @@ class RuntimePlugin(WorkerPlugin):
     # Workers in one process may share this object, so their state is kept in their executors.
 
     async def setup(self, worker: Worker) -> None:
+        """Called by Dask: start a runtime, and make it the worker's default executor."""
         runtime = await Runtime(**self._settings).start()
         max_seceded = 1 if self._settings["spill_after"] is None else _MAX_SECEDED
         previous = worker.executors["default"]
@@ -46,6 +47,7 @@ class RuntimePlugin(WorkerPlugin):
             await previous.retire()
 
     async def teardown(self, worker: Worker) -> None:
+        """Called by Dask: restore the worker's own executor, and close the runtime."""
         executor = worker.executors["default"]
         if isinstance(executor, _ThreadPoolExecutor) and executor.plugin is self:
             worker.executors["default"] = executor.replaced

@@ -56,6 +56,7 @@ class Completions(Generic[R_co]):
         self._reader: _CompletionReader[Any] | None = None
 
     async def __aenter__(self) -> AsyncIterator[tuple[int, R_co]]:
+        """Start the map, and return an async iterator of its ``(index, result)`` pairs."""
         session, options = self._session, self._options
         if session.needs_start:
             await session.start(for_a_call=True)

@@ -232,10 +232,11 @@ class Pipeline(Generic[T_co]):
     def transform(
         self, fn: Callable[[Any], Any], *, name: str | None = None, **options: Unpack[StageOptions]
     ) -> Pipeline[Any]:
-        """A stage with state: the generator ``fn`` is given an iterator of all the items.
+        """Add a stage with state: the generator ``fn`` is given an iterator of all the items.
 
-        What it yields after the last is its flush. It runs as in `Runtime.stream`, and holds no
-        core while it waits for an item. If it returns early, the stages before it stop.
+        When those end, it can yield whatever it still holds. A plain generator runs as in
+        `Runtime.stream`, and holds no core while it waits for an item; an async one runs on the
+        loop. If it returns early, the stages before it stop.
         """
         check_options("transform", options, StageOptions.__optional_keys__)
         spec = _spec("transform", fn, **options)
@@ -257,13 +258,18 @@ class Pipeline(Generic[T_co]):
     ) -> Pipeline[list[T_co]]:
         """Gather items into lists of at most ``size``, whose ``cost`` is at most ``max_cost``.
 
-        A list also leaves ``max_wait`` seconds after its first item, and at the end of the stream.
+        A shorter list is passed on ``max_wait`` seconds after its first item, and at the end of the
+        input. An item that is over ``max_cost`` by itself goes alone.
         """
         limits = BatchLimits("size", size, max_wait, max_cost, cost)
         return self._then("batch", partial(BatchStage, limits=limits))
 
     def unbatch(self: Pipeline[Iterable[T]]) -> Pipeline[T]:
-        """Pass on the elements of each item. One that runs code for them does so off the loop."""
+        """Pass on the elements of each item.
+
+        Built-in collections and NumPy arrays are iterated on the loop, and any other iterable on a
+        thread.
+        """
         return self._then("unbatch", partial(UnbatchStage, session=self._origin.session))
 
     def stats(self) -> PipelineStats:
@@ -271,6 +277,11 @@ class Pipeline(Generic[T_co]):
         return PipelineStats(stages=tuple(stage.stats() for stage in self._stages))
 
     async def __aenter__(self) -> AsyncIterator[T_co]:
+        """Start the stages, and return an async iterator of the last one's items.
+
+        Stages without a mode of their own take the one in force here. If their threads would pass
+        ``max_streams``, this raises `Overloaded` and nothing has run.
+        """
         if self._run is not None or self._origin.is_spent:
             raise RuntimeError(
                 "this pipeline, or the iterator that is its source, has already run. "

@@ -25,22 +25,34 @@ MAX_BUFFER = 1_000_000
 
 @dataclass(frozen=True, kw_only=True)
 class StageStats:
+    """The counters of one stage of a pipeline, or of its source."""
+
     name: str
+    """Its ``name`` option, or else its function's name; unique within the pipeline."""
     concurrency: int
-    items: int  # passed on; a batch counts as one
+    """How many calls it may run at once."""
+    items: int
+    """How many items it has passed on. A batch counts as one."""
     errors: int
-    busy_seconds: float  # in its function, summed over its concurrent calls
-    blocked_seconds: float  # idle because its output was full: something later is slower
-    starved_seconds: float  # idle for want of input: something earlier is slower
+    """How many errors it has had, skipped ones included."""
+    busy_seconds: float
+    """Time in its function, summed over its concurrent calls."""
+    blocked_seconds: float
+    """Time idle because its output was full: something later is slower."""
+    starved_seconds: float
+    """Time idle with no input: something earlier is slower."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineStats:
-    stages: tuple[StageStats, ...]  # the source first
+    """From `Pipeline.stats`: a snapshot of each stage's counters."""
+
+    stages: tuple[StageStats, ...]
+    """The source, and then each stage in order."""
 
     @property
     def bottleneck(self) -> str | None:
-        """The stage with the most busy time per concurrent call. None before any work."""
+        """The name of the stage with the most busy time per concurrent call, if any has worked."""
         slowest = max(self.stages, key=lambda stage: stage.busy_seconds / stage.concurrency)
         return slowest.name if slowest.busy_seconds else None
 

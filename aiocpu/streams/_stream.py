@@ -48,6 +48,10 @@ class Stream(Generic[T_co]):
         self._reader: _StreamReader[T_co] | None = None
 
     async def __aenter__(self) -> AsyncIterator[T_co]:
+        """Start the function, and return an async iterator of its items.
+
+        If this raises `Overloaded`, nothing has run, and the stream may be entered again.
+        """
         if self._was_entered:
             raise RuntimeError("this stream has been entered before. Call runtime.stream() again.")
         self._was_entered, session = True, self._session
