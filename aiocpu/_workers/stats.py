@@ -17,7 +17,7 @@ class WorkerStats:
     cpu: int
     """The id of its CPU."""
     lane: str
-    """"low" for a thread that runs low-priority work, else "main"."""
+    """Its kind: "low" for a thread that runs low-priority work, else "main"."""
     pin: str
     """How it is pinned now: "core", "cluster" or "none"."""
     pinned: bool
