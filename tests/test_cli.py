@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -7,9 +8,12 @@ import pytest
 
 from aiocpu import Topology
 from aiocpu._cli import demo, main, timeline
+from aiocpu.topology._linux.files import Tree
 
 from .support import PROJECT, linux_only
+from .topology.desktops import FOUR_AND_TWO, hybrid, mac
 from .topology.machines import mhz, present, write
+from .topology.test_cgroups import HOSTS_MOUNT
 from .topology.test_reading import FULL
 
 
@@ -90,7 +94,62 @@ def test_a_snapshot_reads_the_same_and_holds_no_secrets(tmp_path, capsys):
     ]
 
 
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"sysctl.txt": f"kern.hostname: SECRET\n{FOUR_AND_TWO}\nkern.uuid: SECRET"},
+        {"processors.bin": hybrid(), "machine.json": '{"quota": 2, "host": "SECRET"}'},
+        present(8) | HOSTS_MOUNT,
+    ],
+)
+def test_other_snapshots_read_the_same_and_hold_no_secrets(tmp_path, capsys, files):
+    root = write(tmp_path / "root", files)
+    copy = snapshot_of(capsys, root, tmp_path / "copy")
+    assert Topology.read(copy) == Topology.read(root)
+    for path in copy.rglob("*"):
+        assert path.name != "SECRET"
+        assert path.is_dir() or b"SECRET" not in path.read_bytes()
+
+
 @linux_only
+def test_a_system_without_the_files_has_no_snapshot(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(Tree, "data", lambda self, path: None)
+    monkeypatch.setattr(Tree, "names", lambda self, path: [])
+    assert main(["snapshot", str(tmp_path / "none.tar.gz")]) == 2
+    assert "nothing to save" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_macs_cores_and_plans_are_shown_on_any_system(tmp_path, capsys):
+    write(tmp_path, {"sysctl.txt": mac(("Super", 4), ("Performance", 8))})
+    text = output_of(capsys, "topology", "--root", tmp_path)
+    for fact in ("big: CPUs 8-11", "big: CPUs 0-7", "4 cores to an L2", "only labels"):
+        assert fact in text
+    text = output_of(capsys, "plan", "low", "--root", tmp_path)
+    assert "12 threads; pin: none" in text
+    assert "utility" in text
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "cp437"])
+def test_a_legacy_code_page_and_no_uvloop_stop_no_command(tmp_path, encoding):
+    folder = write(tmp_path / "資料", {"file": "text"})
+    source = """if True:
+        import sys
+        sys.modules["uvloop"] = None
+        from aiocpu._cli import main
+        folder = sys.argv[1]
+        sys.exit(main(["snapshot", f"{folder}.tar.gz"]) or main(["demo", folder]))
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", source, folder],
+        cwd=PROJECT,
+        env=os.environ | {"PYTHONIOENCODING": encoding},
+        capture_output=True,
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert b"answers match" in done.stdout
+
+
 def test_a_snapshot_of_the_live_machine_reads_the_same(tmp_path, capsys):
     assert Topology.read(snapshot_of(capsys, "/", tmp_path / "copy")) == Topology.read()
 

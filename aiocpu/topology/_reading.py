@@ -50,7 +50,12 @@ def _read_live(tree: Tree) -> Topology:
             return replace(uniform, evidence=f"one tier: Windows' answer is unusable, as {error}")
         return windows.assemble(machine, windows_calls.extras())
     elif sys.platform == "darwin":
-        return darwin.assemble(darwin_calls.facts())
+        facts = darwin_calls.facts()
+        try:
+            return darwin.assemble(facts)
+        except ValueError as error:  # A sandbox may hide some keys of a level.
+            uniform = darwin.assemble({k: v for k, v in facts.items() if "perflevel" not in k})
+            return replace(uniform, evidence=f"one tier: macOS's answer is unusable, as {error}")
     else:
         return read_tree(tree)
 

@@ -1,3 +1,4 @@
+import dataclasses
 import threading
 import tracemalloc
 
@@ -80,6 +81,14 @@ async def test_tiles_follow_the_cache(pair, l2):
     async with aiocpu.Runtime(topology=pair.override(l2=l2)) as runtime:
         await runtime.map_array(lambda x: sizes.append(x.nbytes) or x, np.zeros(32 << 20, "u1"))
     assert l2 // 2 <= min(sizes) <= max(sizes) <= l2
+
+
+async def test_tiles_take_a_cores_share_of_a_shared_cache(pair):
+    sizes = []
+    cpus = {i: dataclasses.replace(cpu, l2=3 << 20, l2_cores=6) for i, cpu in pair.cpus.items()}
+    async with aiocpu.Runtime(topology=dataclasses.replace(pair, cpus=cpus)) as runtime:
+        await runtime.map_array(lambda x: sizes.append(x.nbytes) or x, np.zeros(8 << 20, "u1"))
+    assert set(sizes) == {512 << 10}
 
 
 async def test_a_stalled_workers_tiles_go_to_the_other(runtime):

@@ -59,7 +59,7 @@ def test_a_plan_is_valid_on_any_machine(topology, mode, threads, smt, shift):
     st.data(),
 )
 def test_every_plan_gets_enough_workers_within_its_cpus(topology, mode, pin, smt, data):
-    layout = Layout(topology, Settings(pin=pin, smt=smt), None)
+    layout = Layout(topology, Settings(pin=pin, smt=smt), None, can_pin=True)
     cpus = tuple(data.draw(st.sets(st.sampled_from(topology.allowed), min_size=1)))
     chosen = layout.plan(mode, None, cpus, 3)
     places = layout.places(chosen, cpus)
@@ -134,3 +134,70 @@ def test_siblings_follow_the_first_cpu_of_every_core():
 def test_no_cpu_left_is_an_error(cpus):
     with pytest.raises(ValueError, match="may only use 0-7"):
         plan(PHONE, "full", cpus=cpus)
+
+
+ISOLATING = dataclasses.replace(Topology.synthetic(big=range(6)), isolated=(3, 4, 5), quota=2)
+
+
+@pytest.mark.parametrize(
+    ("allowed", "named", "cpus", "pin"),
+    [
+        (range(6), None, (0, 1, 2), "cluster"),
+        (range(6), (2, 3, 4), (2, 3, 4), "core"),
+        (range(3, 6), None, (3, 4, 5), "core"),
+    ],
+)
+@pytest.mark.parametrize("native_threads", [1, "auto"])
+def test_isolated_cpus_are_used_if_named_or_alone_and_then_with_pins(
+    allowed, named, cpus, pin, native_threads
+):
+    topology = dataclasses.replace(ISOLATING, allowed=tuple(allowed))
+    layout = Layout(
+        topology, Settings(cpus=named, native_threads=native_threads), None, can_pin=True
+    )
+    for chosen in (plan(topology, "full", cpus=named), layout.plan(None, None, None, 0)):
+        assert (chosen.cpus, chosen.pin) == (cpus, pin)
+        assert sum("isolated" in note for note in chosen.notes) == (pin == "cluster")
+    assert layout.unpinned == set(cpus)
+
+
+def test_floating_on_isolated_cpus_gets_a_note():
+    layout = Layout(ISOLATING, Settings(cpus=(3, 4), pin="cluster"), None, can_pin=True)
+    assert "does not spread" in layout.plan(None, None, None, 0).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("mode", "threads", "words"),
+    [
+        ("high", 3, "user-initiated"),
+        ("rand_high", 3, "user-initiated"),
+        ("low", 2, "utility"),
+        ("rand_low", 2, "utility"),
+        ("full", 5, "default"),
+        ("no_bind", 5, "default"),
+    ],
+)
+def test_without_pins_a_mode_is_a_class_and_a_number_of_workers(mode, threads, words):
+    made_up = Topology.synthetic(big=range(2, 5), little=range(2))
+    mac = dataclasses.replace(made_up, placement="qos")
+    assert plan(mac, mode).pin == "none"
+    for topology, can_pin in ((mac, True), (made_up, False)):
+        layout = Layout(topology, Settings(pin="core"), None, can_pin=can_pin, has_quality=True)
+        chosen = layout.plan(PowerMode(mode), None, None, 0)
+        (note,) = chosen.notes
+        assert (chosen.pin, chosen.threads, layout.topology) == ("none", threads, topology)
+        assert f"{words} QoS class" in note
+        assert "only labels" in note
+        assert [place.pinned for place in layout.places(chosen, None).values()] == [False] * threads
+
+
+def test_the_class_is_that_of_the_requested_mode():
+    chosen = plan(dataclasses.replace(Topology.synthetic(big=[0]), placement="qos"), "low")
+    assert (chosen.mode, "utility" in chosen.notes[-1]) == ("high", True)
+
+
+def test_a_system_with_neither_pins_nor_classes_promises_no_class():
+    layout = Layout(PHONE, Settings(), None, can_pin=False, has_quality=False)
+    chosen = layout.plan(PowerMode.HIGH, None, None, 0)
+    (note,) = chosen.notes
+    assert (chosen.pin, "only labels" in note, "QoS" in note) == ("none", True, False)

@@ -31,6 +31,17 @@ def mhz(values, name="cpuinfo_max_freq"):
     return column(f"cpufreq/{name}", [v and v * 1000 for v in values])
 
 
+def cache(index, level, kind, sharers):
+    """A cache of 1 MiB for each CPU that has a list of ``sharers``."""
+    facts = {"level": level, "type": kind, "size": "1024K"}
+    files = column(f"cache/index{index}/shared_cpu_list", sharers)
+    for name, value in facts.items():
+        files |= column(
+            f"cache/index{index}/{name}", [None if s is None else value for s in sharers]
+        )
+    return files
+
+
 def parts(values, implementer=0x41, features="fp asimd", tail=""):
     blocks = [
         f"processor\t: {i}\nFeatures\t: {features}\nCPU implementer\t: {implementer:#x}\n"

@@ -1,6 +1,6 @@
 import pytest
 
-from .machines import present, read
+from .machines import CPU, present, read
 
 ROOT = "sys/fs/cgroup"
 
@@ -22,6 +22,14 @@ V1 = mounts(
     ("/", f"/{ROOT}/cpu,cpuacct", "cgroup", "rw,cpu,cpuacct"),
     ("/", f"/{ROOT}/cpuset", "cgroup", "rw,cpuset"),
 ) | {"proc/self/cgroup": "4:cpu,cpuacct:/pod/app\n3:cpuset:/pinned"}
+HOSTS_MOUNT = mounts(("/../..", f"/{ROOT}", "cgroup2", "rw")) | {
+    "proc/self/cgroup": "0::/app",
+    "proc/self/status": "Pid:\t900\nPPid:\t17\nNSpid:\t900\t7",
+    f"{ROOT}/pods/SECRET/app/cgroup.procs": "17\n900",
+    f"{ROOT}/pods/SECRET/cpu.max": "100000 100000",
+    f"{ROOT}/pods/ours/app/cgroup.procs": "3\n7",
+    f"{ROOT}/pods/ours/cpu.max": "300000 100000",
+}
 
 # The files, the quota and the allowed CPUs, of 0-7.
 CASES = {
@@ -44,6 +52,27 @@ CASES = {
     ),
     "v2 outside the namespace": (
         V2 | {"proc/self/cgroup": "0::/../x", f"{ROOT}/../x/cpu.max": "1 1"},
+        None,
+        range(8),
+    ),
+    "v2 namespace with the host's mount": (HOSTS_MOUNT, 3, range(8)),
+    "another cgroup's mount": (
+        V2
+        | mounts(("/pod/application", "/watched", "cgroup2", "rw"), ("/", "/all", "cgroup2", "rw"))
+        | {"watched/cpu.max": "1 2", "watched/cpuset.cpus.effective": "1"},
+        None,
+        range(8),
+    ),
+    "a neighbour's mount in a namespace": (
+        mounts(("/../other", "/watched", "cgroup2", "rw"))
+        | {"proc/self/cgroup": "0::/", "watched/cpu.max": "1 2"},
+        None,
+        range(8),
+    ),
+    "a mount that another cgroup's covers": (
+        V2
+        | mounts(("/", f"/{ROOT}", "cgroup2", "rw"), ("/other", f"/{ROOT}", "cgroup2", "rw"))
+        | {f"{ROOT}/cpu.max": "1 2"},
         None,
         range(8),
     ),
@@ -88,3 +117,35 @@ def test_quota_and_cpuset(tmp_path, files, quota, allowed):
     topology = read(tmp_path, present(8), files)
     assert (topology.quota, topology.allowed) == (quota, tuple(allowed))
     assert topology.tiers == (tuple(range(8)),)
+
+
+def partitions(pod, app):
+    return V2 | {
+        f"{ROOT}/pod/cpuset.cpus.effective": "2-3",
+        f"{ROOT}/pod/cpuset.cpus.partition": pod,
+        f"{ROOT}/pod/app/cpuset.cpus.partition": app,
+    }
+
+
+def balancing(top, own):
+    return V1 | {
+        f"{ROOT}/cpuset/pinned/cpuset.cpus": "2-3",
+        f"{ROOT}/cpuset/cpuset.sched_load_balance": top,
+        f"{ROOT}/cpuset/pinned/cpuset.sched_load_balance": own,
+    }
+
+
+@pytest.mark.parametrize(
+    ("files", "isolated"),
+    [
+        ({f"{CPU}/isolated": "6-9"}, (6, 7)),
+        ({f"{CPU}/isolated": ""}, ()),
+        (partitions("isolated", "member"), (2, 3)),
+        (partitions("isolated", "root"), ()),
+        (partitions("member", "isolated invalid (Parent is not a partition root)"), ()),
+        (balancing(0, 0), (2, 3)),
+        (balancing(1, 0), ()),
+    ],
+)
+def test_isolated_cpus(tmp_path, files, isolated):
+    assert read(tmp_path, present(8), files).isolated == isolated

@@ -2,7 +2,7 @@ import pytest
 
 from aiocpu._cpulist import parse_cpu_list
 
-from .machines import ARM, CPU, column, mhz, parts, present, read
+from .machines import ARM, CPU, cache, column, mhz, parts, present, read
 
 A35, A53, A55, A73, A76, A78, X1, X4, A720 = (
     0xD04,
@@ -18,6 +18,7 @@ A35, A53, A55, A73, A76, A78, X1, X4, A720 = (
 ATOMS = {"sys/devices/cpu_core/cpus": "0-3", "sys/devices/cpu_atom/cpus": "4-7"}
 ON_ARM = {"proc/cpuinfo": ARM}
 UNKNOWN = [None] * 4
+L3_OF_SIX = cache(3, 3, "Unified", ["0-5"] * 6)
 
 # The files of an 8-CPU machine, its tiers (fastest first) and its little cores.
 CASES = {
@@ -26,6 +27,35 @@ CASES = {
         ATOMS | mhz([4800, 4800, 5000, 5000, 3800, 3800, 2500, 2500]),
         "0-3|4-5|6-7",
         "4-7",
+    ),
+    "low-power atoms lack the l3": (ATOMS | L3_OF_SIX, "0-3|4-5|6-7", "4-7"),
+    "low-power atoms at one base clock": (
+        mhz([1200] * 4 + [700] * 4, "base_frequency") | L3_OF_SIX,
+        "0-3|4-5|6-7",
+        "4-7",
+    ),
+    "no atom has the l3": (ATOMS | cache(3, 3, "Unified", ["0-3"] * 4), "0-3|4-7", "4-7"),
+    "offline atoms show no l3": (ATOMS | L3_OF_SIX | {f"{CPU}/online": "0-5"}, "0-3|4-7", "4-7"),
+    "oryon": (parts([0x001] * 8, 0x51) | mhz([3530] * 6 + [4320] * 2), "6-7|0-5", ""),
+    "a later oryon": (
+        parts([0x002] * 8, 0x51) | column("cpu_capacity", [600] * 6 + [1024] * 2),
+        "6-7|0-5",
+        "",
+    ),
+    "one big design at two clocks": (
+        parts([A78] * 8) | mhz([2400] * 4 + [2800] * 4),
+        "4-7|0-3",
+        "",
+    ),
+    "one big design, far slower": (
+        parts([A76] * 8) | column("cpu_capacity", [380] * 4 + [1024] * 4),
+        "4-7|0-3",
+        "0-3",
+    ),
+    "kryo": (
+        parts([0x211] * 4 + [0x205] * 4, 0x51) | mhz([2190] * 4 + [2340] * 4),
+        "4-7|0-3",
+        "0-3",
     ),
     "intel without lists": (mhz([4800] * 4 + [3800, 3800, 2500, 2500]), "0-3|4-5|6-7", "4-7"),
     "favoured intel cores": (mhz([4600] * 4 + [4700, 4700, 4800, 4800]), "0-7", ""),

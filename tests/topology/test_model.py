@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aiocpu import Topology, TopologyError
+from aiocpu import Cpu, Topology, TopologyError
 from aiocpu._cpulist import format_cpu_list, parse_cpu_list
 
 # As version 1 was first written. It must open in every release; add later versions beside it.
@@ -39,11 +39,69 @@ def test_version_1_opens_whole():
         ({"little": [5]}, "little"),
         ({"quota": "2"}, "quota"),
         ({"quota": -1}, "quota"),
+        ({"quota": True}, "quota"),
+        ({"quota": float("nan")}, "quota"),
+        ({"version": True}, "version True"),
+        ({"memory": True}, "memory"),
+        ({"memory": -1}, "memory"),
+        ({"evidence": None}, "evidence"),
+        ({"tiers": "10"}, "tiers"),
+        ({"tiers": [[1], [0], []]}, "empty"),
+        ({"little": {0: False}}, "little"),
+        ({"little": [False]}, "little"),
+        ({"allowed": [0, 0]}, "twice"),
+        ({"allowed": []}, "no CPU"),
+        ({"online": True}, "online"),
+        ({"cpus": ["0"]}, "not an object"),
+        ({"cpus": json.loads(VERSION_1)["cpus"] * 2}, "twice"),
+        ({"isolated": [5]}, "isolated"),
+        ({"placement": "yes"}, "placement"),
     ],
 )
 def test_a_damaged_dict_is_refused(change, words):
     with pytest.raises(TopologyError, match=words):
         Topology.from_dict(json.loads(VERSION_1) | change)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("id", False),
+        ("online", "false"),
+        ("online", 1),
+        ("features", "neon fp16"),
+        ("features", ["neon fp16"]),
+        ("features", {"neon": False}),
+        ("features", [1]),
+        ("l2", True),
+        ("l2", -1),
+        ("l2", 1.5),
+        ("l2_cores", 0),
+        ("siblings", []),
+        ("siblings", [1]),
+        ("siblings", [0, 1]),
+        ("siblings", [0, 7]),
+    ],
+)
+def test_a_damaged_cpu_is_refused(key, value):
+    stored = json.loads(VERSION_1)
+    stored["cpus"][0][key] = value
+    with pytest.raises(TopologyError, match=key.removesuffix("s")):
+        Topology.from_dict(stored)
+
+
+def test_the_optional_keys_survive_storing_pickling_and_overriding():
+    stored = json.loads(VERSION_1) | {"isolated": [1], "placement": "qos"}
+    stored["cpus"][0]["l2_cores"] = 2
+    topology = pickle.loads(pickle.dumps(Topology.from_dict(stored))).override()
+    assert (topology.isolated, topology.placement, topology.cpus[0].l2_cores) == ((1,), "qos", 2)
+    assert topology.to_dict() == stored
+
+
+def test_a_cpu_that_was_pickled_with_fewer_fields_gets_the_defaults():
+    cpu, old = Cpu(id=3, siblings=(3,), l2=512), Cpu.__new__(Cpu)
+    old.__setstate__(cpu.__getstate__()[:14])
+    assert old == cpu
 
 
 def test_a_topology_is_an_immutable_value():

@@ -72,9 +72,10 @@ def _levels(facts: Facts) -> list[_Level]:
     count = max(_number(facts, "hw.nperflevels") or 1, *seen) if seen else 1
     if count > MAX_LEVELS:
         raise ValueError(f"it has {count:,} performance levels, and the limit is {MAX_LEVELS}")
+    prefixes = [p for p in prefixes[:count] if facts.get(f"{p}physicalcpu") != "0"] or prefixes[:1]
     return [
-        _level(facts, prefix, is_only=count == 1, is_slowest=prefix == prefixes[count - 1])
-        for prefix in prefixes[:count]
+        _level(facts, prefix, is_only=len(prefixes) == 1, is_slowest=prefix == prefixes[-1])
+        for prefix in prefixes
     ]
 
 

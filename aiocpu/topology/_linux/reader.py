@@ -3,6 +3,7 @@
 import contextlib
 import os
 import platform
+import sys
 from collections.abc import Collection
 from typing import Any
 
@@ -111,10 +112,10 @@ def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> Topology:
 
 
 def _live_memory() -> int | None:
-    try:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    except (AttributeError, OSError, ValueError):
-        return None
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError, ValueError):
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return None
 
 
 def _recorded_affinity(tree: Tree) -> tuple[int, ...] | None:

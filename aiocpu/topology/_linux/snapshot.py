@@ -43,6 +43,7 @@ def record(root: str | os.PathLike[str]) -> tuple[dict[str, bytes], set[str]]:
     if tree.live:  # These stand in for the system calls that a live probe makes.
         tree.data("proc/self/status")
         tree.data("proc/sys/kernel/arch")
+        tree.data(f"{CPU_DIR}/offline")  # The mask in the status file may name these.
     if not any(path.startswith((CPU_DIR, "proc/cpuinfo")) for path in (*tree.files, *tree.listed)):
         raise TopologyError(
             f"there is nothing to save: this system has neither /{CPU_DIR} nor /proc/cpuinfo. "
