@@ -131,7 +131,7 @@ def test_a_macs_cores_and_plans_are_shown_on_any_system(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "cp437"])
-def test_a_legacy_code_page_and_no_uvloop_stop_no_command(tmp_path, encoding):
+def test_commands_run_with_a_legacy_code_page_and_asyncios_own_loop(tmp_path, encoding):
     folder = write(tmp_path / "資料", {"file": "text"})
     source = """if True:
         import sys

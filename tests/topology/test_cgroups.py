@@ -69,6 +69,13 @@ CASES = {
         None,
         range(8),
     ),
+    "a mount of another name that lists the process": (
+        HOSTS_MOUNT
+        | mounts(("/renamed", f"/{ROOT}/pods/ours/app", "cgroup2", "rw"))
+        | {f"{ROOT}/pods/ours/app/cpu.max": "2 1"},
+        2,
+        range(8),
+    ),
     "a mount that another cgroup's covers": (
         V2
         | mounts(("/", f"/{ROOT}", "cgroup2", "rw"), ("/other", f"/{ROOT}", "cgroup2", "rw"))

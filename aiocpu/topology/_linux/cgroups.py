@@ -92,7 +92,7 @@ class Cgroups:
         if set(root) == {".."}:
             named = [part for part in parts if part != ".."]
             return self._search(mount, len(root) - parts.count(".."), named) or []
-        return None
+        return self._search(mount, 0, [])  # Whatever its name, it is ours if it lists us.
 
     def _search(self, mount: _Mount, unnamed: int, named: list[str]) -> list[str] | None:
         """The cgroup that lists this process, among those that many levels down."""
