@@ -1,12 +1,15 @@
 """Kernels for test_steps.py. Each costs a compilation, so tests share them."""
 
 import ctypes
+import sys
 
 import numba
 import numpy as np
 
-usleep = ctypes.CDLL(None).usleep
-usleep.argtypes, usleep.restype = [ctypes.c_uint], ctypes.c_int
+# Either takes the time to sleep: Windows in milliseconds, and the others in microseconds.
+LIBRARY, SLEEP, NAP = ("kernel32", "Sleep", 1) if sys.platform == "win32" else (None, "usleep", 100)
+sleep = ctypes.CDLL(LIBRARY)[SLEEP]
+sleep.argtypes, sleep.restype = [ctypes.c_uint], ctypes.c_int
 
 
 @numba.njit
@@ -24,7 +27,7 @@ def gated(start, stop, state, held):
         for _ in range(300_000):
             if i >= held or state[2, 0]:
                 break
-            usleep(100)
+            sleep(NAP)
         if state[2, 1] and i == state[2, 1]:
             raise ValueError("bad index", i)
         state[1, i] += 1

@@ -282,13 +282,13 @@ async def test_a_compiled_chain_needs_no_gil(jitted, runtime):
     task = await started(runtime.run_steps(gated.step, *steps))
     await gated.reached(2)
     interval, deadline = sys.getswitchinterval(), time.monotonic() + PATIENCE
-    sleep_with_the_gil = ctypes.PyDLL(None).usleep
+    sleep_with_the_gil = ctypes.PyDLL(jitted.LIBRARY)[jitted.SLEEP]
     sys.setswitchinterval(10 * PATIENCE)
     try:
         gated.open()
         while values[-1, -1] != expected[-1, -1]:
             assert time.monotonic() < deadline
-            sleep_with_the_gil(1000)
+            sleep_with_the_gil(10 * jitted.NAP)
     finally:
         sys.setswitchinterval(interval)
     await task
@@ -373,6 +373,7 @@ async def test_every_chain_in_a_trace_has_a_bar_with_its_name(jitted, runtime, t
     assert len({bar["args"]["job"] for bar in bars}) >= 200
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="workers stand by only if the loop has a bell")
 async def test_ctrl_c_while_a_worker_is_taken_over_tells_it_nothing(jitted, solo, monkeypatch):
     follow, told = CompiledChain.follow, []
 
