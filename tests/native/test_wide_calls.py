@@ -154,6 +154,7 @@ async def test_stats_and_traces_show_it(runtime, gate, tmp_path):
         ({"native_threads": 2}, "core"),
     ],
 )
+@needs_pins
 async def test_threads_without_a_core_of_their_own_get_room(pair, options, pin):
     async with aiocpu.Runtime(topology=pair, **options) as runtime:
         assert runtime.plan.pin == pin

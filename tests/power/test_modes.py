@@ -124,6 +124,7 @@ async def test_a_default_rand_mode_rotates_by_job_and_not_by_looking():
             assert await runtime.run(cpu) == expected
 
 
+@needs_pins
 async def test_the_environment_ranks_below_arguments(monkeypatch):
     variables = {"MODE": "Low", "CPUS": "0-3, 7,", "PIN": "none", "NUM_THREADS": "3"}
     for name, value in variables.items():

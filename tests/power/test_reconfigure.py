@@ -25,6 +25,7 @@ def under_quota(topology, quota):
     return dataclasses.replace(topology, quota=quota)
 
 
+@needs_pins
 async def test_omitted_settings_are_kept_and_none_restores_the_default(mixed):
     async with aiocpu.Runtime("no_bind", 1, topology=mixed) as runtime:
         plan = await runtime.reconfigure(mode="full")
