@@ -267,7 +267,9 @@ class Batcher(Generic[T, R]):
             if not batch.tickets[at].resolve(None, awaitable_error(item_error, self._fn)):
                 log_unheard(self._fn, item_error)
         heard = [t.resolve(result, error) for t, result in zip(batch.tickets, results, strict=True)]
-        if error is not None and not any(heard):
+        # Being refused, or closed, is no failure of the function's.
+        is_failure = batch.running and not isinstance(error, RuntimeClosed)
+        if error is not None and is_failure and not any(heard):
             log_unheard(self._fn, error)
         if batch in self._batches and batch.running:
             self._batches_run += bool(batch.tickets)
