@@ -39,11 +39,17 @@ _FALLBACK = {
     PowerMode.RAND_HIGH: PowerMode.RAND_LOW,
     PowerMode.RAND_LOW: PowerMode.RAND_HIGH,
 }
+_QOS_CLASSES = {
+    PowerMode.HIGH: "user-initiated",
+    PowerMode.RAND_HIGH: "user-initiated",
+    PowerMode.LOW: "utility",
+    PowerMode.RAND_LOW: "utility",
+}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Plan:
-    """What a mode comes to on one machine."""
+    """What a mode comes to on one machine. ``notes`` explain whatever differs from the request."""
 
     requested: PowerMode
     mode: PowerMode  # in effect, after any fallback
@@ -64,8 +70,9 @@ def plan(
 ) -> Plan:
     """Choose the cores for ``mode`` among the allowed ones (within ``cpus``, if given).
 
-    ``threads`` caps one job; None or 0 means all of the mode's cores. ``smt`` adds each core's
-    other CPUs after the first of every core. ``shift`` rotates the RAND modes.
+    Isolated CPUs are used only if ``cpus`` names them, or if no others are allowed. ``threads``
+    caps one job; None or 0 means all of the mode's cores. ``smt`` adds each core's other CPUs
+    after the first of every core. ``shift`` rotates the RAND modes.
     """
     requested = effective = PowerMode(mode)
     wanted = optional_number("threads", threads, 0)
@@ -95,18 +102,23 @@ def plan(
     if effective in _ROTATING:
         shift %= len(order)
         order = (order[shift:] + order[:shift])[:count]
+    if topology.placement != "pins":
+        notes.append(_why_unpinned(topology, requested))
     return Plan(
         requested=requested,
         mode=effective,
         cpus=tuple(order),
         threads=count,
-        pin="none" if effective is PowerMode.NO_BIND else _default_pin(topology),
+        pin="none" if effective is PowerMode.NO_BIND else _default_pin(topology, usable),
         notes=tuple(notes),
     )
 
 
 def _usable(topology: Topology, cpus: Iterable[int] | str | None) -> tuple[set[int], list[str]]:
     allowed = set(topology.allowed)
+    if cpus is None and set() < (isolated := allowed.intersection(topology.isolated)) < allowed:
+        left_out = format_cpu_list(sorted(isolated))
+        return allowed - isolated, [f"CPUs {left_out} are isolated, and used only if named"]
     asked = allowed if cpus is None else set(cpu_ids("cpus", cpus))
     if not asked & allowed:
         raise ValueError(
@@ -128,7 +140,21 @@ def _in_order_of_use(topology: Topology, usable: set[int], smt: bool) -> list[in
     return sorted((cpu for cpu in turn if smt or not turn[cpu]), key=turn.__getitem__)
 
 
-def _default_pin(topology: Topology) -> str:
-    """Containers that share a host under quotas would all pin to the same first cores."""
+def _default_pin(topology: Topology, usable: set[int]) -> str:
+    if topology.placement != "pins":
+        return "none"
+    # The kernel moves no thread among isolated CPUs, so unpinned ones would crowd on the first.
+    if not usable.isdisjoint(topology.isolated):
+        return "core"
+    # Containers that share a host under quotas would all pin to the same first cores.
     shared = topology.quota is not None and topology.quota < len(topology.allowed)
     return "cluster" if shared else "core"
+
+
+def _why_unpinned(topology: Topology, requested: PowerMode) -> str:
+    if topology.placement != "qos":
+        return "this system cannot pin threads, so CPU numbers are only labels"
+    return (
+        f"this system cannot pin threads: {requested.name} maps to the "
+        f"{_QOS_CLASSES.get(requested, 'default')} QoS class, and CPU numbers are only labels"
+    )

@@ -1,6 +1,8 @@
 """The ``aiocpu`` command."""
 
 import argparse
+import errno
+import io
 import json
 import os
 import sys
@@ -14,20 +16,31 @@ from .describe import describe_plans, describe_topology
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command with these arguments, or the process's, and return its exit status."""
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # A legacy code page lacks most of a path's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     args = parser.parse_args(argv)
     try:
         status: int = args.command(args) if "command" in args else _help(parser)
         sys.stdout.flush()
-    except BrokenPipeError:  # `| head` has seen enough. Keep the exit's own flush quiet too.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
     except (AiocpuError, OSError, ValueError) as error:
+        if _is_closed_pipe(error):  # `| head` has seen enough. Keep the exit's own flush quiet too.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         print(f"aiocpu: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
     return status
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.filename is None and error.winerror is None  # as its C library reports one
+    return isinstance(error, BrokenPipeError)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -55,7 +68,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for command in (topology, plan, snapshot):
         command.add_argument(
-            "--root", default="/", metavar="DIR", help="read proc/ and sys/ from this folder"
+            "--root", default="/", metavar="DIR", help="read the snapshot unpacked in this folder"
         )
     return parser
 
@@ -84,8 +97,9 @@ def _plan(args: argparse.Namespace) -> int:
 
 
 def _snapshot(args: argparse.Namespace) -> int:
-    from ..topology._linux.snapshot import save_snapshot
+    from ..topology._snapshot import save_snapshot
 
     count = save_snapshot(args.file, args.root)
-    print(f"Saved {count} files to {args.file}. Unpacked, `aiocpu topology --root DIR` reads them.")
+    files = "1 file" if count == 1 else f"{count} files"
+    print(f"Saved {files} to {args.file}. Unpack it, and `aiocpu topology --root DIR` reads it.")
     return 0

@@ -44,7 +44,8 @@ def describe_topology(topology: Topology) -> str:
     if offline := [cpu.id for cpu in topology.cpus.values() if not cpu.online]:
         rows.append(("Offline", _ids(offline)))
     for number, tier in enumerate(topology.tiers, 1):
-        kind = "little" if tier[0] in topology.little else "big" if topology.little else "uniform"
+        big = "big" if len(topology.tiers) > 1 else "uniform"
+        kind = "little" if tier[0] in topology.little else big
         rows.append((f"Tier {number}", f"{kind}: CPUs {_ids(tier)}"))
         rows += [("", line) for line in _tier_details([topology.cpus[i] for i in tier])]
     features = frozenset.intersection(*(cpu.features for cpu in online))
@@ -52,6 +53,8 @@ def describe_topology(topology: Topology) -> str:
         ("Evidence", topology.evidence),
         ("Features", _features(features)),
         ("Allowed", _ids(topology.allowed)),
+        *([("Isolated", _ids(topology.isolated))] if topology.isolated else []),
+        *([("Pins", "none: CPU numbers are only labels")] if topology.placement != "pins" else []),
         ("Quota", "none" if topology.quota is None else f"{topology.quota:g} CPUs"),
         ("Memory", "unknown" if topology.memory is None else _bytes(topology.memory)),
     ]
@@ -63,9 +66,9 @@ def describe_plans(topology: Topology, modes: list[PowerMode], threads: int | No
     settings = Settings()
     if topology._replay is not None:
         settings = settings.updated(threads=None, cpus=None, pin=None)
-    layout = Layout(
-        topology, settings.updated(threads=threads) if threads is not None else settings, None
-    )
+    if threads is not None:
+        settings = settings.updated(threads=threads)
+    layout = Layout(topology, settings, None, can_pin=True)  # That is for the topology to say.
     rows = [("Tiers", topology.evidence)]
     for mode in modes:
         chosen = layout.plan(mode, None, None, 0)
@@ -97,6 +100,8 @@ def _tier_details(cpus: list[Cpu]) -> list[str]:
             )
         )
     ]
+    if sharing := _spread(map(str, sorted({cpu.l2_cores for cpu in cpus} - {1}))):
+        caches.append(f"{sharing} cores to an L2")
     return [", ".join(filter(None, facts)), ", ".join(caches) or "cache sizes unknown"]
 
 

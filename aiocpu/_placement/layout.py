@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .._cpulist import format_cpu_list
+from .._system import CAN_PIN, HAS_QUALITY
 from ..power import Plan, PowerMode, plan
 from ..topology import Cpu, Topology
 from .settings import Settings
@@ -32,9 +33,14 @@ class Layout:
         process_mask: set[int] | None,
         *,
         lenient: bool = False,
+        can_pin: bool = CAN_PIN,
+        has_quality: bool = HAS_QUALITY,
     ) -> None:
         """With ``lenient``, settings that the machine has outgrown give a note, not an error."""
         self.topology = topology
+        if not can_pin:  # Whichever machine is described, this system runs the threads.
+            topology = replace(topology, placement="qos" if has_quality else "none")
+        self._machine = topology
         self.settings = settings
         self.notes = list(settings.notes.values())
         # A made-up topology may name CPUs that we were not given; no mask may include those.
@@ -45,15 +51,19 @@ class Layout:
         if lenient and cpus and set(cpus).isdisjoint(topology.allowed):
             self.notes.append(f"none of CPUs {format_cpu_list(cpus)} is left, so all are used")
             cpus = None
-        everything = plan(replace(topology, quota=None), PowerMode.FULL, cpus=cpus, smt=True)
+        # Only its notes on the CPUs are wanted: each plan has its own on the quota and on pins.
+        unlimited = replace(topology, quota=None, placement="pins")
+        everything = plan(unlimited, PowerMode.FULL, cpus=cpus, smt=True)
         self.notes += everything.notes
         self.unpinned = self.given.intersection(everything.cpus) or self.given
         self.usable = frozenset(everything.cpus) - self._reserved(everything.cpus, lenient)
 
         full = plan(topology, PowerMode.FULL, cpus=self.usable, smt=settings.smt)
-        # Threads that hold no core of their own need room to move.
-        floats = settings.native_threads in (None, "auto")
-        self.pin = settings.pin or ("cluster" if floats else full.pin)
+        # Threads that hold no core of their own need room to move, if the kernel will move them.
+        is_balanced = self.usable.isdisjoint(topology.isolated)
+        floats = is_balanced and settings.native_threads in (None, "auto")
+        wanted = settings.pin or ("cluster" if floats else full.pin)
+        self.pin = wanted if topology.placement == "pins" else "none"
         self.at_once = sys.maxsize if topology.quota is None else max(1, math.floor(topology.quota))
         # Floating workers are interchangeable within a tier, so a quota's worth of each is enough.
         by_tier: dict[int, list[int]] = {}
@@ -89,7 +99,7 @@ class Layout:
         if cpus is not None and (left_out := sorted(set(cpus) - within)):
             notes = [*notes, f"CPUs {format_cpu_list(left_out)} are not in the pool"]
         chosen = plan(
-            self.topology,
+            self._machine,
             mode or self.settings.mode,
             self.settings.threads if threads is None else threads,
             cpus=within,
@@ -97,6 +107,8 @@ class Layout:
             shift=shift,
         )
         pin = "none" if chosen.mode is PowerMode.NO_BIND else self.pin
+        if pin != "core" and not set(chosen.cpus).isdisjoint(self.topology.isolated):
+            notes = [*notes, "the kernel does not spread unpinned threads over isolated CPUs"]
         return replace(chosen, pin=pin, notes=(*notes, *chosen.notes))
 
     def within(self, cpus: tuple[int, ...] | None) -> frozenset[int]:

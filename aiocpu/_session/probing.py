@@ -11,7 +11,7 @@ from ..topology import Topology
 
 
 async def probe(root: str | os.PathLike[str] = "/") -> Topology:
-    """Return the machine whose ``proc`` and ``sys`` are under ``root``.
+    """Return this machine, or the snapshot that is unpacked in ``root``, as `Topology.read` does.
 
     Every file is read in one pass on a thread of its own, so a busy default executor cannot
     delay it. If cancelled, that pass runs to its end unobserved.
@@ -30,8 +30,8 @@ async def probe(root: str | os.PathLike[str] = "/") -> Topology:
 
 
 def read_blocking(root: str | os.PathLike[str] = "/") -> Topology:
-    import_between_forks("aiocpu.topology._linux.reader")
-    from ..topology._linux.reader import read_topology
+    import_between_forks("aiocpu.topology._reading")
+    from ..topology._reading import read_topology
 
     return read_topology(root)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from .._checks import require_sync
 from .._sched import Job
 from ..topology import Cpu
-from ..topology._model import ASSUMED_L2
+from ..topology._model import l2_share
 from .scratch import Workspace
 
 if TYPE_CHECKING:
@@ -151,7 +151,7 @@ class Worker:
 
         Arrays with the same ``key`` share memory; give different keys to those used together.
         """
-        return self._host.workspace.array(shape, dtype, key, self.cpu.l2 or ASSUMED_L2)
+        return self._host.workspace.array(shape, dtype, key, l2_share(self.cpu))
 
     def __repr__(self) -> str:
         return f"<Worker {self.index} of {self.count} on CPU {self.cpu.id}, pinned={self.pinned}>"

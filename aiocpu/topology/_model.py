@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal
 
 from .._checks import brief, whole_number
 from .._cpulist import cpu_ids, format_cpu_list
 
 # What tiling and scratch space assume where a size is unknown.
 ASSUMED_L2 = 512 * 1024
+
+Placement = Literal["pins", "qos", "none"]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -32,6 +34,22 @@ class Cpu:
     l2: int | None = None
     l3: int | None = None
     features: frozenset[str] = frozenset()
+    l2_cores: int = 1  # how many cores share the L2
+
+
+def _restore_cpu(cpu: Cpu, state: list[Any]) -> None:
+    """A pickle holds the fields in order, and an older one lacks the last of them."""
+    for number, each in enumerate(fields(cpu)):
+        object.__setattr__(cpu, each.name, state[number] if number < len(state) else each.default)
+
+
+# Set from outside, since early Python 3.11 replaces one that a slotted dataclass defines.
+Cpu.__setstate__ = _restore_cpu  # type: ignore[attr-defined]
+
+
+def l2_share(cpu: Cpu) -> int:
+    """The bytes of L2 that a core can count on while those that share it are busy too."""
+    return cpu.l2 // cpu.l2_cores if cpu.l2 else ASSUMED_L2
 
 
 class CpuTable(Mapping[int, Cpu]):
@@ -71,6 +89,8 @@ class Topology:
     memory: int | None = None
     soc: str | None = None
     evidence: str = ""
+    isolated: tuple[int, ...] = ()  # CPUs among which the kernel balances no load
+    placement: Placement = "pins"  # how its system lets a thread be placed; "qos" on macOS
     online: tuple[int, ...] = field(init=False)
     big: tuple[int, ...] = field(init=False)
     physical_cores: int = field(init=False)
@@ -90,8 +110,12 @@ class Topology:
 
     @classmethod
     def read(cls, root: str | os.PathLike[str] = "/") -> Topology:
-        """Read the machine whose ``proc`` and ``sys`` are under ``root``. This blocks."""
-        from ._linux.reader import read_topology
+        """Read this machine, or the snapshot of any system that is unpacked in ``root``.
+
+        This blocks. It raises `TopologyError` if ``root`` describes no machine, and OSError if a
+        read fails, as it does when the process is out of file descriptors.
+        """
+        from ._reading import read_topology
 
         return read_topology(root)
 

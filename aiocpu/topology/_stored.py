@@ -1,19 +1,22 @@
-"""The stored form of a topology. A new version must keep opening every older one."""
+"""The stored form of a topology. A new version must keep opening every older one.
 
-import sys
+Keys that were added to version 1 are optional, and are written only where they differ from their
+defaults. So earlier releases still open what this one writes.
+"""
+
+from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, get_args
 
-from .._checks import at_most, brief
-from .._cpulist import MAX_CPU, cpu_ids
+from .._checks import brief
 from .._errors import TopologyError
-from ._model import Cpu, Topology
+from . import _typed
+from ._model import Cpu, Placement, Topology
 
 VERSION = 1
 
 # Short text can name 65,536 CPUs, so the sum over all lists needs a bound of its own.
 _MAX_IDS = 2_000_000
-_MAX_FEATURES = 10_000
 
 _CPU_NUMBERS = (
     *("package", "cluster", "numa_node", "capacity"),
@@ -34,6 +37,8 @@ def to_dict(topology: Topology) -> dict[str, Any]:
         "memory": topology.memory,
         "soc": topology.soc,
         "evidence": topology.evidence,
+        **({"isolated": list(topology.isolated)} if topology.isolated else {}),
+        **({"placement": topology.placement} if topology.placement != "pins" else {}),
         "cpus": [
             {
                 "id": cpu.id,
@@ -42,6 +47,7 @@ def to_dict(topology: Topology) -> dict[str, Any]:
                 **{name: getattr(cpu, name) for name in _CPU_NUMBERS},
                 "uarch": cpu.uarch,
                 "features": sorted(cpu.features),
+                **({"l2_cores": cpu.l2_cores} if cpu.l2_cores != 1 else {}),
             }
             for cpu in topology.cpus.values()
         ],
@@ -50,7 +56,7 @@ def to_dict(topology: Topology) -> dict[str, Any]:
 
 def from_dict(stored: Mapping[str, Any]) -> Topology:
     version = stored.get("version") if isinstance(stored, Mapping) else None
-    if version != VERSION:
+    if type(version) is not int or version != VERSION:
         raise TopologyError(
             f"cannot open a stored topology of version {brief(version)}: this release knows "
             f"version {VERSION}. Pass what Topology.to_dict() returned, or upgrade aiocpu if it "
@@ -73,49 +79,64 @@ def _from_version_1(stored: Mapping[str, Any]) -> Topology:
 
     def ids(name: str, value: Any) -> tuple[int, ...]:
         nonlocal named
-        found = cpu_ids(name, value)
+        found = _typed.ids(name, value)
         named += len(found)
         if named > _MAX_IDS:
             raise ValueError(f"its {name} and other lists name CPUs over {_MAX_IDS:,} times")
         return found
 
-    cpus = [
-        Cpu(
+    cpus: dict[int, Cpu] = {}
+    for each in _typed.items("cpus", stored["cpus"]):
+        entry = _typed.mapping("an entry of cpus", each)
+        numbers: dict[str, Any] = {k: _typed.optional_count(k, entry[k]) for k in _CPU_NUMBERS}
+        cpu = Cpu(
             id=ids("id", [entry["id"]])[0],
-            online=bool(entry["online"]),
+            online=_typed.flag("online", entry["online"]),
             siblings=ids("siblings", entry["siblings"]),
-            uarch=_optional(entry, "uarch", str),
-            features=frozenset(map(str, at_most(_MAX_FEATURES, "features", entry["features"]))),
-            **{name: _optional(entry, name, int) for name in _CPU_NUMBERS},
+            uarch=_typed.optional_text("uarch", entry["uarch"]),
+            features=_typed.features(entry["features"]),
+            l2_cores=_typed.count("l2_cores", entry.get("l2_cores", 1), 1),
+            **numbers,
         )
-        for entry in at_most(MAX_CPU + 1, "cpus", stored["cpus"])
-    ]
+        if cpus.setdefault(cpu.id, cpu) is not cpu:
+            raise ValueError(f"it describes CPU {cpu.id} twice")
+    # These are derived again, so an edit elsewhere may leave them stale.
+    ids("online", stored.get("online", ()))
+    ids("big", stored.get("big", ()))
+    _typed.count("physical_cores", stored.get("physical_cores", 0))
+    if (placement := stored.get("placement", "pins")) not in get_args(Placement):
+        raise ValueError(f"placement={brief(placement)} is none of {get_args(Placement)}")
     return Topology(
-        cpus={cpu.id: cpu for cpu in cpus},
+        cpus=cpus,
         allowed=ids("allowed", stored["allowed"]),
-        tiers=tuple(ids("tiers", tier) for tier in at_most(MAX_CPU + 1, "tiers", stored["tiers"])),
+        tiers=tuple(ids("tiers", tier) for tier in _typed.items("tiers", stored["tiers"])),
         little=ids("little", stored["little"]),
-        quota=_optional(stored, "quota", int, float),
-        memory=_optional(stored, "memory", int),
-        soc=_optional(stored, "soc", str),
-        evidence=str(stored["evidence"]),
+        quota=_typed.quota(stored["quota"]),
+        memory=_typed.optional_count("memory", stored["memory"]),
+        soc=_typed.optional_text("soc", stored["soc"]),
+        evidence=_typed.text("evidence", stored["evidence"]),
+        isolated=ids("isolated", stored.get("isolated", ())),
+        placement=placement,
     )
-
-
-def _optional(entry: Mapping[str, Any], key: str, *kinds: type) -> Any:
-    value = entry[key]
-    if value is not None and not isinstance(value, kinds):
-        raise TypeError(f"{key}={brief(value)} is not of type {kinds[0].__name__}")
-    return value
 
 
 def _check_consistent(topology: Topology) -> None:
     present = list(topology.cpus)
     if not present or sorted(cpu for tier in topology.tiers for cpu in tier) != present:
         raise ValueError("its tiers do not list each CPU once")
+    if not all(topology.tiers):
+        raise ValueError("one of its tiers is empty")
+    if not topology.allowed:
+        raise ValueError("it allows no CPU")
     if not set(topology.allowed) <= set(topology.online):
         raise ValueError("it allows CPUs that are not online")
-    if not set(topology.little) <= set(present):
-        raise ValueError("its little cores are not among its CPUs")
-    if topology.quota is not None and not 0 < topology.quota <= sys.float_info.max:
-        raise ValueError(f"its quota is {brief(topology.quota)}")
+    for name in ("little", "isolated"):
+        if not set(getattr(topology, name)) <= set(present):
+            raise ValueError(f"its {name} cores are not among its CPUs")
+    members = Counter(cpu.siblings for cpu in topology.cpus.values())
+    for cpu in topology.cpus.values():
+        if cpu.id not in cpu.siblings or members[cpu.siblings] != len(cpu.siblings):
+            raise ValueError(
+                f"the siblings of CPU {cpu.id}, {brief(list(cpu.siblings))}, are not a core "
+                "whose CPUs each list all of them"
+            )

@@ -18,7 +18,7 @@ from ..._reporting import add_note
 from ..._sched import Call, Route
 from ..._workers.runners import CALL_HERE, ItemRunner
 from ..._workers.worker import current_worker
-from ...topology._model import ASSUMED_L2
+from ...topology._model import l2_share
 from ..blocked import Waiting
 from ..inputs import Inputs
 from ..maps import MapJob, Progress, SmallMapJob, is_small
@@ -31,7 +31,7 @@ from .outputs import Outputs
 # their time passing it around.
 _MIN_TILE_BYTES_WITH_GIL = 256 * 1024
 _MIN_TILE_BYTES = 32 * 1024
-# Up to here a tile is the whole L2, as fewer calls gain more than fitting does. Beyond, half.
+# Up to here a tile is the core's L2, as fewer calls gain more than fitting does. Beyond, half.
 _AMPLE_TILE_BYTES = 1 << 20
 # Below this, a second worker's wake-up and the copy into the output cost more than they gain.
 _MIN_SPLIT_BYTES = 512 * 1024
@@ -119,7 +119,7 @@ class Tiling:
         total = operands.bytes_to_read()
         if total < _MIN_SPLIT_BYTES:
             return
-        cache = min(place.cpu.l2 or ASSUMED_L2 for place in route.places.values())
+        cache = min(l2_share(place.cpu) for place in route.places.values())
         has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
         floor = _MIN_TILE_BYTES_WITH_GIL if has_gil and threads > 1 else _MIN_TILE_BYTES
         tile_bytes = max(floor, min(cache, _AMPLE_TILE_BYTES), cache // 2)

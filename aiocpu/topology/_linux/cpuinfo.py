@@ -1,6 +1,7 @@
 """Split /proc/cpuinfo into what it says of each CPU and of the whole machine."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from .files import to_number
@@ -46,6 +47,14 @@ def parse_cpuinfo(text: str) -> CpuInfo:
             block[key] = value
     _share_trailing_block(info)
     return info
+
+
+def with_real_numbers(info: CpuInfo, own: Collection[int]) -> CpuInfo:
+    """Undo lxcfs, which shows only a container's ``own`` CPUs, and numbers them from 0."""
+    shown = list(info.per_cpu)
+    if shown != list(range(len(shown))) or len(own) < len(shown) or set(own) <= set(shown):
+        return info
+    return CpuInfo(dict(zip(sorted(own), info.per_cpu.values(), strict=False)), info.shared)
 
 
 def _share_trailing_block(info: CpuInfo) -> None:

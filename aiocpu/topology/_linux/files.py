@@ -1,5 +1,10 @@
-"""Forgiving reads below a root: whatever is missing, unreadable or garbled is None."""
+"""Forgiving reads below a root: whatever is missing, refused or garbled is None.
 
+A read that fails for another reason raises OSError. To take it for a missing file would describe
+a machine without that file's cores, caches or limits.
+"""
+
+import errno
 import os
 import re
 from collections.abc import Callable
@@ -8,7 +13,17 @@ from ..._cpulist import parse_cpu_list, parse_cpu_mask
 
 # /proc/cpuinfo takes about 3 KB a CPU; the cap only guards against endless files.
 _MAX_BYTES = 64 << 20
-_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
+_OPEN_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+_ABSENT = {
+    *(errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG),
+    *(errno.EACCES, errno.EPERM, errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS),
+    *(errno.EBUSY, errno.ENODEV, errno.ENXIO),  # an offline CPU, or a removed cgroup
+    getattr(errno, "ENODATA", errno.ENOENT),
+    errno.ENOTCONN,  # what lxcfs leaves behind when it dies
+}
+_SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS}
+# Drivers pass on whatever error the firmware gives them, each time they are asked.
+_FROM_FIRMWARE = ("/acpi_cppc/", "/cpufreq/")
 _SIZE = re.compile(r"([0-9]{1,15})\s*([KMG]?)(?:i?B)?", re.IGNORECASE)
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
@@ -26,24 +41,35 @@ class Tree:
     def data(self, path: str) -> bytes | None:
         try:
             descriptor = os.open(self._prefix + path, _OPEN_FLAGS)
-        except (OSError, ValueError):
-            return None
+        except (OSError, ValueError) as error:
+            if _means_absent(error, path):
+                return None
+            raise
         try:
             blocks, size = [], 0
             while size < _MAX_BYTES and (block := os.read(descriptor, 1 << 16)):
                 blocks.append(block)
                 size += len(block)
             return b"".join(blocks)
-        except OSError:
-            return None
+        except OSError as error:
+            if _means_absent(error, path):
+                return None
+            error.filename = self._prefix + path
+            raise
         finally:
             os.close(descriptor)
 
     def names(self, path: str) -> list[str]:
         try:
             return os.listdir(self._prefix + path)
-        except (OSError, ValueError):
-            return []
+        except (OSError, ValueError) as error:
+            if _means_absent(error, path):
+                return []
+            raise
+
+    def folders(self, path: str) -> list[str]:
+        names = sorted(self.names(path))
+        return [name for name in names if os.path.isdir(f"{self._prefix}{path}/{name}")]
 
     def numbered(self, path: str, stem: str) -> list[int]:
         """The N of each entry ``stemN`` in a directory, sorted."""
@@ -73,6 +99,14 @@ class Tree:
             except ValueError:
                 self._parsed[parse, text] = None
         return self._parsed[parse, text]
+
+
+def _means_absent(error: OSError | ValueError, path: str) -> bool:
+    if not isinstance(error, OSError):  # No file can have that name.
+        return True
+    if any(folder in path for folder in _FROM_FIRMWARE):
+        return error.errno not in _SHORTAGES
+    return error.errno is None or error.errno in _ABSENT
 
 
 def to_number(text: str | None, minimum: int = 1) -> int | None:

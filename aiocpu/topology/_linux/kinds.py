@@ -6,9 +6,9 @@ CPU that it does not contradict, so a missing file never makes a core look slow.
 """
 
 from bisect import bisect_left
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._tiers import Kinds
 from .speeds import Column, Speeds
 from .uarch import Design, Grade
 
@@ -17,13 +17,8 @@ from .uarch import Design, Grade
 # jitter within a kind by 3%.
 _GAP = 1.15
 _ARM_GAP = 1.05
-
-
-@dataclass(frozen=True)
-class Kinds:
-    tiers: tuple[tuple[int, ...], ...]
-    little: tuple[int, ...]
-    evidence: str
+# Big cores of one design that reach this share of the fastest one's speed are not little.
+_NEARLY_AS_FAST = 0.7
 
 
 class _Traits(NamedTuple):
@@ -44,12 +39,14 @@ def classify(
     groups = _group({cpu: _Traits(designs.get(cpu), levels.get(cpu)) for cpu in present})
     ranked = _rank(groups, by_capacity=source == "cpu_capacity")
     tiers = tuple(tuple(sorted(cpus)) for _, cpus in ranked)
-    slow = _count_little([traits for traits, _ in ranked], arm=arm)
+    all_big = arm and len(tiers) > 1 and _are_all_big(list(groups), speeds)
+    slow = 0 if all_big else _count_little([traits for traits, _ in ranked], arm=arm)
     little = tuple(sorted(cpu for tier in tiers[len(tiers) - slow :] for cpu in tier))
     reasons = [f"core designs ({', '.join(sorted(keys))})"] if len(keys) > 1 else []
     reasons += [source] if levels else []
     count = "one tier despite" if len(tiers) == 1 else f"{len(tiers)} tiers by"
-    return Kinds(tiers, little, f"{count} {' and '.join(reasons)}")
+    remark = "; none is of efficiency cores" if all_big else ""
+    return Kinds(tiers, little, f"{count} {' and '.join(reasons)}{remark}")
 
 
 def _first_gap(speeds: Speeds, gap: float) -> tuple[str, Column]:
@@ -119,6 +116,17 @@ def _rank(
 
 def _grade(traits: _Traits) -> Grade | None:
     return traits.design.grade if traits.design else None
+
+
+def _are_all_big(groups: list[_Traits], speeds: Speeds) -> bool:
+    """Whether the tiers are one big design at several clocks, as on a Snapdragon 8 Elite."""
+    design, *others = {traits.design for traits in groups}
+    # The first Kryo has one name for its big and its little form; no Oryon is little.
+    if others or design is None or design.name == "kryo" or (design.grade or 0) < Grade.BIG:
+        return False
+    columns = [column.values() for column in (speeds.capacity, speeds.max_khz) if column]
+    is_close = bool(columns) and all(min(c) >= _NEARLY_AS_FAST * max(c) for c in columns)
+    return design.name == "oryon" or is_close
 
 
 def _count_little(tiers: list[_Traits], *, arm: bool) -> int:

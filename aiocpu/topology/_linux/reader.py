@@ -8,14 +8,16 @@ from typing import Any
 
 from ..._cpulist import parse_cpu_list
 from ..._errors import TopologyError
+from ..._system import CAN_PIN
 from ..._system.masks import process_mask
 from .._model import Cpu, Topology
+from .._tiers import Kinds, with_low_power_tier
 from . import sysfs
 from .cgroups import Cgroups
-from .cpuinfo import CpuInfo, parse_cpuinfo
+from .cpuinfo import CpuInfo, parse_cpuinfo, with_real_numbers
 from .features import hwcap_features, listed_features, with_portable_names
 from .files import Tree
-from .kinds import Kinds, classify
+from .kinds import classify
 from .socs import KnownSoc, chip_descriptions, look_up, name_soc
 from .speeds import Speeds, read_speeds
 from .uarch import (
@@ -29,10 +31,6 @@ from .uarch import (
 )
 
 
-def read_topology(root: str | os.PathLike[str]) -> Topology:
-    return read_tree(Tree(root))
-
-
 def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> Topology:
     info = parse_cpuinfo(tree.text("proc/cpuinfo"))
     if not tree.live:
@@ -40,8 +38,14 @@ def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> Topology:
     elif affinity is None:
         affinity = process_mask()  # not the probing thread's, which may be pinned
     present = sysfs.present_cpus(tree, info) or _cpus_without_files(tree, info, affinity)
-    online = sysfs.online_cpus(tree, present)
-    siblings = sysfs.read_siblings(tree, info, present)
+    if tree.live:  # The kernel grants no CPU that is not there, whatever the files show.
+        present = tuple(sorted({*present, *(affinity or ())}))
+    online = sysfs.online_cpus(tree, present, affinity)
+    cgroups = Cgroups(tree)
+    cpuset = cgroups.cpuset()
+    info = with_real_numbers(info, online.intersection(cpuset or affinity or ()))
+    cache_folders = {cpu: sysfs.find_caches(tree, cpu) for cpu in present}
+    siblings = sysfs.read_siblings(tree, info, cache_folders)
     cores = list(set(siblings.values()))
     speeds = read_speeds(tree, present, cores)
     descriptions = chip_descriptions(tree, info)
@@ -56,10 +60,14 @@ def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> Topology:
     kinds = classify(present, designs, speeds, arm=arm)
     if known and known.little and not kinds.little and _leaves_room(known, designs, speeds):
         kinds = Kinds((known.big, known.little), known.little, f"2 tiers by table ({known.name})")
+    if not arm:  # An offline CPU shows no caches, whichever it has.
+        with_l3 = {cpu for cpu, folders in cache_folders.items() if "l3" in folders}
+        if not with_l3.isdisjoint(kinds.little):
+            kinds = with_low_power_tier(kinds, online - with_l3)
 
     names = _arm_names(info, designs, kinds, known) if arm or known else {}
     features = _features(tree, info, present, known, arm=arm)
-    caches = {cpu: sysfs.read_caches(tree, cpu) for cpu in present}
+    caches = sysfs.read_caches(tree, cache_folders, siblings)
     packages = sysfs.spread(sysfs.read_packages(tree, info, present), speeds.domains)
     nodes = sysfs.read_numa_nodes(tree)
     little = set(kinds.little)
@@ -81,12 +89,14 @@ def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> Topology:
         for cpu in present
     }
 
-    cgroups = Cgroups(tree)
     allowed = online
-    for limit in (affinity, cgroups.cpuset()):
+    for limit in (affinity, cpuset):
         # The process does run somewhere, so a limit that leaves nothing is stale or garbled.
         allowed = allowed.intersection(limit or ()) or allowed
-    topology = Topology(
+    isolated = set(tree.cpu_list(f"{sysfs.CPU_DIR}/isolated") or ())
+    if cgroups.is_isolated():
+        isolated.update(cpuset or allowed)
+    return Topology(
         cpus=cpus,
         allowed=tuple(sorted(allowed)),
         tiers=kinds.tiers,
@@ -95,10 +105,9 @@ def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> Topology:
         memory=sysfs.read_memory(tree) or (_live_memory() if tree.live else None),
         soc=name_soc(descriptions) or (known.name if known else None),
         evidence=kinds.evidence,
+        isolated=tuple(sorted(isolated.intersection(present))),
+        placement="none" if tree.live and not CAN_PIN else "pins",
     )
-    if tree.live:
-        object.__setattr__(topology, "_replay", ())
-    return topology
 
 
 def _live_memory() -> int | None:
@@ -124,7 +133,8 @@ def _cpus_without_files(
         return (0,)
     raise TopologyError(
         f"{tree.root!r} holds no CPU information: neither {sysfs.CPU_DIR} nor proc/cpuinfo "
-        "lists a CPU. Pass the folder that contains proc/ and sys/."
+        "lists a CPU. Pass the folder of an unpacked snapshot, which contains proc/ and sys/, "
+        "processors.bin or sysctl.txt."
     )
 
 
@@ -173,4 +183,5 @@ def _features(
 
 def _table_caches(known: KnownSoc | None, cpu: int) -> dict[str, Any]:
     sizes = {level: known.fact(level, cpu) for level in ("l1d", "l2", "l3")} if known else {}
-    return {level: kib * 1024 for level, kib in sizes.items() if kib}
+    facts = {level: kib * 1024 for level, kib in sizes.items() if kib}
+    return facts | {"l2_cores": (known and known.fact("l2_cores", cpu)) or 1}

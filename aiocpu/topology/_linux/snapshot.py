@@ -1,15 +1,16 @@
-"""Save the files that the probe reads, and nothing that identifies the machine or its users."""
+"""Record the files that the probe reads, and nothing that identifies the machine or its users."""
 
-import io
 import os
 import re
 import struct
-import tarfile
 
+from ..._errors import TopologyError
+from .cgroups import own_pid
 from .features import parse_auxv
 from .files import Tree
 from .reader import read_tree
 from .socs import PROPERTIES
+from .sysfs import CPU_DIR
 
 _IDENTIFYING = re.compile(
     rb"(?im)^(\s*(?:serial[^:\n]*|[^:\n]*uuid|uid|lpar name|vm\d+ name)\s*:).*$"
@@ -21,7 +22,7 @@ class _RecordingTree(Tree):
     def __init__(self, root: str | os.PathLike[str]) -> None:
         super().__init__(root)
         self.files: dict[str, bytes] = {}
-        self.folders: set[str] = set()
+        self.listed: set[str] = set()
 
     def data(self, path: str) -> bytes | None:
         content = super().data(path)
@@ -31,28 +32,30 @@ class _RecordingTree(Tree):
 
     def numbered(self, path: str, stem: str) -> list[int]:
         numbers = super().numbered(path, stem)
-        self.folders.update(f"{path}/{stem}{number}" for number in numbers)
+        self.listed.update(f"{path}/{stem}{number}" for number in numbers)
         return numbers
 
 
-def save_snapshot(target: str | os.PathLike[str], root: str | os.PathLike[str] = "/") -> int:
-    """Write a .tar.gz that unpacks to a root for `Topology.read`. Return its number of files."""
+def record(root: str | os.PathLike[str]) -> tuple[dict[str, bytes], set[str]]:
+    """The files by path, and the folders whose mere presence was noted."""
     tree = _RecordingTree(root)
     read_tree(tree)
     if tree.live:  # These stand in for the system calls that a live probe makes.
         tree.data("proc/self/status")
         tree.data("proc/sys/kernel/arch")
-    with tarfile.open(target, "w:gz") as archive:
-        for folder in sorted(tree.folders):
-            entry = tarfile.TarInfo(folder)
-            entry.type, entry.mode = tarfile.DIRTYPE, 0o755
-            archive.addfile(entry)
-        for path, content in sorted(tree.files.items()):
-            content = _redact(path, content)
-            entry = tarfile.TarInfo(path)
-            entry.size = len(content)
-            archive.addfile(entry, io.BytesIO(content))
-    return len(tree.files)
+    if not any(path.startswith((CPU_DIR, "proc/cpuinfo")) for path in (*tree.files, *tree.listed)):
+        raise TopologyError(
+            f"there is nothing to save: this system has neither /{CPU_DIR} nor /proc/cpuinfo. "
+            "Send the output of `aiocpu topology --json` instead."
+        )
+    own = (own_pid(tree) or "").encode()
+    files = {}
+    for path, content in tree.files.items():
+        if not path.endswith("/cgroup.procs"):
+            files[path] = _redact(path, content)
+        elif own in content.split():  # The search for our cgroup passes by other people's.
+            files[path] = own
+    return files, tree.listed
 
 
 def _redact(path: str, content: bytes) -> bytes:
@@ -67,7 +70,7 @@ def _redact(path: str, content: bytes) -> bytes:
     if path == "proc/mounts":
         return lines_matching(r"^\S+ \S+ (cgroup2?|cpuset) ")
     if path == "proc/self/status":
-        return lines_matching("^Cpus_allowed_list:")
+        return lines_matching("^(Cpus_allowed_list|Pid|NSpid):")
     if path.endswith("meminfo"):
         return lines_matching("MemTotal:")
     if path.endswith("build.prop"):

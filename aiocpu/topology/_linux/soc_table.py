@@ -2,7 +2,8 @@
 
 The facts are those that Paddle-Lite records, without its doubtful values, and corrected against
 dumps of real phones. A row only fills what the machine's files leave unknown, and only if its CPU
-count matches. Caches are in KiB. A pair is [big, little]; "" is unknown.
+count matches. Caches are in KiB. A pair is [big, little]; "" is unknown. `l2_cores` is the size
+of a cluster, for the designs whose clusters share an L2.
 """
 
 from typing import Any
@@ -52,6 +53,7 @@ ROWS: list[dict[str, Any]] = [
         "uarch": ["cortex-a73", "cortex-a53"],
         "l1d": [64, 32],
         "l2": [2048, 1024],
+        "l2_cores": 4,
     },
     {
         "names": ["msm8996"],
@@ -60,6 +62,7 @@ ROWS: list[dict[str, Any]] = [
         "uarch": "kryo",
         "l1d": 24,
         "l2": [1024, 512],
+        "l2_cores": 2,
     },
     {
         "names": ["sdm660", "sdm636"],
@@ -67,6 +70,7 @@ ROWS: list[dict[str, Any]] = [
         "little": "0-3",
         "l1d": [64, 32],
         "l2": 1024,
+        "l2_cores": 4,
     },
     {
         "names": ["msm8976"],
@@ -75,6 +79,7 @@ ROWS: list[dict[str, Any]] = [
         "uarch": ["cortex-a72", "cortex-a53"],
         "l1d": 32,
         "l2": [1024, 512],
+        "l2_cores": 4,
     },
     {
         "names": ["msm8953"],
@@ -82,6 +87,7 @@ ROWS: list[dict[str, Any]] = [
         "uarch": "cortex-a53",
         "l1d": 32,
         "l2": 1024,
+        "l2_cores": 4,
     },
     {
         "names": ["msm8939"],
@@ -90,6 +96,7 @@ ROWS: list[dict[str, Any]] = [
         "uarch": "cortex-a53",
         "l1d": 32,
         "l2": [512, 256],
+        "l2_cores": 4,
     },
     {
         "names": ["mt6797"],
@@ -98,6 +105,7 @@ ROWS: list[dict[str, Any]] = [
         "uarch": ["cortex-a72", "cortex-a53"],
         "l1d": 32,
         "l2": [1024, 512],
+        "l2_cores": [2, 4],
     },
     {
         "names": ["mt6799"],  # Its little cores mix Cortex-A53 and A35.

@@ -1,6 +1,7 @@
 """Which CPUs exist, how they group into cores, and their caches."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Collection, Iterable
 from typing import TypeVar
 
 from .cpuinfo import CpuInfo
@@ -11,6 +12,7 @@ _NODE_DIR = "sys/devices/system/node"
 _NO_CLUSTER = 65535  # x86 prints its 16-bit "invalid" id unsigned.
 
 T = TypeVar("T")
+CacheFolders = dict[str, str]  # one CPU's, by "l1d", "l1i", "l2" and "l3"
 
 
 def present_cpus(tree: Tree, info: CpuInfo) -> tuple[int, ...]:
@@ -21,14 +23,36 @@ def present_cpus(tree: Tree, info: CpuInfo) -> tuple[int, ...]:
     return tuple(sorted({*tree.numbered(CPU_DIR, "cpu"), *online} or info.per_cpu))
 
 
-def online_cpus(tree: Tree, present: tuple[int, ...]) -> set[int]:
-    online = set(tree.cpu_list(f"{CPU_DIR}/online") or ()).intersection(present)
+def online_cpus(tree: Tree, present: tuple[int, ...], affinity: Collection[int] | None) -> set[int]:
+    """A CPU's own file outranks the list, and so does the mask.
+
+    lxcfs writes the list as 0 to n-1, whichever n CPUs the container has.
+    """
     # A CPU that cannot be unplugged has no file of its own.
-    online = online or {cpu for cpu in present if tree.text(f"{CPU_DIR}/cpu{cpu}/online") != "0"}
+    own = {cpu: tree.text(f"{CPU_DIR}/cpu{cpu}/online") for cpu in present}
+    listed = set(tree.cpu_list(f"{CPU_DIR}/online") or ()).intersection(present)
+    unlisted = {cpu for cpu in present if cpu not in listed and own[cpu] != "0"}
+    if not listed:
+        listed = unlisted
+    elif unlisted.intersection(affinity or ()) and (tree.live or max(listed) == len(listed) - 1):
+        unlisted -= _known_offline(tree, listed, unlisted)
+        if unlisted.intersection(affinity or ()):
+            listed |= unlisted
+    online = {cpu for cpu in present if own[cpu] == "1" or (own[cpu] != "0" and cpu in listed)}
     return online or set(present)
 
 
-def read_siblings(tree: Tree, info: CpuInfo, present: Iterable[int]) -> dict[int, tuple[int, ...]]:
+def _known_offline(tree: Tree, listed: set[int], unlisted: set[int]) -> set[int]:
+    """A saved mask, unlike a live one, may name CPUs that are offline."""
+    if tree.data(f"{CPU_DIR}/offline") is not None or tree.live:
+        return set(tree.cpu_list(f"{CPU_DIR}/offline") or ())
+    described = {cpu for cpu in listed | unlisted if tree.names(f"{CPU_DIR}/cpu{cpu}/topology")}
+    return unlisted - described if described else set()
+
+
+def read_siblings(
+    tree: Tree, info: CpuInfo, caches: dict[int, CacheFolders]
+) -> dict[int, tuple[int, ...]]:
     """Partition the CPUs into cores. Where files disagree, the lowest CPU's view stands."""
     named_cores: dict[tuple[str, str], list[int]] = {}
     core_of = {}
@@ -37,7 +61,8 @@ def read_siblings(tree: Tree, info: CpuInfo, present: Iterable[int]) -> dict[int
             core_of[cpu] = named_cores.setdefault((block["physical id"], block["core id"]), [])
             core_of[cpu].append(cpu)
 
-    free = set(present)
+    is_virtual = "hypervisor" in (info.first("flags") or "").split()
+    free = set(caches)
     siblings: dict[int, tuple[int, ...]] = {}
     for cpu in sorted(free):
         if cpu not in free:
@@ -49,11 +74,23 @@ def read_siblings(tree: Tree, info: CpuInfo, present: Iterable[int]) -> dict[int
             or tree.cpu_list(f"{base}/core_cpus_list")
             or core_of.get(cpu, ())
         )
+        if len(listed) > 1 and _is_a_whole_core(tree, cpu, caches[cpu], listed, is_virtual):
+            listed = (cpu,)
         if cpu in listed:
             core = tuple(sorted(free.intersection(listed)))
             free.difference_update(core)
             siblings.update(dict.fromkeys(core, core))
     return siblings | {cpu: (cpu,) for cpu in free}
+
+
+def _is_a_whole_core(
+    tree: Tree, cpu: int, caches: CacheFolders, listed: Collection[int], is_virtual: bool
+) -> bool:
+    """Threads of one core share an L1: on AMD's Bulldozer, only that for instructions."""
+    if sharers(tree, caches.get("l1d")) != (cpu,) or len(sharers(tree, caches.get("l1i"))) > 1:
+        return False
+    # A hypervisor may make up an L1 for each thread, and an L2 for each core.
+    return not (is_virtual and set(sharers(tree, caches.get("l2"))) == set(listed))
 
 
 def read_packages(tree: Tree, info: CpuInfo, present: Iterable[int]) -> dict[int, int]:
@@ -79,21 +116,41 @@ def read_cluster(tree: Tree, cpu: int) -> int | None:
     return None if cluster == _NO_CLUSTER else cluster
 
 
-def read_caches(tree: Tree, cpu: int) -> dict[str, int]:
-    """Sizes of the data and unified caches, under the names of `Cpu`'s fields."""
-    base = f"{CPU_DIR}/cpu{cpu}"
-    indexes = tree.numbered(f"{base}/cache", "index")
-    sizes: dict[str, int | None] = {}
-    for index in indexes:
-        entry = f"{base}/cache/index{index}"
-        if tree.text(f"{entry}/type") in ("Data", "Unified"):
-            name = {"1": "l1d", "2": "l2", "3": "l3"}.get(tree.text(f"{entry}/level"))
-            if name and not sizes.get(name):
-                sizes[name] = tree.size(f"{entry}/size")
-    if not indexes:  # SPARC
-        sizes["l1d"] = tree.size(f"{base}/l1_dcache_size")
-        sizes["l2"] = tree.size(f"{base}/l2_cache_size")
-    return {name: size for name, size in sizes.items() if size}
+def find_caches(tree: Tree, cpu: int) -> CacheFolders:
+    base = f"{CPU_DIR}/cpu{cpu}/cache"
+    folders: CacheFolders = {}
+    for index in tree.numbered(base, "index"):
+        folder = f"{base}/index{index}"
+        kind, level = tree.text(f"{folder}/type"), tree.text(f"{folder}/level")
+        if kind in ("Data", "Unified") and level in ("1", "2", "3"):
+            folders.setdefault("l1d" if level == "1" else f"l{level}", folder)
+        elif (kind, level) == ("Instruction", "1"):
+            folders.setdefault("l1i", folder)
+    return folders
+
+
+def sharers(tree: Tree, cache: str | None) -> tuple[int, ...]:
+    """The CPUs that use the cache in this folder, if that is known."""
+    if cache is None:
+        return ()
+    listed = tree.cpu_list(f"{cache}/shared_cpu_list")
+    return listed or tree.cpu_mask(f"{cache}/shared_cpu_map") or ()
+
+
+def read_caches(
+    tree: Tree, caches: dict[int, CacheFolders], siblings: dict[int, tuple[int, ...]]
+) -> dict[int, dict[str, int]]:
+    """What is known of each CPU's data and unified caches, under the names of `Cpu`'s fields."""
+    cores_among = functools.cache(lambda cpus: len({siblings[i] for i in cpus if i in siblings}))
+    known = {}
+    for cpu, folders in caches.items():
+        facts = {name: tree.size(f"{at}/size") for name, at in folders.items() if name != "l1i"}
+        if not folders:  # SPARC
+            facts["l1d"] = tree.size(f"{CPU_DIR}/cpu{cpu}/l1_dcache_size")
+            facts["l2"] = tree.size(f"{CPU_DIR}/cpu{cpu}/l2_cache_size")
+        facts["l2_cores"] = cores_among(sharers(tree, folders.get("l2")))
+        known[cpu] = {name: value for name, value in facts.items() if value}
+    return known
 
 
 def read_numa_nodes(tree: Tree) -> dict[int, int]:

@@ -53,8 +53,8 @@ _ARM_PARTS = {
     0x4E: "000=denver 003=denver2 004=carmel",
     0x50: "000=xgene",
     0x51: """
-        001=oryon 00f=scorpion 02d=scorpion 04d=krait 06f=krait 201=kryo 205=kryo 211=kryo
-        800=cortex-a73 801=cortex-a53 802=cortex-a75 803=cortex-a55 804=cortex-a76
+        001=oryon 002=oryon 00f=scorpion 02d=scorpion 04d=krait 06f=krait 201=kryo 205=kryo
+        211=kryo 800=cortex-a73 801=cortex-a53 802=cortex-a75 803=cortex-a55 804=cortex-a76
         805=cortex-a55 c00=falkor c01=saphira""",
     0x53: "001=exynos-m1 002=exynos-m3 003=exynos-m4 004=exynos-m5",
     0x61: """
@@ -123,12 +123,9 @@ def block_design(block: dict[str, str]) -> Design | None:
 def read_arm_designs(tree: Tree, info: CpuInfo, present: tuple[int, ...]) -> dict[int, Design]:
     designs = {}
     for cpu in present:
-        design = block_design(info.per_cpu.get(cpu, {}))
-        if design is None and (
-            midr := tree.number(f"{CPU_DIR}/cpu{cpu}/regs/identification/midr_el1")
-        ):
-            design = _arm_design(midr >> 24 & 0xFF, midr >> 4 & 0xFFF, midr >> 20 & 0xF)
-        if design is not None:
+        if midr := tree.number(f"{CPU_DIR}/cpu{cpu}/regs/identification/midr_el1"):
+            designs[cpu] = _arm_design(midr >> 24 & 0xFF, midr >> 4 & 0xFFF, midr >> 20 & 0xF)
+        elif design := block_design(info.per_cpu.get(cpu, {})):
             designs[cpu] = design
     return designs
 

@@ -1,0 +1,1 @@
+"""Read a Mac: `calls` asks the system, and the rest is pure."""

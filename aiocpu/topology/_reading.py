@@ -1,0 +1,95 @@
+"""Choose the reader for a root: this system's for "/", and else the one whose files are there."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+
+from .._errors import TopologyError
+from ._darwin import reader as darwin
+from ._darwin.keys import Facts, parse_sysctl
+from ._linux.files import Tree
+from ._linux.reader import read_tree
+from ._model import Topology
+from ._windows import reader as windows
+from ._windows.records import Core, Processors, parse_records
+
+if sys.platform == "win32":
+    from ._windows import calls as windows_calls
+elif sys.platform == "darwin":
+    from ._darwin import calls as darwin_calls
+
+RECORDS_FILE, EXTRAS_FILE, SYSCTL_FILE = "processors.bin", "machine.json", "sysctl.txt"
+_MAX_BYTES = 4 << 20  # The records of 2,048 CPUs take a tenth of it, as does `sysctl -a`.
+
+
+def read_topology(root: str | os.PathLike[str]) -> Topology:
+    tree = Tree(root)
+    if tree.live:
+        topology = _read_live(tree)
+        object.__setattr__(topology, "_replay", ())
+        return topology
+    if (saved := saved_file(tree)) == RECORDS_FILE:
+        with _blaming(tree, RECORDS_FILE):
+            machine = parse_records(saved_bytes(tree, RECORDS_FILE))
+        return windows.assemble(machine, saved_extras(tree))
+    if saved == SYSCTL_FILE:
+        with _blaming(tree, SYSCTL_FILE):
+            return darwin.assemble(saved_facts(tree))
+    return read_tree(tree)
+
+
+def _read_live(tree: Tree) -> Topology:
+    if sys.platform == "win32":
+        try:
+            machine = parse_records(windows_calls.processor_records())
+        except ValueError as error:  # A 32-bit process sees a large machine's masks folded up.
+            cores = [Core((cpu,), 0) for cpu in range(windows_calls.cpu_count())]
+            uniform = windows.assemble(Processors(cores), windows_calls.extras())
+            return replace(uniform, evidence=f"one tier: Windows' answer is unusable, as {error}")
+        return windows.assemble(machine, windows_calls.extras())
+    elif sys.platform == "darwin":
+        return darwin.assemble(darwin_calls.facts())
+    else:
+        return read_tree(tree)
+
+
+def saved_file(tree: Tree) -> str | None:
+    """Which file makes this folder a snapshot of Windows or macOS, if one does."""
+    if os.path.isdir(os.path.join(tree.root, "sys/devices/system/cpu")):
+        return None  # Reports on Linux machines often have a sysctl.txt too.
+    names = (RECORDS_FILE, SYSCTL_FILE)
+    return next((name for name in names if os.path.isfile(os.path.join(tree.root, name))), None)
+
+
+def saved_bytes(tree: Tree, name: str) -> bytes:
+    with open(os.path.join(tree.root, name), "rb") as file:
+        content = file.read(_MAX_BYTES + 1)
+    if len(content) > _MAX_BYTES:
+        raise ValueError(f"it is over the limit of {_MAX_BYTES >> 20} MiB")
+    return content
+
+
+def saved_facts(tree: Tree) -> Facts:
+    return parse_sysctl(saved_bytes(tree, SYSCTL_FILE))
+
+
+def saved_extras(tree: Tree) -> windows.Extras:
+    if not os.path.isfile(os.path.join(tree.root, EXTRAS_FILE)):
+        return windows.Extras()
+    from ._windows.saved import parse_extras
+
+    with _blaming(tree, EXTRAS_FILE):
+        return parse_extras(saved_bytes(tree, EXTRAS_FILE))
+
+
+@contextlib.contextmanager
+def _blaming(tree: Tree, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (RecursionError, TypeError, ValueError) as error:
+        raise TopologyError(
+            f"{os.path.join(tree.root, name)} does not describe a machine: "
+            f"{str(error).rstrip('.')}. Save it again with `aiocpu snapshot`."
+        ) from error
