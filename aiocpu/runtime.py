@@ -102,7 +102,8 @@ class Runtime:
 
     ``max_pending``, ``max_queue_wait`` and ``max_streams`` refuse work with `Overloaded`. With
     ``spill_after``, work that has waited that many seconds behind running calls gets a thread of
-    its own. ``diagnose`` logs the functions that hold the GIL or seem stuck.
+    its own. ``diagnose`` logs the functions that hold the GIL or seem stuck. With ``watch``,
+    a busy runtime notices when it needs a `refresh`, and does that itself.
 
     The methods that run work share these options. ``mode``, ``threads``, ``priority`` and
     ``native_threads`` are as in `power`, for this call; kernels and `broadcast` lack the last, as
@@ -129,6 +130,7 @@ class Runtime:
         max_queue_wait: float | None = None,
         diagnose: bool = False,
         max_streams: int = MAX_STREAMS,
+        watch: bool = True,
     ) -> None:
         settings = Settings().updated(mode=mode, threads=threads, cpus=cpus, smt=smt, pin=pin)
         settings = replace(
@@ -151,7 +153,9 @@ class Runtime:
         )
         self._modes = Modes(whole_number("rotate_every", rotate_every))
         self._entered_route = self._modes.entered.get
-        self._session = Session(settings, _checked_topology(topology), self._modes, make_pool)
+        self._session = Session(
+            settings, _checked_topology(topology), self._modes, make_pool, watches=bool(watch)
+        )
         self._entered_on: Callable[[], object] = lambda: None  # a weak reference to a loop
 
     # Life
@@ -219,7 +223,10 @@ class Runtime:
         return self._default_plan()
 
     async def refresh(self) -> Plan:
-        """Probe again and adapt to hotplug, a new cpuset or quota, lost pins and new BLAS."""
+        """Probe again now, and adapt to hotplug, a new cpuset or quota, lost pins and new BLAS.
+
+        It returns the new default plan. If the probe fails, it raises and nothing changes.
+        """
         await self._session.refresh()
         return self._default_plan()
 
@@ -227,6 +234,7 @@ class Runtime:
 
     @property
     def topology(self) -> Topology:
+        """The machine that the workers are placed on: as it was given, or as last probed."""
         self._start_if_never_started()
         if self._session.topology is None:
             raise RuntimeClosed(NOT_STARTED)

@@ -48,6 +48,8 @@ class Express(abc.ABC):
         self._guard = Guard(self._repair, post)
         self._lined: Route | None = None  # the one route whose line may hold calls
         self._leaving_line: list[Call] = []
+        # Due when a chunk next starts. The lanes stay shut until then, so no short cut looks at it.
+        self._on_work: Callable[[], object] | None = None
 
     def submit_call(self, job: Call) -> None:
         """`submit`, to which it leaves any call that might have to be refused."""
@@ -201,6 +203,11 @@ class Express(abc.ABC):
             dispatcher.settle(effects)
         if self._relief is not None or dispatcher.nested:
             self._serve_guests(effects)
+        if self._on_work is not None:
+            if not self._has_running_chunks():
+                return
+            effects.append(self._on_work)
+            self._on_work = None
         for lane in dispatcher.lanes:
             is_wanted = lane.first.queues or lane.second.queues or lane.short_handed
             if lane.forks and (is_wanted or lane.allowance != inf):
@@ -209,6 +216,9 @@ class Express(abc.ABC):
                 lane.open_to = dispatcher.router
             else:
                 lane.open_to = None
+
+    def _has_running_chunks(self) -> bool:
+        return any(permit.slot is not None for permit in self._dispatcher.permits)
 
     @abc.abstractmethod
     def submit(self, job: Job) -> None: ...

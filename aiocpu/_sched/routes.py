@@ -114,7 +114,7 @@ class Route:
         self.children: dict[object, Route] = {}
 
     def _wake_order(self) -> tuple[Permit, ...]:
-        """The plan's order, with each run of equal cores rotated by the process's offset."""
+        """The plan's order, with each run of equal cores in the order that the router prefers."""
         if self.plan.mode in _ROTATING:
             return tuple(self.places)
         tier_of = self.router.layout.tier_of
@@ -123,8 +123,10 @@ class Route:
         for permit, place in self.places.items():
             turn = seen[place.cpu.siblings] = seen.get(place.cpu.siblings, -1) + 1
             runs.setdefault((turn, tier_of[place.cpu.id]), []).append(permit)
-        offset = self.router.offset
-        return tuple(run[(i + offset) % len(run)] for run in runs.values() for i in range(len(run)))
+        ranks = self.router.ranks
+        for run in runs.values():
+            run.sort(key=lambda permit: ranks.get(permit.cpu, 0))
+        return tuple(permit for run in runs.values() for permit in run)
 
     def _faster_permits(self) -> dict[Permit, tuple[tuple[Permit, float], ...]]:
         cpus, tier_of = [place.cpu for place in self.places.values()], self.router.layout.tier_of
@@ -200,12 +202,12 @@ class Router:
     """The routes of one configuration. Threads may race to fill a cache; either is right."""
 
     def __init__(
-        self, layout: Layout, main: dict[int, Permit], low: dict[int, Permit], offset: int
+        self, layout: Layout, main: dict[int, Permit], low: dict[int, Permit], ranks: dict[int, int]
     ) -> None:
         self.layout = layout
         self.main = main  # by CPU
         self.low = low
-        self.offset = offset
+        self.ranks = ranks  # by CPU: among equal cores, the lowest is woken first
         self._routes: dict[Request, Route] = {}
         self.default = self.route(Request())
 

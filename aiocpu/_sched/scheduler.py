@@ -304,10 +304,10 @@ class Scheduler(StreamTurns):
 
     # Configuring, by one thread at a time
 
-    def draft(self, layout: Layout, offset: int) -> Router:
+    def draft(self, layout: Layout, ranks: dict[int, int]) -> Router:
         """A router for `install`. It has the permits in service, and new ones that need holders."""
         main, low = self._dispatcher.main, self._dispatcher.low
-        return Router(layout, self._permits(main, layout), self._permits(low, layout), offset)
+        return Router(layout, self._permits(main, layout), self._permits(low, layout), ranks)
 
     def _permits(self, lane: Lane, layout: Layout) -> dict[int, Permit]:
         known = [
@@ -343,6 +343,17 @@ class Scheduler(StreamTurns):
         self._check_drained(effects)
 
     # Looking
+
+    def tell_of_work(self, chore: Chore) -> bool:
+        """Post ``chore`` when a chunk next starts. If one is running, return False instead."""
+
+        def ask(_: None, effects: Effects) -> bool:
+            if self._has_running_chunks():
+                return False
+            self._on_work = functools.partial(self._post, chore)
+            return True
+
+        return self._run(ask) is True
 
     def census(self) -> Census:
         def count(*_: object) -> Census:

@@ -18,7 +18,7 @@ from .._placement.layout import Layout
 from .._placement.settings import Settings
 from .._sched import Route
 from .._system.locking import call_locked
-from .._system.masks import process_mask
+from .._system.masks import process_mask, widen_this_thread
 from .._system.promise import Promise
 from .._workers.control import CLOSED
 from .._workers.local import LocalHost
@@ -28,6 +28,7 @@ from ..topology import Topology
 from .modes import NOT_STARTED, Modes
 from .options import Power
 from .probing import read_again, read_blocking
+from .watching import Watch, is_live
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
@@ -39,6 +40,7 @@ class _Life:
         self.pool = pool
         self.outboxes = Outboxes(pool.scheduler)
         self.starting: Promise[None] | None = None
+        self.watch = Watch(pool, weakref.ref(session)) if session.watches else None
         self.close_unattended = weakref.finalize(session, _close_unattended, pool, self.outboxes)
         self.close_unattended.atexit = False
 
@@ -55,8 +57,15 @@ class Session:
     """
 
     def __init__(
-        self, settings: Settings, topology: Topology | None, modes: Modes, make: Callable[[], Pool]
+        self,
+        settings: Settings,
+        topology: Topology | None,
+        modes: Modes,
+        make: Callable[[], Pool],
+        *,
+        watches: bool,
     ) -> None:
+        self.watches = watches
         self.settings = settings
         self.topology = topology
         self.modes = modes
@@ -182,11 +191,14 @@ class Session:
         return life, life.starting
 
     def _configure_at_start(self) -> None:
-        if self._has_run and self.topology is not None:  # The machine may have changed since.
-            self._configure({}, read_again(self.topology), lenient=True)
+        assert self._life is not None
+        if self._has_run:  # The machine may have changed since.
+            self.adopt(self.probe())
         else:
-            self._configure({}, None)
+            self._configure({}, self.topology or self.probe())
         self._has_run = True
+        if self._life.watch is not None:
+            self._life.watch.wait_for_work()
 
     def _finish_start(self, life: _Life, starting: Promise[None]) -> None:
         def publish() -> None:
@@ -212,11 +224,7 @@ class Session:
         await self._on_control(lambda: self._configure(changes, topology))
 
     async def refresh(self) -> None:
-        def probe_and_configure() -> None:
-            assert self.topology is not None
-            self._configure({}, read_again(self.topology), lenient=True)
-
-        await self._on_control(probe_and_configure)
+        await self._on_control(lambda: self.adopt(self.probe()))
 
     async def _on_control(self, chore: Callable[[], None]) -> None:
         running_loop()
@@ -226,12 +234,33 @@ class Session:
         pool.refuse_own_worker(unless_relieved=False)
         if pool.scheduler.refusal is not None:
             raise RuntimeClosed(pool.scheduler.refusal)
-        done = pool.control.call(chore)
+
+        def defer_trouble_and_call() -> None:
+            pool.trouble.deferred = True
+            chore()
+
+        done = pool.control.call(defer_trouble_and_call)
         try:
             await wait_for_thread(done)
             done.result()
         finally:
             _raise_pin_warning(pool)
+
+    # On the control thread
+
+    def probe(self) -> Topology:
+        """The machine as it is now, with the overrides. One that is not live stays as it is."""
+        assert self._life is not None
+        former, watch = self.topology, self._life.watch
+
+        def read() -> Topology:
+            return read_blocking() if former is None else read_again(former)
+
+        return watch.probe(read) if watch and (former is None or is_live(former)) else read()
+
+    def adopt(self, topology: Topology) -> None:
+        """Keep the settings, and bend those that the machine has outgrown."""
+        self._configure({}, topology, lenient=True)
 
     def _configure(
         self, changes: dict[str, Any], topology: Topology | None, *, lenient: bool = False
@@ -240,8 +269,9 @@ class Session:
         pool, settings = self._life.pool, self.settings.updated(**changes)
         # Settings that a refresh has already had to bend must not fail an unrelated change.
         lenient |= self.modes.scheduler is not None and topology is None and "cpus" not in changes
-        topology = topology or self.topology or read_blocking()
-        pool.trouble.deferred = True
+        topology = topology or self.topology
+        assert topology is not None
+        widen_this_thread()  # New threads inherit its mask, and the process's may have changed.
         pool.configure(Layout(topology, settings, process_mask(), lenient=lenient))
         self.settings, self.topology = settings, topology
 

@@ -7,7 +7,7 @@ import warnings
 from .._errors import AiocpuWarning
 from .._placement.layout import Place
 from .._reporting import log
-from .._system import set_mask
+from .._system import get_mask, set_mask
 
 
 class PinTrouble:
@@ -44,6 +44,9 @@ class Pin:
         self.thread_id: int | None = None
         self._trouble = trouble
         self._refused = False
+        # A mask, and what the OS made of it when it was last set again. That may be less.
+        self._accepted: tuple[frozenset[int], set[int] | None] | None = None
+        self._was_lost = False
         self.lock = threading.RLock()  # The control thread moves idle workers.
 
     def move(self, place: Place, *, again: bool = False) -> None:
@@ -58,5 +61,28 @@ class Pin:
                     set_mask(self.unpinned, self.thread_id)
                     if place.pinned:
                         self._trouble.note(place.cpu.id, reason)
+                if self._was_lost:
+                    self._was_lost, self._accepted = False, (self.mask, get_mask(self.thread_id))
             self.holds = place.pinned and not self._refused
             self.place = place
+
+    def is_lost(self) -> bool:
+        """Whether something else has changed the mask. An unpinned thread may narrow its own."""
+        if not self._looks_lost():  # It may be moving, but the lock is then seldom taken.
+            return False
+        with self.lock:
+            return self._looks_lost()
+
+    def _looks_lost(self) -> bool:
+        thread_id = self.thread_id
+        if thread_id is None or self.place is None or self._refused:
+            return False
+        found = get_mask(thread_id)
+        if not found or (self.mask, found) == self._accepted:
+            return False
+        return found != self.mask if self.holds else not found <= self.mask
+
+    def forget(self) -> None:
+        """It is lost, so the next `move` sets the mask whatever it is."""
+        with self.lock:
+            self.place, self._was_lost = None, True

@@ -15,7 +15,6 @@ from .._placement.layout import Layout, Place
 from .._reporting import log
 from .._sched import MAX_STREAMS, Job, Permit, Scheduler, Spilling
 from .._system import ctrl_c
-from .._system.offset import WakeOffset
 from .._system.promise import Promise
 from .borrower import BorrowingJob
 from .borrowers import Borrowers
@@ -28,6 +27,7 @@ from .placed import PlacedThread
 from .relief import ReliefThread, Reviews
 from .strays import SWEEP_SECONDS, SWEEPER
 from .thread import WorkerThread
+from .wake_order import WakeOrder
 from .worker import this_thread
 
 _FORKED = (
@@ -60,7 +60,7 @@ class Pool:
         self.closed: Promise[None] = Promise()
         self.forked = False
         self.workers: dict[Permit, WorkerThread] = {}  # replaced whole, by the control thread
-        self._offset: WakeOffset | None = None
+        self._wake_order = WakeOrder()
         self._is_sweeping = self._has_lacked_threads = False
         self._diagnosis: list[Diagnosis] = []
         self.control = Control()
@@ -136,19 +136,41 @@ class Pool:
             POOLS.cap(self, native_threads if isinstance(native_threads, int) else None)
         if not self.workers:
             SWEEPER.sweep()  # It clears the threads that were here before of suspicion.
-        self._offset = self._offset or WakeOffset(next(iter(layout.staff.values())))
-        router, homes = self.scheduler.draft(layout, self._offset.value), layout.homes()
+        router, homes = (
+            self.scheduler.draft(layout, self._wake_order.choose(layout)),
+            layout.homes(),
+        )
         serving = {
             permit: self.workers.get(permit)
             or WorkerThread(self.shared, permit, Pin(homes[cpu], layout.unpinned, self.trouble))
             for permits in (router.main, router.low)
             for cpu, permit in permits.items()
         }
-        _start([serving[permit] for permit in router.main.values() if permit not in self.workers])
+        try:
+            _start([serving[p] for p in router.main.values() if p not in self.workers])
+        except BaseException:
+            if self.workers:
+                self._wake_order.choose(self.scheduler.router.layout)
+            raise
         self.workers = {p: w for p, w in self.workers.items() if _may_still_run(w)} | serving
         self.scheduler.install(router)
         for permit, worker in serving.items():
             worker.rehome(homes[permit.cpu], layout.unpinned)
+        for thread in self.threads_off_their_pins():  # those of streams and of relief
+            self.pin_again(thread)
+
+    def _threads(self) -> list[PlacedThread]:
+        return [*self.workers.values(), *self._borrowers.threads]
+
+    def threads_off_their_pins(self) -> list[PlacedThread]:
+        return [thread for thread in self._threads() if thread.pin.is_lost()]
+
+    def pin_again(self, thread: PlacedThread) -> None:
+        """A running function may have moved itself, so that is left until its chunk ends."""
+        thread.pin.forget()
+        thread.prepared_for = None
+        if isinstance(thread, WorkerThread):
+            thread.rehome(thread.pin.home, thread.pin.unpinned)
 
     def _hire(self, permit: Permit) -> None:
         if permit not in self.workers and (permit.slot is not None or not permit.retired):
@@ -207,8 +229,7 @@ class Pool:
             for _ in range(_LAST_SWEEPS):
                 if SWEEPER.footprints:
                     SWEEPER.sweep()
-            if self._offset is not None:
-                self._offset.close()
+            self._wake_order.close()
             self.shared.initializer = None
             self.stop_diagnosing()
         finally:
@@ -313,9 +334,7 @@ def _disown_after_fork() -> None:
         pool.forked = True
         pool.stop_diagnosing()
         pool.scheduler.refuse_after_fork(_FORKED)
-        if pool._offset is not None:
-            pool._offset.close()
-        for worker in (*pool.workers.values(), *pool._borrowers.threads):
+        for worker in pool._threads():
             if worker.companion is not None:
                 worker.companion.disown()
     _open_pools.clear()

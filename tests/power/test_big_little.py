@@ -101,7 +101,7 @@ async def test_high_uses_the_big_cores_and_low_the_little_ones():
 async def test_a_core_goes_offline_mid_map_and_comes_back(unplugged):
     switch = Path(f"/sys/devices/system/cpu/cpu{unplugged}/online")
     everything = (7, 4, 5, 6, 0, 1, 2, 3)
-    async with aiocpu.Runtime() as runtime, long_map(runtime):
+    async with aiocpu.Runtime(watch=False) as runtime, long_map(runtime):
         switch.write_text("0")
         try:
             remaining = tuple(i for i in everything if i != unplugged)
@@ -128,7 +128,7 @@ def cgroup():
 
 @disruptive
 async def test_a_cpuset_and_a_parents_quota_arrive_while_running(cgroup):
-    async with aiocpu.Runtime() as runtime, long_map(runtime):
+    async with aiocpu.Runtime(watch=False) as runtime, long_map(runtime):
         (cgroup / "cpuset.cpus").write_text("2-5")
         assert (await runtime.refresh()).cpus == (4, 5, 2, 3)
         assert await runtime.broadcast(mask, mode="high") == [{4}, {5}]
@@ -144,3 +144,77 @@ async def test_a_cpuset_and_a_parents_quota_arrive_while_running(cgroup):
         (cgroup.parent / "cpu.max").write_text("max")
         plan = await runtime.refresh()
         assert (len(plan.cpus), plan.threads) == (8, 6)
+
+
+# With no call to refresh()
+
+EVERYTHING = (7, 4, 5, 6, 0, 1, 2, 3)
+
+
+async def settles_on(runtime, cpus):
+    """Wait until these are the plan's CPUs, and each has a worker that is pinned to it."""
+    await until(lambda: sorted(runtime.plan.cpus) == sorted(cpus))
+    async with asyncio.timeout(PATIENCE):
+        while await runtime.broadcast(mask) != [{i} for i in runtime.plan.cpus]:
+            await asyncio.sleep(0.05)
+
+
+@disruptive
+@pytest.mark.parametrize("unplugged", [7, 2])
+async def test_hotplug_is_noticed(unplugged):
+    switch = Path(f"/sys/devices/system/cpu/cpu{unplugged}/online")
+    async with aiocpu.Runtime() as runtime, long_map(runtime):
+        switch.write_text("0")
+        try:
+            await settles_on(runtime, set(EVERYTHING) - {unplugged})
+        finally:
+            switch.write_text("1")
+        await settles_on(runtime, EVERYTHING)
+        assert runtime.plan.cpus == EVERYTHING
+
+
+@disruptive
+async def test_a_cpuset_and_a_quota_are_noticed_as_they_come_and_go(cgroup):
+    async with aiocpu.Runtime() as runtime, long_map(runtime):
+        (cgroup / "cpuset.cpus").write_text("2-5")
+        await settles_on(runtime, range(2, 6))
+        (cgroup.parent / "cpu.max").write_text("250000 100000")
+        await until(lambda: (runtime.plan.threads, runtime.plan.pin) == (2, "cluster"))
+        assert await runtime.broadcast(mask, mode="low") == [{2, 3}] * 2
+        (cgroup.parent / "cpu.max").write_text("max")
+        await until(lambda: runtime.plan.threads == 4)
+        (cgroup / "cpuset.cpus").write_text("0-7")
+        await settles_on(runtime, EVERYTHING)
+        assert await runtime.run(mask, mode="no_bind") == set(EVERYTHING)
+
+
+@disruptive
+async def test_one_short_call_is_enough_to_notice_a_quota(cgroup):
+    async with aiocpu.Runtime() as runtime:
+        (cgroup / "cpu.max").write_text("300000 100000")
+        await runtime.run(int)
+        await until(lambda: runtime.plan.threads == 3)
+
+
+@disruptive
+async def test_a_pin_that_a_brief_hotplug_broke_is_set_again():
+    def spin_until_moved():
+        spinning.set()
+        while not is_back.is_set():
+            pass
+        return mask()
+
+    switch = Path("/sys/devices/system/cpu/cpu7/online")
+    spinning, is_back = threading.Event(), threading.Event()
+    async with aiocpu.Runtime() as runtime:
+        call = await started(runtime.run(spin_until_moved))
+        await until(spinning.is_set)
+        try:
+            switch.write_text("0")
+            time.sleep(0.02)  # The kernel moves the worker as it next runs.
+        finally:
+            switch.write_text("1")
+            is_back.set()
+        assert await call != {7}
+        async with long_map(runtime):
+            await settles_on(runtime, EVERYTHING)

@@ -328,7 +328,7 @@ class World:
         return [permit for permit in self.holders if permit.is_relief and permit.slot is not None]
 
     def configure(self, topology, **settings):
-        router = self.scheduler.draft(Layout(topology, Settings(**settings), None), 0)
+        router = self.scheduler.draft(Layout(topology, Settings(**settings), None), {})
         for permit in (*router.main.values(), *router.low.values()):
             self.holders[permit] = self.holders.get(permit) or Holder(self, permit)
         self.scheduler.install(router)

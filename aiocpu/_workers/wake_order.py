@@ -1,0 +1,140 @@
+"""Choose which of equal cores a pool wakes first, so that the host's pools keep apart.
+
+Within each run of equal cores, a pool makes two kinds of claim:
+
+- On the cores that its default plan *uses*, choosing those that the fewest others use. A pool that
+  uses all the machine's cores of a kind weighs on each alike, and so claims none of them.
+- On the one that it wakes *first*. Those of several pools lie far apart, since a job with fewer
+  threads than the plan takes the cores that follow it.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+import zlib
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
+from math import inf
+from typing import NamedTuple
+
+from .._placement.layout import Layout
+from .._system import claims
+from ..power import _ROTATING
+
+_BLOCK = 8  # This many neighbours take one claim between them, since each costs a descriptor.
+_MAX_CLAIMS = 40  # on the cores in use of one run
+
+
+class _Run(NamedTuple):
+    """Workers whose cores are equal. A core is known by its lowest CPU."""
+
+    workers: dict[int, int]  # by core
+    used: int  # how many of them to claim
+    blocks: dict[int, tuple[int, ...]]  # by core, for all the machine's of this kind
+    are_siblings: bool  # of an earlier run's CPUs
+
+
+class WakeOrder:
+    """Only the control thread uses it."""
+
+    def __init__(self) -> None:
+        self._claims = claims.Claims()
+        self._ranks: dict[int, int] = {}
+        self._chance = int.from_bytes(os.urandom(2))
+
+    def choose(self, layout: Layout) -> dict[int, int]:
+        """Return each worker's rank. Other things being equal, the last choice stands."""
+        runs, ranks = _runs(layout), {}
+        with claims.turn() if any(run.used for run in runs) else nullcontext():
+            self._claims.close()
+            can_claim = claims.can_claim()
+            # Containers cannot see each other's claims, but seldom have the same name.
+            origin = zlib.crc32(os.fsencode(socket.gethostname())) if can_claim else self._chance
+            for run in runs:
+                cores = _rotated(list(run.workers), origin)
+                if all(worker in self._ranks for worker in run.workers.values()):
+                    cores.sort(key=lambda core: self._ranks[run.workers[core]])
+                for core in self._claim(run, cores) if can_claim else cores:
+                    ranks[run.workers[core]] = len(ranks)
+        self._ranks = ranks
+        return ranks
+
+    def _claim(self, run: _Run, cores: list[int]) -> list[int]:
+        """Return the cores in the order of waking."""
+        used = _least_used(run, cores) if 0 < run.used < len(cores) else cores
+        for thing in _things(run, set(used))[:_MAX_CLAIMS] if run.used else ():
+            self._claims.take([thing])
+        if len(run.blocks) > 1 and not run.are_siblings:
+            starts = _far_apart(len(used))
+            used = _rotated(used, starts[self._claims.take([f"first-{used[i]}" for i in starts])])
+        return list(dict.fromkeys([*used, *cores]))
+
+    def close(self) -> None:
+        self._claims.close()
+
+
+def _runs(layout: Layout) -> list[_Run]:
+    """The same runs as a route has: by tier, and by which of its core's CPUs a worker has."""
+    topology, plan = layout.topology, layout.plan(None, None, None, 0)
+    in_use = () if plan.mode in _ROTATING else list(layout.places(plan, None))[: plan.threads]
+    seen: dict[int, int] = {}
+    groups: dict[tuple[int, int], dict[int, int]] = {}
+    for worker, place in layout.homes().items():
+        core = min(place.cpu.siblings)
+        turn = seen[core] = seen.get(core, -1) + 1
+        groups.setdefault((turn, layout.tier_of[place.cpu.id]), {})[core] = worker
+
+    runs = []
+    for (turn, tier), workers in groups.items():
+        cpus = [topology.cpus[cpu] for cpu in topology.tiers[tier]]
+        kin = sorted({min(cpu.siblings) for cpu in cpus if cpu.online}.union(workers))
+        blocks = [tuple(kin[at : at + _BLOCK]) for at in range(0, len(kin), _BLOCK)]
+        used = len(set(in_use).intersection(workers.values()))
+        # Under a quota, a few workers may float over the whole tier, and be on no core for long.
+        floats = layout.pin != "core" and len(layout.staff.get(tier, ())) == layout.at_once
+        block_of = {core: block for block in blocks for core in block}
+        runs.append(_Run(workers, 0 if floats or used == len(kin) else used, block_of, turn > 0))
+    return runs
+
+
+def _least_used(run: _Run, cores: list[int]) -> list[int]:
+    """If it can be, one of them is a core that nobody else wakes first."""
+    holders_of: Callable[[str], int] = functools.cache(claims.holders_of)
+    users: dict[int, int] = {}
+    lead, least, unused = cores[0], (inf, inf), 0
+    for core in cores:
+        count = users[core] = holders_of(f"core-{core}") + holders_of(_name_of(run.blocks[core]))
+        if (count, 0) < least and (load := (count, holders_of(f"first-{core}"))) < least:
+            lead, least = core, load
+        unused += not count
+        if unused >= run.used and least == (0, 0):
+            break
+    chosen = set(sorted(users, key=lambda core: (users[core], core != lead))[: run.used])
+    return [core for core in cores if core in chosen]
+
+
+def _things(run: _Run, cores: Collection[int]) -> list[str]:
+    """The fewest names that cover these cores, those of blocks first."""
+    whole = {core for core in cores if all(each in cores for each in run.blocks[core])}
+    names = [_name_of(run.blocks[core]) for core in sorted(whole)]
+    return [*dict.fromkeys(names), *(f"core-{core}" for core in cores if core not in whole)]
+
+
+def _name_of(block: tuple[int, ...]) -> str:
+    return f"cores-{block[0]}"
+
+
+def _rotated(cores: list[int], by: int) -> list[int]:
+    by %= len(cores)
+    return cores[by:] + cores[:by]
+
+
+def _far_apart(count: int) -> list[int]:
+    """The positions of a ring, each in the middle of the widest gap that those before it leave."""
+    positions, parts = {0: None}, 2
+    while len(positions) < count:
+        positions |= dict.fromkeys(count * part // parts for part in range(1, parts, 2))
+        parts *= 2
+    return list(positions)
