@@ -121,6 +121,7 @@ class Batcher(Generic[T, R]):
                         self._runner.release()
 
     async def __call__(self, item: T) -> R:
+        """Return the item's result, once its batch has run. It may raise `Overloaded`."""
         if self._is_open and in_cancelled_scope(self._outbox.loop):
             await raise_if_cancelled()
         ticket = self._ticket_for(item)
