@@ -89,7 +89,7 @@ class Watch:
                 if was_settling:
                     self._adapt()
             else:
-                self._has_failed, self._retry_looks = False, 1
+                self._has_failed, self._retry_at, self._retry_looks = False, -inf, 1
                 for thread in lost:
                     self._pool.pin_again(thread)
                 self._log_lost_pins([thread.name for thread in lost])

@@ -46,7 +46,7 @@ class WakeOrder:
 
     def choose(self, layout: Layout) -> dict[int, int]:
         """Return each worker's rank. Other things being equal, the last choice stands."""
-        runs, ranks = _runs(layout), {}
+        runs, ranks = _runs(layout), dict[int, int]()
         with claims.turn() if any(run.used for run in runs) else nullcontext():
             self._claims.close()
             can_claim = claims.can_claim()
