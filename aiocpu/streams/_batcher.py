@@ -121,6 +121,7 @@ class Batcher(Generic[T, R]):
                         self._runner.release()
 
     async def __call__(self, item: T) -> R:
+        """Return the item's result, once its batch has run. It may raise `Overloaded`."""
         if self._is_open and in_cancelled_scope(self._outbox.loop):
             await raise_if_cancelled()
         ticket = self._ticket_for(item)
@@ -267,7 +268,9 @@ class Batcher(Generic[T, R]):
             if not batch.tickets[at].resolve(None, awaitable_error(item_error, self._fn)):
                 log_unheard(self._fn, item_error)
         heard = [t.resolve(result, error) for t, result in zip(batch.tickets, results, strict=True)]
-        if error is not None and not any(heard):
+        # Being refused, or closed, is no failure of the function's.
+        is_failure = batch.running and not isinstance(error, RuntimeClosed)
+        if error is not None and is_failure and not any(heard):
             log_unheard(self._fn, error)
         if batch in self._batches and batch.running:
             self._batches_run += bool(batch.tickets)
