@@ -52,11 +52,17 @@ class Plan:
     """What a mode comes to on one machine. ``notes`` explain whatever differs from the request."""
 
     requested: PowerMode
-    mode: PowerMode  # in effect, after any fallback
-    cpus: tuple[int, ...]  # eligible, in order of use
-    threads: int  # how many chunks of one job run at once
-    pin: str  # "core", "cluster" or "none"
+    """The mode that was asked for."""
+    mode: PowerMode
+    """The mode in effect. It differs if the machine lacks that kind of core."""
+    cpus: tuple[int, ...]
+    """The CPUs that a job may use, in order of use."""
+    threads: int
+    """How many chunks of one job run at once."""
+    pin: str
+    """How workers are pinned: "core", "cluster" or "none"."""
     notes: tuple[str, ...] = ()
+    """Sentences that explain any fallback or limit."""
 
 
 def plan(

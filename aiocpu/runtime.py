@@ -178,6 +178,7 @@ class Runtime:
         await self._session.close()
 
     async def __aenter__(self) -> Self:
+        """Start the runtime, as `start` does. Leaving the block closes it."""
         await self.start()
         self._entered_on = weakref.ref(get_running_loop())
         return self
@@ -190,6 +191,7 @@ class Runtime:
             await self._session.close(abort=isinstance(error, CancelledError | KeyboardInterrupt))
 
     def __enter__(self) -> Self:
+        """Start the runtime, blocking meanwhile. Leaving the block closes it."""
         self._session.start_blocking()
         return self
 
@@ -234,7 +236,7 @@ class Runtime:
 
     @property
     def topology(self) -> Topology:
-        """The machine that the workers are placed on: as it was given, or as last probed."""
+        """The machine that the runtime plans for: as last probed, or as it was given."""
         self._start_if_never_started()
         if self._session.topology is None:
             raise RuntimeClosed(NOT_STARTED)

@@ -34,6 +34,7 @@ class Chunk(Generic[R]):
 
     @property
     def window(self) -> Window:
+        """The piece of the job's window that this chunk covers."""
         return self._job._grid.piece(self._index)
 
     def done(self) -> bool:
@@ -41,6 +42,10 @@ class Chunk(Generic[R]):
         return bool(self._job._done[self._index]) or self._job._ended
 
     def result(self) -> R:
+        """Return the kernel's result, or raise what stopped the job before it had one.
+
+        Until the chunk is `done`, raise ``asyncio.InvalidStateError``.
+        """
         if self._job._done[self._index]:
             return self._job._results[self._index]
         if not self._job._ended:
@@ -48,6 +53,7 @@ class Chunk(Generic[R]):
         raise self._job._reason()
 
     def __await__(self) -> Generator[Any, None, R]:
+        """Wait until the chunk is `done`, and give its `result`."""
         while not self.done():
             yield from self._job._wakeup_for(self._index).wait()
         return self.result()
@@ -74,6 +80,7 @@ class KernelJob(Generic[R]):
         self._chunk_wakeups: dict[int, Wakeup] = {}
 
     async def __aenter__(self) -> KernelJob[R]:
+        """Start the job, once. Leaving the block cancels the chunks that have not started."""
         kernel, self._kernel = self._kernel, None
         if kernel is None:
             raise RuntimeError("this job has already run. Call runtime.schedule() again.")

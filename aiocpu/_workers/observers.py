@@ -37,10 +37,15 @@ class ChunkStats:
     """One call, or one chunk of a larger job, that has just ended."""
 
     function: str
+    """The name of the job's function."""
     priority: str
-    wait_seconds: float  # in the queue, and for its worker to wake
+    """The job's priority: "high", "normal" or "low"."""
+    wait_seconds: float
+    """Its time in the queue, and waiting for its worker to wake."""
     run_seconds: float
+    """How long it ran."""
     items: int
+    """How many items it had."""
 
 
 class _Reporter(Observer):

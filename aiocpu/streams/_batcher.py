@@ -76,6 +76,7 @@ class Batcher(Generic[T, R]):
         )
 
     async def __aenter__(self) -> Self:
+        """Open the batcher, once. Its function runs in the mode and context in force here."""
         if self._was_entered:
             raise RuntimeError(
                 "this batcher has been entered before. Call runtime.batcher() again."
@@ -121,7 +122,7 @@ class Batcher(Generic[T, R]):
                         self._runner.release()
 
     async def __call__(self, item: T) -> R:
-        """Return the item's result, once its batch has run. It may raise `Overloaded`."""
+        """Add ``item`` to a batch, and return its result."""
         if self._is_open and in_cancelled_scope(self._outbox.loop):
             await raise_if_cancelled()
         ticket = self._ticket_for(item)

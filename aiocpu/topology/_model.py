@@ -21,20 +21,35 @@ class Cpu:
     """One logical CPU. What is unknown is None; cache sizes are bytes in the whole cache."""
 
     id: int
+    """Its number."""
     online: bool = True
+    """Whether the OS can run anything on it now."""
     siblings: tuple[int, ...]
+    """The CPUs of its core, itself included."""
     package: int | None = None
+    """The number of its socket."""
     cluster: int | None = None
+    """The number of its cluster of cores."""
     numa_node: int | None = None
+    """The number of its NUMA node."""
     capacity: int | None = None
+    """Its relative speed, as the kernel rates it."""
     max_khz: int | None = None
+    """Its highest frequency."""
     min_khz: int | None = None
+    """Its lowest frequency."""
     uarch: str | None = None
+    """The name of its design, such as "cortex-a55"."""
     l1d: int | None = None
+    """The size of its level 1 data cache."""
     l2: int | None = None
+    """The size of its level 2 cache."""
     l3: int | None = None
+    """The size of its level 3 cache."""
     features: frozenset[str] = frozenset()
-    l2_cores: int = 1  # how many cores share the L2
+    """Its instruction set extensions, such as "avx2" or "neon"."""
+    l2_cores: int = 1
+    """How many cores share its level 2 cache."""
 
 
 def _restore_cpu(cpu: Cpu, state: list[Any]) -> None:
@@ -82,18 +97,31 @@ class Topology:
     """
 
     cpus: Mapping[int, Cpu] = field(repr=False)
+    """Every present CPU, by id."""
     allowed: tuple[int, ...]
+    """The online CPUs that this process may use."""
     tiers: tuple[tuple[int, ...], ...]
+    """The present CPUs by kind of core, fastest first."""
     little: tuple[int, ...]
+    """The efficiency cores' CPUs. A uniform machine has none."""
     quota: float | None = None
+    """How many CPUs' worth of time the process may use, if that is limited."""
     memory: int | None = None
+    """The machine's total memory, in bytes."""
     soc: str | None = None
+    """The name of the chip."""
     evidence: str = ""
-    isolated: tuple[int, ...] = ()  # CPUs among which the kernel balances no load
-    placement: Placement = "pins"  # how its system lets a thread be placed; "qos" on macOS
+    """One line on what decided the tiers. Its wording may change."""
+    isolated: tuple[int, ...] = ()
+    """The CPUs among which the kernel balances no load."""
+    placement: Placement = "pins"
+    """How its system lets a thread be placed: by "pins", by "qos" class (macOS), or "none"."""
     online: tuple[int, ...] = field(init=False)
+    """The CPUs that are online."""
     big: tuple[int, ...] = field(init=False)
+    """The present CPUs that are not little."""
     physical_cores: int = field(init=False)
+    """How many cores the online CPUs belong to."""
     # For a probe of the live machine, the overrides applied since: `refresh` replays them on a
     # new probe. None for any other topology.
     _replay: tuple[dict[str, Any], ...] | None = field(

@@ -72,18 +72,22 @@ class Step:
 
     @property
     def kernel(self) -> Callable[..., object]:
+        """The function that is called for each piece."""
         return self._kernel
 
     @property
     def extent(self) -> int:
+        """How many indexes the pieces cover together."""
         return self._extent
 
     @property
     def args(self) -> tuple[Any, ...]:
+        """What the kernel is given after ``start`` and ``stop``."""
         return self._args
 
     @property
     def chunk_size(self) -> int | None:
+        """The indexes in each piece, or None if the runtime chooses."""
         return self._chunk_size
 
     def _cut(self, route: Route) -> tuple[int, int]:
