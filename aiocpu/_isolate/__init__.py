@@ -1,4 +1,5 @@
 """Companion processes, as runners. README.md has the protocol, and a line on each module.
 
-Only `terms`, and `sharing` with what it imports, can be imported without cloudpickle.
+`import aiocpu` loads only `terms`, `sharing` and `kept`. The rest need cloudpickle or
+multiprocessing.
 """

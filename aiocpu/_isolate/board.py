@@ -14,7 +14,7 @@ from typing import Any
 STOP = 0  # begin no further item
 # Written by the companion
 STAGE = 1
-CLOCK = 2  # `monotonic_ns` at the start of what a timeout applies to, or 0 if it applies to nothing
+CLOCK = 2  # `perf_counter_ns` at the start of what a timeout applies to, or 0 if there is nothing
 BEGUN = 3  # how many of the request's items
 MARK = 4  # the journal's bytes, plus ONE_RESULT for each result; one word, so never half written
 # Set by the parent, and cleared by the companion
@@ -36,8 +36,8 @@ _LIST_CODE = marshal.dumps([], MARSHAL_VERSION)[:1]
 
 
 class Board:
-    def __init__(self, descriptor: int) -> None:
-        whole = memoryview(mmap.mmap(descriptor, BOARD_BYTES))
+    def __init__(self, memory: mmap.mmap) -> None:
+        whole = memoryview(memory)
         self.words = whole[:_JOURNAL_AT].cast("q")
         self.journal = whole[_JOURNAL_AT:]
 

@@ -6,22 +6,18 @@ import contextlib
 import functools
 import os
 import pickle
-import signal
-import socket
 import subprocess
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from multiprocessing import resource_tracker
 from time import monotonic
 from typing import cast
 
 from .._system import set_mask
-from .._system.children import anonymous_file
-from .._system.lineage import descendants_of
+from .._system.children import IS_LIKE_A_THREAD, start_tracker
 from .._workers.local import LocalHost, Shared
-from .board import BOARD_BYTES, IS_FORGETTING, Board
+from .board import IS_FORGETTING
 from .kept import token_of
 from .launch import exit_if_misplaced, launch
 from .request import Placement
@@ -31,7 +27,7 @@ from .wire import Channel, Kind
 GRACE_SECONDS = 1.0  # after Ctrl-C, or a cancelled close
 _EXIT_SECONDS = 5.0
 _FORGET_SECONDS = 0.05  # A request may come meanwhile, and take the news along.
-_MAX_FORGOTTEN = 2000  # in a message that must fit the socket's buffer
+_MAX_FORGOTTEN = 2000  # in a message that must fit the link's buffer
 _MAX_UNANSWERED = 8
 _NATIVE_VARIABLES = (
     *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"),
@@ -40,7 +36,7 @@ _NATIVE_VARIABLES = (
 
 
 class Companion:
-    def __init__(self, shared: Shared) -> None:
+    def __init__(self, shared: Shared, *, is_low: bool) -> None:
         exit_if_misplaced()
         self._shared = shared
         native_threads = shared.scheduler.router.layout.settings.native_threads
@@ -50,18 +46,10 @@ class Companion:
         self._is_narrow = size == 1  # While it is, the environment has sized its libraries.
         self.surroundings = Surroundings(variables)
         # There, so that the tracker does not inherit this worker's pin and nice value.
-        shared.control.call(resource_tracker.ensure_running).wait(GRACE_SECONDS)
-        ours, theirs = socket.socketpair()
-        try:
-            with theirs, anonymous_file(BOARD_BYTES) as file:
-                self.channel = Channel(ours, is_parent=True)
-                self.board = Board(file.fileno())
-                self._process, self._sentinel = launch(
-                    theirs.fileno(), file.fileno(), self.surroundings.environment | variables
-                )
-        except BaseException:
-            ours.close()
-            raise
+        shared.control.call(start_tracker).wait(GRACE_SECONDS)
+        environment = self.surroundings.environment | variables
+        self._process, self.link, self.board = launch(environment, is_low=is_low)
+        self.channel = Channel(self.link, is_parent=True)
         self.talking = threading.Lock()  # held by whoever uses the channel
         self.has_answered = self.is_killed = self._is_closed = self._is_forgetting_due = False
         self._placement: Placement | None = None
@@ -69,28 +57,31 @@ class Companion:
         self._anchors: dict[int, weakref.ref[object]] = {}
         self._forgotten: deque[int] = deque()
         self._unanswered = 0
-        self._has_been_signalled = False
 
     @property
     def pid(self) -> int:
-        return self._process.pid
+        return self._process.popen.pid
 
     @staticmethod
     def of(worker: LocalHost) -> Companion:
         """The worker's companion, started on first use."""
         if worker.companion is None:
-            worker.companion = Companion(worker.shared)
+            is_low = worker.grant.permit.lane.name == "low"
+            worker.companion = Companion(worker.shared, is_low=is_low)
         return cast(Companion, worker.companion)
 
     def place(self, worker: LocalHost, *, sizes_libraries: bool) -> Placement | None:
         """Move it to the worker's cores. Return what it has to be told, if anything."""
         pin, grant = worker.pin, worker.grant
-        if pin.mask != self._mask:
+        if IS_LIKE_A_THREAD and pin.mask != self._mask:
             self._mask = pin.mask
             set_mask(self._mask, self.pid)
         self._is_narrow &= len(grant.cpus) == 1
         needs_sizing = sizes_libraries and not self._is_narrow
-        placement = Placement(grant.cpu, grant.cpus, needs_sizing, pin.holds, pin.unpinned)
+        mask = None if IS_LIKE_A_THREAD else pin.mask
+        placement = Placement(
+            grant.cpu, grant.cpus, needs_sizing, pin.holds, pin.unpinned, mask, grant.quality
+        )
         if placement == self._placement:
             return None
         self._placement = placement
@@ -128,7 +119,7 @@ class Companion:
         if not self._forgotten or not self.talking.acquire(blocking=False):
             return
         try:
-            # One message at a time, or a stopped companion's socket could fill up and block us.
+            # One message at a time, or a stopped companion's link could fill up and block us.
             if self._is_closed or self.board.words[IS_FORGETTING]:
                 self._unanswered += 1
             else:
@@ -144,44 +135,37 @@ class Companion:
 
     def has_exited(self) -> bool:
         """If so, `bury` it at once, before its number can pass to another process."""
-        return self._process.poll() is not None
+        return self._process.popen.poll() is not None
 
     def kill(self) -> None:
         """From any thread. What its items have started goes with it."""
         self.is_killed = True
-        if not self._has_been_signalled:  # Else `bury` could orphan them before they are listed.
-            # Some leave the group, as the `timeout` command does. Their parent must still live.
-            others = descendants_of(self.pid) if self._process.returncode is None else []
-            for target in (-self.pid, *others):
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.kill(target, signal.SIGKILL)
-            self._has_been_signalled = True
+        self._process.kill()
 
     def bury(self) -> int:
-        """Make sure that it has ended. Return its exit code, or minus a signal's number."""
-        self.kill()
-        self._process.kill()  # It may have left its group.
-        return self._process.wait()
+        """Make sure that it has ended. Return its exit code, negative if not of its own choice."""
+        self.is_killed = True
+        return self._process.bury()
 
     def close(self) -> None:
         with self.talking:
-            self.channel.close()
+            self.link.close()
             self.board.close()
             self._is_closed = True
             self._anchors.clear()
         began = monotonic()
         while monotonic() - began < (GRACE_SECONDS if self._shared.is_abandoned else _EXIT_SECONDS):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(GRACE_SECONDS / 10)
+                self._process.popen.wait(GRACE_SECONDS / 10)
                 break
         else:
             self.bury()
-        self._sentinel.close()
+        self._process.release()
 
     def disown(self) -> None:
         """In a forked child: the process is the parent's, and so is the connection to it."""
-        self._process.returncode = 0
+        self._process.popen.returncode = 0
         self._anchors.clear()
-        self.channel.disown()
+        self.link.disown()
         self.board.close()
-        self._sentinel.close()
+        self._process.release()

@@ -1,4 +1,4 @@
-"""The program of a companion process: answer each request, until the socket closes."""
+"""The program of a companion process: answer each request, until the link closes."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ import contextlib
 import faulthandler
 import gc
 import os
-import signal
-import socket
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._system.children import die_with
+from .._system import children, lower_priority
 from .._workers.worker import this_thread
 from . import kept
 from .board import AT_FUNCTION, AT_ITEMS, BEGUN, CLOCK, IS_FORGETTING, STAGE, Board
@@ -43,20 +41,21 @@ class _Function(NamedTuple):
 
 
 class _Server:
-    def __init__(self, channel: Channel, board: Board) -> None:
-        self._channel, self._board = channel, board
-        self._host = this_thread.host = RemoteHost(board)
+    def __init__(self, link: children.Link, board: Board, *, is_low: bool) -> None:
+        self._link, self._channel, self._board = link, Channel(link, is_parent=False), board
+        self._host = this_thread.host = RemoteHost(board, is_low=is_low)
         self._follower = Follower()
         self._dropped_bytes = 0
-        channel.on_silence = self._collect
+        link.on_silence = self._collect
 
     def serve(self) -> None:
-        channel = self._channel
+        link, channel, folder = self._link, self._channel, self._follower.folder
+        folder.vacate()
         while True:
             if self._dropped_bytes >= _WORTH_COLLECTING_BYTES:
-                channel.set_patience(_PAUSE_SECONDS)
+                link.set_patience(_PAUSE_SECONDS)
             kind, parts = channel.receive()
-            channel.set_patience(0)
+            link.set_patience(0)
             if kind == Kind.FORGET:
                 self._board.words[IS_FORGETTING] = 0
                 self.forget(unpack_result(parts))
@@ -64,11 +63,17 @@ class _Server:
             request = Request(*unpack_result(parts))
             answer = self._answer(request)
             if request.is_broadcast:
-                self._follower.stay()
+                folder.stay()
+            folder.vacate()
             for output in (sys.stdout, sys.stderr):
                 with contextlib.suppress(AttributeError, OSError, ValueError):
                     output.flush()
             channel.send(answer)
+
+    def finish(self) -> None:
+        with contextlib.suppress(OSError):
+            self._follower.folder.come_back()  # for finalizers and exit handlers
+        self.forget(list(KEPT))
 
     def forget(self, tokens: list[int]) -> None:
         for token in tokens:
@@ -80,7 +85,7 @@ class _Server:
             )
 
     def _collect(self) -> None:
-        self._channel.set_patience(0)
+        self._link.set_patience(0)
         self._dropped_bytes = 0
         gc.collect()
 
@@ -133,32 +138,26 @@ class _Server:
         return function
 
 
-def main(channel_fd: int, board_fd: int, tracker_fd: int, parent: int) -> None:
+def main(ends: tuple[Any, ...], parent: int, is_low: bool) -> None:
+    """``ends`` lead to the link and the board."""
     vars(sys.modules["__main__"])["__getattr__"] = find_in_main
     kept.is_companion = True
-    die_with(parent)  # A closed socket only ends a companion that is idle.
-    board = Board(board_fd)
-    os.close(board_fd)
-    # It stays open to the very end, so that the parent sees the end when there is an exit code.
-    connection = socket.socket(fileno=channel_fd)
-    channel = Channel(connection, is_parent=False)
-    # A child that kept them open would hide this process's death, or outlive the parent's.
-    for descriptor in (channel_fd, tracker_fd):
-        os.set_inheritable(descriptor, False)
-    os.register_at_fork(after_in_child=channel.disown)
-    os.register_at_fork(after_in_child=board.disown)
-    # Its group is not the terminal's foreground one, so touching the terminal would stop it.
-    for number in (signal.SIGTTIN, signal.SIGTTOU):
-        signal.signal(number, signal.SIG_IGN)
+    children.die_with(parent)  # A closed link only ends a companion that is idle.
+    link, memory = children.connect(*ends)
+    board = Board(memory)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=board.disown)
+    if is_low and not children.IS_LIKE_A_THREAD:
+        lower_priority()
     with contextlib.suppress(AttributeError, OSError, RuntimeError, ValueError):  # There are none.
         faulthandler.enable()
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # for a kill
-    server = _Server(channel, board)
+    server = _Server(link, board, is_low=is_low)
     try:
         server.serve()
     except EOFError:
-        server.forget(list(KEPT))
+        server.finish()
         # It ends the pools that items have started, whose processes multiprocessing then waits for.
         vars(threading)["_shutdown"]()
     finally:
-        connection.detach()
+        link.leave_open()

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import pickle
-import signal
 import sys
 from collections.abc import Callable
 from functools import partial
-from time import monotonic, monotonic_ns
+from time import monotonic, perf_counter_ns
 from typing import Any
 
 from .._errors import WorkerCrashed
 from .._reporting import add_note
 from .._sched import Slot
 from .._system import ctrl_c
+from .._system.children import describe_exit
 from .._workers.local import LocalHost
 from .board import AT_ITEMS, BEGUN, CLOCK, MARK, NOT_RECEIVED, STAGE, STOP, Board
 from .companion import GRACE_SECONDS, Companion
@@ -132,7 +132,7 @@ class Exchange:
         try:
             with companion.talking:
                 companion.board.clear()
-                self._busy, companion.channel.on_silence = companion, self._look
+                self._busy, companion.link.on_silence = companion, self._look
                 try:
                     if self.is_cut:
                         is_sound = True
@@ -140,13 +140,13 @@ class Exchange:
                     kind, parts = self._converse(companion, function, parcel, style)
                     is_sound = True
                 finally:
-                    self._busy, companion.channel.on_silence = None, int
+                    self._busy, companion.link.on_silence = None, int
         except EOFError:
             return self._after_death(companion, count, deaths_left)
         finally:
             if is_sound and not companion.is_killed:
                 companion.forget_soon()
-            else:  # It may have left part of a message in the socket.
+            else:  # It may have left part of a message in the link.
                 companion.bury()
                 companion.close()
                 self._worker.companion = None
@@ -169,7 +169,8 @@ class Exchange:
         parcels = (function, parcel) if sends_function else (parcel,)
         for each in parcels:
             companion.watch(each.anchors)
-        channel.set_patience(min(self._usual_patience(), max(self._terms.timeout or 1.0, 0.001)))
+        patience = min(self._usual_patience(), max(self._terms.timeout or 1.0, 0.001))
+        companion.link.set_patience(patience)
         channel.send(
             (Kind.REQUEST, [pickle.dumps(tuple(request))]),
             *((Kind.PARCEL, each.parts) for each in parcels),
@@ -244,7 +245,7 @@ class Exchange:
         self.yield_if_asked()
         timeout, patience = self._terms.timeout, self._usual_patience()
         if timeout is not None and (began := board.words[CLOCK]):
-            if (left := timeout - (monotonic_ns() - began) / 1e9) > 0:
+            if (left := timeout - (perf_counter_ns() - began) / 1e9) > 0:
                 patience = min(patience, max(left, 0.001))
             else:
                 # Set, then look: if that item has just ended, no other begins.
@@ -253,8 +254,8 @@ class Exchange:
         if self._has_timed_out or self._is_unwanted():
             companion.kill()
         if companion.is_killed or companion.has_exited():
-            raise EOFError  # The socket may not say so, if a child of its has a copy.
-        companion.channel.set_patience(patience)
+            raise EOFError  # The link may not say so, if a child of its has a copy.
+        companion.link.set_patience(patience)
         # One slow item must not hold back the results before it, nor the items after it. Only what
         # was there at the last look is read, since memory need not be seen in the order written.
         self._read_journal(board, self._seen)
@@ -303,8 +304,8 @@ class Exchange:
         ):
             cure = "A frozen app must call multiprocessing.freeze_support() before all else."
         raise WorkerCrashed(
-            f"the process for {self._shipment.name} (pid {companion.pid}) {_how(code)} before it "
-            f"could run anything. {cure}"
+            f"the process for {self._shipment.name} (pid {companion.pid}) {describe_exit(code)} "
+            f"before it could run anything. {cure}"
         )
 
     def _cause_of_death(self, pid: int, code: int) -> Exception:
@@ -314,15 +315,9 @@ class Exchange:
                 "its process was killed. Check its input, or raise timeout."
             )
         return WorkerCrashed(
-            f"process {pid} {_how(code)}, {self._name('while running')}. Later calls get a new "
-            "one; check the function for crashes and for its use of memory."
+            f"process {pid} {describe_exit(code)}, {self._name('while running')}. Later calls "
+            "get a new one; check the function for crashes and for its use of memory."
         )
-
-
-def _how(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
 def _unloadable(error: BaseException, what: str, where: str) -> BaseException:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import Context
 from marshal import dumps
-from time import monotonic_ns
+from time import perf_counter_ns
 from typing import Any
 
 from .board import BEGUN, CLOCK, JOURNAL_BYTES, MARK, MARSHAL_VERSION, ONE_RESULT, STOP, Board
@@ -34,7 +34,7 @@ class Journal:
                 return
             words[BEGUN] = number
             if is_timed:
-                words[CLOCK] = monotonic_ns()
+                words[CLOCK] = perf_counter_ns()
             try:
                 result = Context().run(fn, *item) if star else Context().run(fn, item)
             except BaseException as error:
@@ -105,4 +105,4 @@ class Journal:
         self.start_clock()  # Finalizers follow, and may hang.
 
     def start_clock(self) -> None:
-        self._words[CLOCK] = monotonic_ns() if self._is_timed else 0
+        self._words[CLOCK] = perf_counter_ns() if self._is_timed else 0

@@ -6,14 +6,15 @@ So it has the interpreter's flags, the resource tracker and the authentication k
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import multiprocessing
 import os
-import subprocess
 import sys
-from multiprocessing import context, reduction, resource_tracker, spawn, util
-from typing import IO, Any
+from multiprocessing import context, reduction, spawn, util
+from typing import Any
 
+from .._system import children
+from .board import BOARD_BYTES, Board
 from .companion_main import main
 
 NO_FREEZE_SUPPORT = 78  # an exit code
@@ -31,35 +32,24 @@ def exit_if_misplaced() -> None:
 
 
 def launch(
-    channel: int, board: int, environment: dict[str, str]
-) -> tuple[subprocess.Popen[bytes], IO[bytes]]:
-    """Return the process, and a pipe by whose end its ``parent_process()`` sees ours."""
-    tracker = resource_tracker.getfd()
-    assert tracker is not None
-    orders = _orders(channel, board, tracker)
-    theirs, ours = os.pipe()
-    with open(theirs, "rb"), contextlib.ExitStack() as unless_started:
-        pipe = unless_started.enter_context(open(ours, "wb", buffering=0))
-        command: list[Any] = spawn.get_command_line(tracker_fd=tracker, pipe_handle=theirs)
-        if "-c" in command:
-            command[command.index("-c") + 1] = _HIDE_FOLDER + command[command.index("-c") + 1]
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            pass_fds=(channel, board, theirs, tracker),
-            env=environment,
-            # A group, so that Ctrl-C is the parent's, and a kill reaches what an item has started.
-            # Not a session, which Linux would make an autogroup of, where nice counts for nothing.
-            process_group=0,
-        )
-        unless_started.pop_all()
-    with contextlib.suppress(BrokenPipeError):  # Its death is noticed at the first request.
-        while orders:
-            orders = orders[pipe.write(orders) :]
-    return process, pipe
+    environment: dict[str, str], *, is_low: bool
+) -> tuple[children.Process, children.Link, Board]:
+    """Return at once. A process that fails to start is noticed at its first request."""
+    orders = functools.partial(_orders, is_low)
+    process, link, memory = children.start(
+        _command, orders, environment, BOARD_BYTES, is_low=is_low
+    )
+    return process, link, Board(memory)
 
 
-def _orders(*descriptors: int) -> memoryview:
+def _command(**arguments: int) -> list[Any]:
+    command: list[Any] = spawn.get_command_line(**arguments)
+    if "-c" in command:
+        command[command.index("-c") + 1] = _HIDE_FOLDER + command[command.index("-c") + 1]
+    return command
+
+
+def _orders(is_low: bool, ends: tuple[Any, ...]) -> bytes:
     # `spawn.get_preparation_data` would fix the start method, which the program may yet set.
     preparation = {
         "authkey": multiprocessing.current_process().authkey,
@@ -73,10 +63,10 @@ def _orders(*descriptors: int) -> memoryview:
     if (method := multiprocessing.get_start_method(allow_none=True)) is not None:
         preparation["start_method"] = method
     child: Any = multiprocessing.Process(
-        target=main, args=(*descriptors, os.getpid()), name="aiocpu-companion", daemon=False
+        target=main, args=(ends, os.getpid(), is_low), name="aiocpu-companion", daemon=False
     )
     context.set_spawning_popen(child)  # The key refuses to be pickled at any other time.
     try:
-        return memoryview(b"".join(map(reduction.ForkingPickler.dumps, (preparation, child))))
+        return b"".join(map(reduction.ForkingPickler.dumps, (preparation, child)))
     finally:
         context.set_spawning_popen(None)

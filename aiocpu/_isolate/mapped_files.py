@@ -1,8 +1,4 @@
-"""Find the file behind a memory map, and map the same part of it in another process.
-
-What crosses is an open descriptor, so the file may have been renamed or deleted, or never have had
-a name. The kernel frees a nameless one with its last descriptor or map, however processes end.
-"""
+"""Find the file behind a memory map, and know which maps this process has already."""
 
 from __future__ import annotations
 
@@ -12,15 +8,15 @@ import os
 import weakref
 from typing import Any, NamedTuple
 
+from .._system import children
 from .._system.children import open_mapped_file
 
-TOO_MANY_FILES = (
-    "Each shared array or memory map keeps up to two files open. Use views of a few large ones, "
-    "or raise `ulimit -n`."
-)
+NO_DEVICE = -1  # of memory that is no file
 
 
 class Region(NamedTuple):
+    """A part of a file, which is the same in every process."""
+
     device: int
     inode: int
     offset: int
@@ -28,27 +24,51 @@ class Region(NamedTuple):
     is_writable: bool
 
 
-class _Source(NamedTuple):
+class Source(NamedTuple):
+    """What a map shows, and how to reach that."""
+
     region: Region
-    where: str | int  # a path; for a file without one, a descriptor that lives as long as the map
+    where: str | int  # a name; for a file without one, a descriptor that lives as long as the map
 
 
 # None is for a map that no other process can have: a private one, or one without a file.
-_sources: weakref.WeakKeyDictionary[mmap.mmap, _Source | None] = weakref.WeakKeyDictionary()
+_sources: weakref.WeakKeyDictionary[mmap.mmap, Source | None] = weakref.WeakKeyDictionary()
 _maps: weakref.WeakValueDictionary[Region, mmap.mmap] = weakref.WeakValueDictionary()
 _received: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
 def address_of(mapping: mmap.mmap) -> int:
+    """Of its first byte."""
     import numpy as np
 
     return int(np.frombuffer(mapping, np.uint8).__array_interface__["data"][0])
 
 
-def map_new_file(descriptor: int, length: int) -> mmap.mmap:
-    mapping = mmap.mmap(descriptor, length)
-    _maps[_remember(mapping, descriptor, 0, None).region] = mapping
-    return mapping
+def offer(mapping: mmap.mmap, source: Source) -> None:
+    """Let a map of our own making cross, and come home as itself."""
+    _sources[mapping], _maps[source.region] = source, mapping
+
+
+def note_received(mapping: mmap.mmap, region: Region) -> None:
+    """It has been made for another process's map."""
+    _maps[region] = mapping
+    _received.add(mapping)
+
+
+def map_of(region: Region) -> mmap.mmap | None:
+    """This process's map of that region, if it has one."""
+    mapping = _maps.get(region)
+    return None if mapping is None or mapping.closed or len(mapping) != region.length else mapping
+
+
+def source_of(mapping: mmap.mmap) -> Source | None:
+    """As `can_cross` has found it."""
+    return _sources.get(mapping)
+
+
+def not_passed(error: Exception, cure: str = "") -> OSError:
+    """What stands for a map that did not arrive."""
+    return OSError(f"a memory map could not be passed to a process: {error}. {cure}")
 
 
 def can_cross(mapping: mmap.mmap, owner: Any) -> bool:
@@ -60,8 +80,13 @@ def can_cross(mapping: mmap.mmap, owner: Any) -> bool:
 
 
 def is_borrowed_or_nameless(mapping: mmap.mmap) -> bool:
+    """Whether it is another process's map, or has no file that its user could name."""
+    if mapping in _received:
+        return True
     source = _sources.get(mapping)
-    return mapping in _received or (source is not None and isinstance(source.where, int))
+    return source is not None and (
+        isinstance(source.where, int) or source.region.device == NO_DEVICE
+    )
 
 
 def open_file(mapping: mmap.mmap) -> tuple[int, Region]:
@@ -69,29 +94,24 @@ def open_file(mapping: mmap.mmap) -> tuple[int, Region]:
     source = _sources.get(mapping)
     if source is not None:
         with contextlib.suppress(OSError):
-            return _open(source), source.region
+            return open_source(source), source.region
     if (source := _find(mapping, None)) is None:
         raise FileNotFoundError("its file has been moved or deleted")
-    return _open(source), source.region
+    return open_source(source), source.region
 
 
 def map_file(descriptor: int, region: Region) -> mmap.mmap:
-    """If this process has mapped that region already, the result is that map."""
-    mapping = _maps.get(region)
-    if mapping is None or mapping.closed or len(mapping) != region.length:
-        access = mmap.ACCESS_WRITE if region.is_writable else mmap.ACCESS_READ
-        mapping = mmap.mmap(descriptor, region.length, access=access, offset=region.offset)
-        _maps[region] = mapping
-        _received.add(mapping)
-        if not os.fstat(descriptor).st_nlink:
-            _remember(mapping, descriptor, region.offset, None)
-    return mapping
+    """A new map of that region."""
+    access = mmap.ACCESS_WRITE if region.is_writable else mmap.ACCESS_READ
+    return mmap.mmap(descriptor, region.length, access=access, offset=region.offset)
 
 
-def _open(source: _Source) -> int:
+def open_source(source: Source) -> int:
+    """A new descriptor for its file."""
     if isinstance(source.where, int):
         return os.dup(source.where)
-    descriptor = os.open(source.where, os.O_RDWR if source.region.is_writable else os.O_RDONLY)
+    flags = os.O_RDWR if source.region.is_writable else os.O_RDONLY
+    descriptor = children.open_file(source.where, flags)
     status = os.fstat(descriptor)
     if (status.st_dev, status.st_ino) != source.region[:2]:
         os.close(descriptor)
@@ -99,20 +119,20 @@ def _open(source: _Source) -> int:
     return descriptor
 
 
-def _find(mapping: mmap.mmap, owner: Any) -> _Source | None:
-    flags = os.O_RDWR if is_writable(mapping) else os.O_RDONLY
+def _find(mapping: mmap.mmap, owner: Any) -> Source | None:
+    flags = os.O_RDWR if _is_writable(mapping) else os.O_RDONLY
     try:
         found = open_mapped_file(address_of(mapping), flags)
     except NotImplementedError:  # The system cannot tell, so believe a numpy.memmap.
         path, found = getattr(owner, "filename", None), None
         if path is not None and owner.mode != "c":
             offset = owner.offset - owner.offset % mmap.ALLOCATIONGRANULARITY
-            found = os.open(path, flags), offset, os.fspath(path)
+            found = children.open_file(os.fspath(path), flags), offset, os.fspath(path)
     if found is None:
         _sources[mapping] = None
         return None
     try:
-        source = _remember(mapping, *found)
+        source = _sources[mapping] = source_at(mapping, *found)
     finally:
         os.close(found[0])
     if getattr(owner, "_mmap", None) is mapping:  # Its user might close any other under a result.
@@ -120,15 +140,16 @@ def _find(mapping: mmap.mmap, owner: Any) -> _Source | None:
     return source
 
 
-def is_writable(mapping: mmap.mmap) -> bool:
+def _is_writable(mapping: mmap.mmap) -> bool:
     with memoryview(mapping) as view:
         return not view.readonly
 
 
-def _remember(mapping: mmap.mmap, descriptor: int, offset: int, path: str | None) -> _Source:
+def source_at(mapping: mmap.mmap, descriptor: int, offset: int, path: str | None) -> Source:
+    """Without a ``path`` it has a copy of the descriptor, for as long as the map lives."""
     status = os.fstat(descriptor)
-    region = Region(status.st_dev, status.st_ino, offset, len(mapping), is_writable(mapping))
-    source = _sources[mapping] = _Source(region, path or os.dup(descriptor))
+    region = Region(status.st_dev, status.st_ino, offset, len(mapping), _is_writable(mapping))
+    source = Source(region, path or os.dup(descriptor))
     if isinstance(source.where, int):
         weakref.finalize(mapping, os.close, source.where).atexit = False
     return source

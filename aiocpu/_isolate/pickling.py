@@ -10,7 +10,7 @@ import sys
 import typing
 import weakref
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing.connection import _ConnectionBase
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -18,8 +18,8 @@ import cloudpickle
 
 from .._workers.instances import PerWorker
 from . import draws, script_objects
+from .arrays import reduce_array
 from .kept import token_of
-from .sharing import reduce_array
 
 # The pickle, and then what it refers to. An error stands for a map that could not be passed on.
 Parts = list[bytes | bytearray | memoryview | mmap.mmap | OSError]
@@ -204,7 +204,7 @@ def _reducer_for(kind: Any) -> Callable[[_Pickler, Any], Any] | None:
             getattr(kind, m) is getattr(ndarray, m) for m in ("__reduce__", "__reduce_ex__")
         )
         return _Pickler.reduce_array if is_plain else None
-    if issubclass(kind, Connection):
+    if issubclass(kind, _ConnectionBase):
         return _Pickler.refuse_connection
     return _Pickler.reduce_generator if draws.is_generator_type(kind) else None
 

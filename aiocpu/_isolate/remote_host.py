@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from time import monotonic_ns
+from time import perf_counter_ns
 
 from .._native.team import Team
-from .._system import get_mask, set_mask
+from .._system import get_mask, set_mask, set_quality
 from .._system.masks import assume_process_mask
+from .._system.quality import Quality
 from .._workers import imports
 from .._workers.worker import Host, Worker
 from .board import CLOCK, Board
@@ -18,8 +19,10 @@ from .request import Placement, Request
 class RemoteHost(Host):
     _placement: Placement
 
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: Board, *, is_low: bool) -> None:
         super().__init__()
+        self._is_low = is_low
+        self._quality: Quality | None = None
         self._words = board.words
         self._index = self._count = 0
         self._team: Team | None = None  # from the first call that needs its libraries sized
@@ -28,8 +31,8 @@ class RemoteHost(Host):
     def prepare(self, request: Request) -> None:
         self._index, self._count = request.slot_index, request.slot_count
         if request.placement is not None:
-            self._placement, self._is_pinned = request.placement, request.placement.is_pinned
-        _, cpus, needs_sizing, _, unpinned = self._placement
+            self._move(request.placement)
+        _, cpus, needs_sizing, _, unpinned, _, _ = self._placement
         if needs_sizing and self._team is None:
             self._team = Team(self)
             imports.install()
@@ -38,6 +41,14 @@ class RemoteHost(Host):
             self._team.end_chunk()
             mask = frozenset(get_mask() or unpinned)
             self._team.fit(len(cpus) if needs_sizing else None, None if mask == unpinned else mask)
+
+    def _move(self, placement: Placement) -> None:
+        self._placement, self._is_pinned = placement, placement.is_pinned
+        if placement.mask is not None:  # Not the process's, within which it could never widen.
+            set_mask(placement.mask, near=placement.cpu.id)
+        if placement.quality is not self._quality:
+            self._quality = placement.quality
+            set_quality(placement.quality, is_low=self._is_low)
 
     def worker(self) -> Worker:
         cpu, cpus, *_ = self._placement
@@ -60,12 +71,12 @@ class RemoteHost(Host):
     def off_the_clock(self) -> Iterator[None]:
         """Set-up that a timeout cut short would start again in the next companion, for ever."""
         began, self._words[CLOCK] = self._words[CLOCK], 0
-        paused = monotonic_ns()
+        paused = perf_counter_ns()
         try:
             yield
         finally:
             if began:
-                self._words[CLOCK] = began + monotonic_ns() - paused
+                self._words[CLOCK] = began + perf_counter_ns() - paused
 
     def lifts_imports(self) -> bool:
         return self._team is not None and not self._is_lifted

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Any, NamedTuple
 
+from .._system.quality import Quality
 from ..topology import Cpu
 
 
@@ -15,11 +16,15 @@ class Style(enum.IntEnum):
 
 
 class Placement(NamedTuple):
+    """Where and how the worker runs, for its companion to do likewise."""
+
     cpu: Cpu
     cpus: tuple[int, ...]
     needs_sizing: bool
     is_pinned: bool
     unpinned: frozenset[int]
+    mask: frozenset[int] | None  # None if the parent has set it
+    quality: Quality
 
 
 class Request(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
@@ -23,14 +22,6 @@ _LONG_SECONDS = 0.06
 _LATE_SECONDS = 0.09
 _LIGHT_BYTES = 2 << 20  # in a chunk
 _PARTS_OF_SUSPECTS = 200
-
-
-def require_support() -> None:
-    if os.name != "posix":
-        raise NotImplementedError(
-            f"isolate=True needs a POSIX system, and this is {os.name!r}. "
-            "Use a ProcessPoolExecutor here, or a free-threaded Python without isolate."
-        )
 
 
 class IsolatedCallRunner(CallRunner):

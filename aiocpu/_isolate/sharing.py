@@ -1,28 +1,20 @@
-"""Arrays that cross to a companion by reference: those from `share`, memory maps, and views."""
+"""Copy an array into memory that companions can map."""
 
 from __future__ import annotations
 
-import errno
-import mmap
 import sys
 import warnings
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from .._checks import brief
 from .._errors import AiocpuWarning
-from .._system.children import anonymous_file
-from . import kept, mapped_files
+from . import kept
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import ArrayLike, NDArray
 
     Scalar = TypeVar("Scalar", bound=np.generic)
-
-# A map costs a descriptor. That is too much for each of many small results, picked from many files.
-_WORTH_MAPPING_BYTES = 1 << 20
-_MEMMAP_FACTS = ("filename", "offset", "mode")
 
 
 @overload
@@ -36,6 +28,8 @@ def share(array: Any, /) -> Any:
     everyone sees every write. The memory is freed with the last reference in any process.
     """
     import numpy as np
+
+    from .maps import new_memory  # It imports multiprocessing.
 
     if isinstance(array, np.ma.MaskedArray):
         raise TypeError(
@@ -56,7 +50,7 @@ def share(array: Any, /) -> Any:
         )
     is_fortran = source.flags.f_contiguous and not source.flags.c_contiguous
     _warn_if_imported_again()
-    mapping = _new_memory(max(source.nbytes, 1))
+    mapping = new_memory(max(source.nbytes, 1))
     shared = np.ndarray(source.shape, source.dtype, mapping, order="F" if is_fortran else "C")
     shared[...] = source
     return shared
@@ -75,54 +69,3 @@ def _warn_if_imported_again() -> None:
             AiocpuWarning,
             stacklevel=3,
         )
-
-
-def _new_memory(length: int) -> mmap.mmap:
-    try:
-        with anonymous_file(length) as file:
-            return mapped_files.map_new_file(file.fileno(), length)
-    except OSError as error:
-        if error.errno == errno.EMFILE:
-            error.add_note(f"aiocpu: {mapped_files.TOO_MANY_FILES}")
-        raise
-
-
-def reduce_array(array: Any, refer_to: Callable[[mmap.mmap], object], *, is_result: bool) -> Any:
-    """Pickle's recipe for an array that can cross by reference, or else NotImplemented."""
-    owner, base = array, array.base
-    while base is not None and not isinstance(base, mmap.mmap):
-        owner, base = base, base.obj if type(base) is memoryview else getattr(base, "base", None)
-    if base is None or not array.size or array.dtype.hasobject:
-        return NotImplemented
-    if base.closed:
-        raise ValueError("its memory map has been closed")
-    is_small = array.nbytes < _WORTH_MAPPING_BYTES
-    if is_result and is_small and not mapped_files.is_borrowed_or_nameless(base):
-        is_whole = array.nbytes == getattr(owner, "nbytes", None)
-        if not (is_whole and array.flags.writeable):
-            return NotImplemented
-    if not mapped_files.can_cross(base, owner):
-        return NotImplemented
-    offset = array.__array_interface__["data"][0] - mapped_files.address_of(base)
-    layout = array.shape, array.dtype, offset, array.strides, array.flags.writeable
-    facts = {name: getattr(array, name) for name in _MEMMAP_FACTS if hasattr(array, "_mmap")}
-    return _array_on, (refer_to(base), type(array), *layout, facts)
-
-
-def _array_on(
-    mapping: mmap.mmap,
-    kind: Any,
-    shape: tuple[int, ...],
-    dtype: Any,
-    offset: int,
-    strides: tuple[int, ...],
-    is_writable: bool,
-    facts: dict[str, Any],
-) -> Any:
-    import numpy as np
-
-    array: Any = np.ndarray.__new__(kind, shape, dtype, mapping, offset, strides)
-    array.flags.writeable = is_writable
-    if facts:
-        vars(array).update(facts, _mmap=mapping)
-    return array

@@ -15,6 +15,8 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
+from .._system.children import Folder, identify_folder
+
 Changes = dict[str, Any]
 
 
@@ -30,7 +32,7 @@ class Surroundings:
     def changes(self, context: contextvars.Context) -> Changes:
         """Since the last call. ``context`` is the job's, which may have warning filters."""
         now = {
-            "folder": _identify_folder(),
+            "folder": identify_folder(),
             "path": sys.path[:],
             "filters": _filters_in(context)[:],
             "limits": (sys.getrecursionlimit(), sys.get_int_max_str_digits()),
@@ -59,14 +61,6 @@ def _raw_environment() -> Any:
 
 def _decode(raw: dict[Any, Any]) -> dict[str, str]:
     return {os.fsdecode(name): os.fsdecode(value) for name, value in raw.items()}
-
-
-def _identify_folder() -> tuple[int, int] | None:
-    """Not by name, which a new folder may take over."""
-    with contextlib.suppress(OSError):
-        status = os.stat(".")
-        return status.st_dev, status.st_ino
-    return None
 
 
 def _name_folder(identity: object) -> str | None:
@@ -111,15 +105,7 @@ class Follower:
 
     def __init__(self) -> None:
         self._parents_filters: list[Any] = list(warnings.filters)
-        self._folder: int | None = None  # a descriptor
-
-    def stay(self) -> None:
-        """The present folder is the one to come back to."""
-        before, self._folder = self._folder, None
-        with contextlib.suppress(OSError):
-            if before is not None:
-                os.close(before)
-            self._folder = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
+        self.folder = Folder()
 
     def follow(self, changes: Changes) -> None:
         for name, value in changes.get("environment", {}).items():
@@ -136,10 +122,9 @@ class Follower:
             sys.set_int_max_str_digits(changes["limits"][1])
         if "folder" in changes:
             _enter(changes["folder"])
-            self.stay()
-        elif self._folder is not None:  # An item may have left it, unknown to the parent.
-            with contextlib.suppress(OSError):
-                os.fchdir(self._folder)
+            self.folder.stay()
+        else:
+            self.folder.come_back()
 
     def _set_filters(self, named: list[Any]) -> None:
         inherited = set(map(id, self._parents_filters))

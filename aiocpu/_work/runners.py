@@ -23,7 +23,6 @@ def item_runner(fn: Any, *, isolate: Isolation | None, star: bool = False) -> It
 
 
 def isolated_batches(fn: Any, isolate: Isolation) -> "IsolatedBatches":
-    _isolated()
     from .._isolate.batches import IsolatedBatches
 
     return IsolatedBatches(fn, isolate)
@@ -33,5 +32,4 @@ def isolated_batches(fn: Any, isolate: Isolation) -> "IsolatedBatches":
 def _isolated() -> ModuleType:
     from .._isolate import runners  # It imports cloudpickle, which most programs never need.
 
-    runners.require_support()
     return runners

@@ -1,7 +1,8 @@
 import asyncio
 import contextvars
+import functools
 import os
-import signal
+import sys
 import threading
 import time
 
@@ -10,6 +11,9 @@ import pytest
 
 import aiocpu
 from aiocpu._isolate.pickling import pack
+from aiocpu._system import get_mask
+from aiocpu._system.quality import Quality
+from aiocpu._workers import grants
 
 from ..support import (
     PATIENCE,
@@ -20,9 +24,8 @@ from ..support import (
     started,
     until,
 )
+from . import ways
 from .ways import is_running
-
-pytestmark = linux_only
 
 
 async def test_closures_run_in_one_companion_per_worker_which_ends_with_the_runtime(runtime):
@@ -39,17 +42,17 @@ async def test_closures_run_in_one_companion_per_worker_which_ends_with_the_runt
     ) as stream:
         assert {pid async for pid in stream} <= set(pids)
     await runtime.aclose()
-    assert not any(os.path.exists(f"/proc/{pid}") for pid in pids)
+    assert all(map(ways.is_gone, pids))
 
 
 async def test_a_companion_follows_its_lanes_core_priority_and_blas_cap(duo):
     def describe():
         worker = aiocpu.current_worker()
         with aiocpu.unpinned():
-            lifted = os.sched_getaffinity(0)
-        nice = os.getpriority(os.PRIO_PROCESS, 0)
+            lifted = get_mask()
+        nice = os.getpriority(os.PRIO_PROCESS, 0) if os.name == "posix" else None
         return (
-            os.sched_getaffinity(0),
+            get_mask(),
             lifted,
             nice,
             worker.cpu.id,
@@ -68,8 +71,8 @@ async def test_a_companion_follows_its_lanes_core_priority_and_blas_cap(duo):
 
         return {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
 
-    async with aiocpu.Runtime(pin="none") as unpinned:
-        assert await unpinned.run(blas_threads, isolate=True) == {1}
+    async with aiocpu.Runtime(pin="none") as unpinned:  # Apple's Accelerate is not listed.
+        assert await unpinned.run(blas_threads, isolate=True) == (blas_threads() and {1})
 
 
 async def test_the_function_is_sent_once_per_job(solo):
@@ -192,20 +195,21 @@ async def test_what_cannot_be_pickled_is_named(solo):
     assert await solo.run(int, isolate=True) == 0
 
 
-@pytest.mark.parametrize("die", [lambda: os._exit(3), lambda: os.kill(os.getpid(), signal.SIGKILL)])
+@pytest.mark.parametrize("die", [lambda: os._exit(3), ways.die])
 async def test_a_dead_companion_fails_only_its_job_and_is_replaced(runtime, die):
     doomed = runtime.parallel_map(lambda i: i == 50 and die(), range(99), isolate=True)
     other = runtime.parallel_map(abs, range(3000), isolate=True)
     crash, results = await asyncio.gather(doomed, other, return_exceptions=True)
     assert isinstance(crash, aiocpu.WorkerCrashed)
-    assert "code 3" in str(crash) or "signal 9" in str(crash)
+    killed = "signal 9" if os.name == "posix" else "code 9"
+    assert (killed if die is ways.die else "code 3") in str(crash)
     assert results == list(range(3000))
 
 
 async def test_a_companion_killed_while_idle_fails_nothing(solo):
     pid = await solo.run(os.getpid, isolate=True)
-    os.kill(pid, signal.SIGKILL)
-    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+    os.kill(pid, ways.KILL)
+    await until(lambda: not is_running(pid))
     assert await solo.run(os.getpid, isolate=True) != pid
 
 
@@ -243,23 +247,56 @@ def test_a_script_needs_no_main_guard(tmp_path):
         assert process.communicate(timeout=PATIENCE) == ("start\nTrue\n", "")
 
 
-async def test_no_companion_outlives_a_killed_parent():
-    source = """
-        import asyncio, os, aiocpu
+AS_ON_A_MAC = "from aiocpu._system import children; children.die_with = children._posix.die_with"
 
-        def spin():
-            print(os.getpid(), flush=True)
-            while True:
-                pass
+
+@pytest.mark.parametrize(
+    "at_start",
+    [
+        pytest.param("", id="natively"),
+        pytest.param(AS_ON_A_MAC, id="as on a Mac", marks=linux_only),
+    ],
+)
+async def test_no_companion_outlives_a_killed_parent(at_start, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(at_start)
+    source = """
+        import asyncio, os, sys, aiocpu
+        from tests.isolate import ways
+        os.environ["PYTHONPATH"] = sys.argv[1] + os.pathsep + os.environ["PYTHONPATH"]
 
         async def main():
             runtime = await aiocpu.Runtime().start()
             print(await runtime.run(os.getpid, isolate=True, priority="low"), flush=True)
-            await runtime.run(spin, isolate=True)
+            await runtime.run(ways.hold_the_gil, isolate=True)
 
         asyncio.run(main())
     """
-    with child(script(source)) as process:
+    with child(script(source, tmp_path)) as process:
         pids = [int(process.stdout.readline()) for _ in range(2)]
         assert all(map(is_running, pids))
-    await until(lambda: not any(map(is_running, pids)))
+    try:
+        await until(lambda: not any(map(is_running, pids)))
+    finally:
+        for pid in filter(is_running, pids):
+            os.kill(pid, ways.KILL)
+
+
+async def test_a_companion_takes_its_workers_quality(mixed, monkeypatch):
+    def record():
+        from aiocpu._isolate import remote_host
+
+        sys.calls = []
+        remote_host.set_quality = lambda quality, is_low: sys.calls.append((quality, is_low))
+
+    monkeypatch.setattr(grants, "HAS_QUALITY", True)
+    async with aiocpu.Runtime(
+        topology=mixed.override(little=()), cpus=mixed.allowed[:1]
+    ) as runtime:
+        for priority in ("normal", "low"):
+            run = functools.partial(runtime.run, isolate=True, priority=priority)
+            await run(record, mode="full")
+            for mode in ("high", "high", "low"):
+                await run(int, mode=mode)
+            qualities = [Quality.FAST, Quality.FRUGAL, Quality.USUAL]
+            calls = await run(lambda: sys.calls, mode="full")
+            assert calls == [(quality, priority == "low") for quality in qualities]

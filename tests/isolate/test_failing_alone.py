@@ -5,6 +5,7 @@ import functools
 import itertools
 import logging
 import os
+import tempfile
 import threading
 from unittest import mock
 
@@ -15,23 +16,21 @@ from hypothesis import strategies as st
 import aiocpu
 from aiocpu._isolate import companion
 
-from ..support import cores, linux_only, until
+from ..support import cores, until
 from . import ways
+from .systems import posix_only
 from .ways import DEADLY_WAYS, ENDLESS_WAYS, HARMLESS_WAYS, WAYS
-
-pytestmark = linux_only
 
 
 class Trial:
     def __init__(self, folder, plan):
-        self.plan, self.log = plan, folder / "log"
-        self.log.write_text("")
-        self.fn = functools.partial(ways.work, str(self.log))
+        self.plan, self.log = plan, tempfile.mkdtemp(dir=folder)
+        self.fn = functools.partial(ways.work, self.log)
         self.items = [ways.make_item(number, way) for number, way in enumerate(plan)]
         self.options = {"isolate": True, "timeout": 1 if ENDLESS_WAYS.keys() & plan else None}
 
     def runs(self):
-        return sorted(map(int, self.log.read_text().split()))
+        return ways.noted(self.log)
 
     def check_runs(self):
         assert self.runs() == [n for n, way in enumerate(self.plan) if not way or WAYS[way][1]]
@@ -260,6 +259,7 @@ def test_the_variable_that_cannot_be_pickled_is_found_behind_helpers_and_methods
             blocking.run(fn, isolate=True)
 
 
+@posix_only("needs fork")
 def test_a_child_that_an_item_forks_does_not_run_the_later_items(blocking, tmp_path):
     log = tmp_path / "log"
 
@@ -277,8 +277,7 @@ async def test_a_stuck_item_holds_back_neither_earlier_results_nor_later_items(r
     def work(number):
         if number == 500:
             ways.wait_for(tmp_path / "go")
-        with open(tmp_path / "log", "a") as file:
-            file.write(f"{number}\n")
+        ways.note(tmp_path, number)
 
     await runtime.broadcast(ways.wait_for, tmp_path, isolate=True)
     done = []
@@ -290,7 +289,7 @@ async def test_a_stuck_item_holds_back_neither_earlier_results_nor_later_items(r
     finally:
         (tmp_path / "go").touch()
     await task
-    assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(2000))
+    assert ways.noted(tmp_path) == list(range(2000))
 
 
 async def test_in_a_batch_what_cannot_travel_fails_alone_and_a_crash_fails_all(solo, tmp_path):

@@ -1,6 +1,7 @@
 import asyncio
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -10,10 +11,9 @@ import pytest
 import aiocpu
 from aiocpu._isolate import board, exchange, runners
 
-from ..support import PATIENCE, cancelled, child, linux_only, run_script, script, started, until
+from ..support import PATIENCE, cancelled, child, run_script, script, started, until
 from . import ways
-
-pytestmark = linux_only
+from .systems import posix_only
 
 
 async def announced(folder, name="pid"):
@@ -25,8 +25,10 @@ async def test_a_timeout_kills_the_companion_and_what_it_started(solo, tmp_path)
     await solo.run(ways.wait_for, tmp_path, isolate=True)
     with pytest.raises(TimeoutError, match=r"start_a_child_and_hang.*timeout=1 seconds"):
         await solo.run(ways.start_a_child_and_hang, tmp_path, isolate=True, timeout=1)
-    assert not os.path.exists(f"/proc/{await announced(tmp_path)}")
+    assert ways.is_gone(await announced(tmp_path))
     children = [await announced(tmp_path, name) for name in ("child", "child in a new session")]
+    if sys.platform not in ("linux", "win32"):  # Only its group can be found there.
+        os.kill(children.pop(), ways.KILL)
     await until(lambda: not any(map(ways.is_running, children)))
     assert await solo.run(abs, -1, isolate=True) == 1
 
@@ -77,11 +79,11 @@ def test_an_item_that_ends_as_it_is_found_overdue_keeps_its_result_and_the_next_
 
     def late_clock():
         if looks or not (tmp_path / "began 0").exists():
-            return time.monotonic_ns()
+            return time.perf_counter_ns()
         looks.append((tmp_path / "end 0").touch())
         ways.wait_for(tmp_path / "began 1")
         threading.Timer(0.2, (tmp_path / "end 1").touch).start()
-        return time.monotonic_ns() + 10**12
+        return time.perf_counter_ns() + 10**12
 
     def work(number):
         (tmp_path / f"began {number}").touch(exist_ok=False)
@@ -89,7 +91,7 @@ def test_an_item_that_ends_as_it_is_found_overdue_keeps_its_result_and_the_next_
             ways.wait_for(tmp_path / f"end {number}")
         return os.getpid()
 
-    monkeypatch.setattr(exchange, "monotonic_ns", late_clock)
+    monkeypatch.setattr(exchange, "perf_counter_ns", late_clock)
     assert (
         blocking.parallel_map(work, range(3), chunk_size=3, isolate=True, timeout=99) == [pid] * 3
     )
@@ -153,7 +155,7 @@ async def test_every_front_can_be_killed(front, solo, tmp_path, caplog):
     pid = await announced(tmp_path)
     task.cancel()
     await cancelled(task)
-    assert not os.path.exists(f"/proc/{pid}")
+    assert ways.is_gone(pid)
     assert not caplog.records
     with pytest.raises(TimeoutError, match=r"timeout=0\.05"):
         await front(solo, tmp_path, isolate=True, timeout=0.05)
@@ -239,6 +241,7 @@ async def test_a_cancelled_close_kills_the_busy_and_those_that_will_not_exit(run
     assert not any(map(ways.is_running, pids))
 
 
+@posix_only("needs SIGSTOP")
 async def test_a_stopped_companion_that_takes_no_data_can_be_killed(solo):
     pid = await solo.run(os.getpid, isolate=True)
     os.kill(pid, signal.SIGSTOP)
@@ -307,6 +310,7 @@ PROGRAMS = {
 }
 
 
+@posix_only("needs a process group to signal")
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 def test_one_ctrl_c_ends_a_program_with_a_stuck_item(program, tmp_path):
     source = """

@@ -5,7 +5,6 @@ import functools
 import gc
 import mmap
 import os
-import signal
 import sys
 import tempfile
 from multiprocessing.shared_memory import SharedMemory
@@ -18,13 +17,17 @@ from hypothesis import strategies as st
 
 import aiocpu
 from aiocpu._isolate import mapped_files
-from aiocpu._system.children import _portable
 
 from ..support import child, linux_only, run_script, script, until
 from . import ways
+from .systems import posix_only
 from .ways import add_one
 
-pytestmark = linux_only
+
+def count_open_files():
+    if os.name == "posix":
+        return len(os.listdir("/dev/fd"))
+    return len(mapped_files._received)  # Wine does not count handles. Each of these has two.
 
 
 def held_by(pid):
@@ -132,6 +135,7 @@ def test_a_memmap_arrives_as_one_and_its_writes_reach_the_file(blocking, tmp_pat
     assert np.load(tmp_path / "out.npy")[:, -1].tolist() == [1, 2, 3, 4]
 
 
+@linux_only
 @pytest.mark.parametrize("is_known", [False, True], ids=["first use", "used before"])
 @pytest.mark.parametrize("fate", ["deleted", "renamed", "replaced"])
 def test_a_map_follows_its_file_and_not_its_name(blocking, tmp_path, fate, is_known):
@@ -146,6 +150,7 @@ def test_a_map_follows_its_file_and_not_its_name(blocking, tmp_path, fate, is_kn
     assert blocking.run(add_one, mapped, isolate=True).tolist() == mapped.tolist() == [1] * 3
 
 
+@linux_only
 def test_a_file_that_is_replaced_as_it_is_looked_up_is_not_mistaken(
     blocking, tmp_path, monkeypatch
 ):
@@ -171,6 +176,7 @@ def test_an_error_brings_a_copy_of_a_shared_array(blocking):
     assert caught.value.args[0].tolist() == [4, 5]
 
 
+@linux_only
 def test_errors_that_are_kept_do_not_keep_a_companions_memory():
     gc.collect()
     before = held_by(os.getpid())
@@ -184,13 +190,17 @@ def test_errors_that_are_kept_do_not_keep_a_companions_memory():
 
 
 def test_where_the_system_cannot_tell_a_memmaps_own_name_is_used(blocking, tmp_path, monkeypatch):
-    monkeypatch.setattr(mapped_files, "open_mapped_file", _portable.open_mapped_file)
+    def cannot_tell(address, flags):
+        raise NotImplementedError
+
+    monkeypatch.setattr(mapped_files, "open_mapped_file", cannot_tell)
     mapped = np.memmap(tmp_path / "file", "i1", "w+", 70_000, (3,))
     shared = aiocpu.share([0, 0])
     blocking.parallel_map(add_one, [mapped[1:], shared[1:]], isolate=True)
     assert [*mapped, *shared] == [0, 1, 1, 0, 1]
 
 
+@linux_only
 def test_other_maps_of_files_cross_by_reference_too(blocking, tmp_path):
     block = SharedMemory(create=True, size=32)
     try:
@@ -223,6 +233,7 @@ def test_what_is_read_only_stays_so_and_what_is_private_is_copied(blocking, tmp_
     assert not np.load(path).any()
 
 
+@posix_only("Windows does not let a mapped file shrink")
 def test_a_map_whose_file_has_shrunk_fails_alone(blocking, tmp_path):
     maps = [np.memmap(tmp_path / f"{n}", "i1", "w+", shape=(9999,)) for n in range(3)]
     os.truncate(tmp_path / "1", 10)
@@ -233,7 +244,7 @@ def test_a_map_whose_file_has_shrunk_fails_alone(blocking, tmp_path):
 
 def test_an_array_that_a_companion_shares_outlives_it(blocking):
     made, pid = blocking.run(lambda: (aiocpu.share([1, 2]), os.getpid()), isolate=True)
-    os.kill(pid, signal.SIGKILL)
+    os.kill(pid, ways.KILL)
     blocking.run(add_one, made, isolate=True)
     assert made.tolist() == [2, 3]
 
@@ -241,16 +252,17 @@ def test_an_array_that_a_companion_shares_outlives_it(blocking):
 def test_small_pieces_of_many_files_cost_no_descriptors(blocking, tmp_path):
     np.save(path := tmp_path / "file.npy", np.arange(1e6))
     blocking.run(int, isolate=True)
-    before = len(os.listdir("/proc/self/fd"))
+    before = count_open_files()
     pieces = blocking.parallel_map(
         lambda n: np.load(path, mmap_mode=["r", "r+"][n % 2])[n:99], range(9), isolate=True
     )
-    assert len(os.listdir("/proc/self/fd")) <= before
+    assert count_open_files() <= before
     whole = blocking.run(functools.partial(np.load, mmap_mode="r"), path, isolate=True)
     np.load(path, mmap_mode="r+")[:] = 0
     assert (pieces[5][0], whole[5]) == (5, 0)
 
 
+@linux_only
 async def test_shared_memory_goes_with_its_last_reference(solo):
     pid = await solo.run(os.getpid, isolate=True)
     before = held_by(os.getpid())
@@ -269,6 +281,7 @@ async def test_shared_memory_goes_with_its_last_reference(solo):
     await until(lambda: gc.collect() < 0 or inode not in held_by(pid) | held_by(os.getpid()))
 
 
+@linux_only
 async def test_a_killed_program_leaves_no_shared_memory(tmp_path):
     source = """
         import os, sys, time, aiocpu
@@ -286,6 +299,7 @@ async def test_a_killed_program_leaves_no_shared_memory(tmp_path):
     await until(lambda: not ways.is_running(pid))
 
 
+@posix_only("needs a limit on descriptors")
 def test_running_out_of_descriptors_names_the_cure():
     source = """
         import resource, aiocpu, numpy

@@ -1,12 +1,15 @@
 """A companion has what a multiprocessing child has, and follows its parent."""
 
 import asyncio
+import contextlib
 import multiprocessing
 import os
 import random
+import shutil
 import subprocess
 import sys
 import textwrap
+import threading
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -17,8 +20,8 @@ import pytest
 import aiocpu
 
 from ..support import PATIENCE, PROJECT, linux_only, require, run_command, run_script
-
-pytestmark = linux_only
+from . import ways
+from .systems import posix_only
 
 
 def run_file(folder, source, *flags):
@@ -40,7 +43,8 @@ def test_it_has_the_flags_and_the_state_of_a_spawned_child(tmp_path):
             return parent.pid, parent.is_alive(), sys.stdin.read()
         with aiocpu.Runtime() as runtime:
             assert runtime.blocking.run(int, isolate=True) == 0
-        multiprocessing.set_start_method("forkserver")  # Starting one has not fixed it.
+        multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[-1])
+         # Starting one has not fixed it.
         with runtime:
             print(runtime.blocking.run(facts, isolate=True) == facts())
             print(runtime.blocking.run(family, isolate=True) == (os.getpid(), True, ""))
@@ -55,7 +59,7 @@ def test_the_parents_shared_memory_and_managers_work_and_outlive_it(tmp_path):
         from multiprocessing import resource_tracker
         from multiprocessing.shared_memory import SharedMemory
         def tracker():
-            return os.fstat(resource_tracker.getfd()).st_ino
+            return os.name == "posix" and os.fstat(resource_tracker.getfd()).st_ino
         def use(block, seen):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 seen.append(pool.apply(abs, [-block.buf[0]]))
@@ -86,9 +90,10 @@ def test_a_file_in_the_working_folder_does_not_hide_the_standard_library(tmp_pat
     (tmp_path / "main.py").write_text(source)
     # multiprocessing's own tracker does find it, and says so on standard error.
     command, env = [sys.executable, tmp_path / "main.py"], os.environ | {"PYTHONPATH": str(PROJECT)}
-    assert subprocess.check_output(command, cwd=folder, env=env, timeout=PATIENCE) == b"1\n"
+    assert subprocess.check_output(command, cwd=folder, env=env, timeout=PATIENCE).strip() == b"1"
 
 
+@posix_only("needs sessions")
 def test_it_is_in_the_parents_session_so_that_nice_counts_and_in_a_group_of_its_own(blocking):
     session, group, pid = blocking.run(
         lambda: (os.getsid(0), os.getpgid(0), os.getpid()), isolate=True, priority="low"
@@ -96,6 +101,7 @@ def test_it_is_in_the_parents_session_so_that_nice_counts_and_in_a_group_of_its_
     assert (session, group) == (os.getsid(0), pid)
 
 
+@linux_only
 def test_the_tracker_has_neither_the_pin_nor_the_nice_value_of_the_first_call():
     source = """
         import os, aiocpu
@@ -109,6 +115,7 @@ def test_the_tracker_has_neither_the_pin_nor_the_nice_value_of_the_first_call():
     assert run_script(source) == "True"
 
 
+@posix_only("Windows does not let the working folder be deleted")
 def test_it_follows_the_folder_even_one_that_is_deleted_or_made_again(
     blocking, tmp_path, monkeypatch
 ):
@@ -130,6 +137,28 @@ def test_it_follows_the_folder_even_one_that_is_deleted_or_made_again(
     folder.rmdir()
     with pytest.raises(FileNotFoundError):
         read()
+
+
+def test_a_folder_that_the_parent_has_left_can_be_deleted_and_made_again(blocking, tmp_path):
+    for text in ("first", "second"):
+        (folder := tmp_path / "folder").mkdir()
+        (folder / "data").write_text(text)
+        with contextlib.chdir(folder):
+            assert blocking.run(Path("data").read_text, isolate=True) == text
+        shutil.rmtree(folder)
+        assert blocking.run(os.getcwd, isolate=True) == os.getcwd()
+
+
+def test_a_thread_that_an_item_leaves_stays_in_the_folder(blocking, tmp_path):
+    def later():
+        ways.wait_for(tmp_path / "go")
+        (tmp_path / "draft").write_text(os.getcwd())
+        (tmp_path / "draft").rename(tmp_path / "folder")
+
+    blocking.run(lambda: threading.Thread(target=later).start(), isolate=True)
+    (tmp_path / "go").touch()
+    ways.wait_for(tmp_path / "folder")
+    assert (tmp_path / "folder").read_text() == os.getcwd()
 
 
 def test_an_items_change_of_folder_reaches_no_later_job_but_a_broadcasts_does(tmp_path):

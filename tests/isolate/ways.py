@@ -1,13 +1,16 @@
 """Every way in which an isolated item can fail. Companions import this, so it imports little."""
 
+import itertools
 import os
-import signal
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
 
 import aiocpu
+
+KILL = 9  # SIGKILL. On Windows, os.kill makes it the exit code.
 
 
 def explode():
@@ -23,7 +26,7 @@ def dawdle():
 
 
 def die(*_):
-    os.kill(os.getpid(), signal.SIGKILL)
+    os.kill(os.getpid(), KILL)
 
 
 class LoadsAs:
@@ -85,22 +88,35 @@ def good_result(number):
     ]
 
 
+def note(log, number):
+    """Each process has a file of its own, since appending is not atomic on Windows."""
+    with open(Path(log, f"{os.getpid()}.log"), "a") as file:
+        file.write(f"{number}\n")
+
+
+def noted(log):
+    return sorted(int(n) for path in Path(log).glob("*.log") for n in path.read_text().split())
+
+
 def work(log, item):
     number, way, _ = item
-    with open(log, "a") as file:
-        file.write(f"{number}\n")
+    note(log, number)
     return good_result(number) if way is None else WAYS[way][1]()
 
 
 def announce_and_hang(folder, name="pid"):
     (draft := Path(folder, f"{name}.draft")).write_text(str(os.getpid()))
-    draft.rename(Path(folder, name))
+    draft.replace(Path(folder, name))
     hang()
 
 
+SLEEPER = [sys.executable, "-S", "-c", "import time; time.sleep(3600)"]
+
+
 def start_a_child_and_hang(folder):
-    for name, leaves in (("child", False), ("child in a new session", True)):
-        child = subprocess.Popen(["sleep", "3600"], start_new_session=leaves)
+    leaving = {"start_new_session": True} if os.name == "posix" else {"creationflags": 0x200}
+    for name, options in (("child", {}), ("child in a new session", leaving)):
+        child = subprocess.Popen(SLEEPER, **options)
         Path(folder, name).write_text(str(child.pid))
         child.returncode = 0  # Nobody waits for it.
     announce_and_hang(folder)
@@ -116,8 +132,38 @@ def wait_for(path):
         time.sleep(0.001)
 
 
+def hold_the_gil():
+    print(os.getpid(), flush=True)
+    sum(itertools.repeat(0))
+
+
 def is_running(pid):
+    if sys.platform == "win32":
+        import _winapi
+
+        try:
+            handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)
+        except OSError:
+            return False
+        try:
+            return _winapi.WaitForSingleObject(handle, 0) == _winapi.WAIT_TIMEOUT
+        finally:
+            _winapi.CloseHandle(handle)
+    if sys.platform != "linux":
+        state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
+        return state.strip()[:1] not in (b"", b"Z")
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def is_gone(pid):
+    """It has ended and, where that takes a wait, has been waited for."""
+    if os.name != "posix":
+        return not is_running(pid)
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    return False

@@ -10,9 +10,11 @@ import stat
 import sys
 from typing import IO
 
-from . import _portable
+from . import _posix
 
 assert sys.platform == "linux"
+
+CAN_FIND_MAPS = IS_LIKE_A_THREAD = True
 
 _MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
@@ -22,17 +24,14 @@ def anonymous_file(size: int) -> IO[bytes]:
     """It is in memory, needs no writable folder, and is not bound by the size of /dev/shm."""
     create = getattr(ctypes.PyDLL(None), "memfd_create", None)  # conda's Python has none in `os`.
     if create is None or (descriptor := create(b"aiocpu", _MFD_CLOEXEC)) < 0:
-        return _portable.anonymous_file(size)
+        return _posix.anonymous_file(size)
     file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115
     file.truncate(size)
     return file
 
 
 def open_mapped_file(address: int, flags: int) -> tuple[int, int, str | None] | None:
-    """The file that is mapped there: a descriptor, the offset, and its path if that opens it.
-
-    None if the map is private, or has no file. It raises NotImplementedError if it cannot tell.
-    """
+    """It reads /proc, and raises NotImplementedError without that."""
     while (found := _mapped_at(address)) is not None:
         name, inode, offset = found
         descriptor, path = _open_by_name(name, flags), os.fsdecode(name)

@@ -1,0 +1,100 @@
+"""macOS, and any other POSIX system that has no module of its own."""
+
+import contextlib
+import ctypes
+import fcntl
+import multiprocessing
+import os
+import signal
+import sys
+from multiprocessing import resource_tracker
+from typing import IO
+
+assert sys.platform != "win32"
+
+CAN_FIND_MAPS = False  # If not, `open_mapped_file` can never tell.
+# Whether a process begins with its starter's priority, and can be pinned by its id.
+IS_LIKE_A_THREAD = False
+
+
+def anonymous_file(size: int) -> IO[bytes]:
+    """A file without a name, which goes with its last descriptor or map."""
+    import tempfile  # It brings shutil and the compressors along, which most programs never need.
+
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    file.truncate(size)
+    return file
+
+
+def open_file(path: str, flags: int) -> int:
+    """A descriptor for a file that is mapped already. ``flags`` is O_RDONLY or O_RDWR."""
+    return os.open(path, flags)
+
+
+def open_mapped_file(address: int, flags: int) -> tuple[int, int, str | None] | None:
+    """The file that is mapped there: a descriptor, the offset, and its path if that opens it.
+
+    None if the map is private, or has no file. It raises NotImplementedError if it cannot tell.
+    """
+    raise NotImplementedError
+
+
+def die_with(parent: int) -> None:
+    """End this process when ``parent`` does, even in the middle of a call that holds the GIL.
+
+    The parent has the other end of multiprocessing's pipe, and writes no more to it. The kernel
+    reports its closing with SIGIO, which macOS ignores by default. So C's `_exit` is the handler.
+    """
+    process, libc = multiprocessing.parent_process(), ctypes.CDLL(None)
+    assert process is not None
+    pipe = process.sentinel
+    libc.signal(signal.SIGIO, libc._exit)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGIO])
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
+    if not process.is_alive():
+        os._exit(1)
+
+
+def start_tracker() -> None:
+    """Start multiprocessing's resource tracker, unless it is running."""
+    resource_tracker.ensure_running()
+
+
+def describe_exit(code: int) -> str:
+    """How a process ended, as a predicate. ``code`` is negative if that was not its own choice."""
+    if code >= 0:
+        return f"exited with code {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def identify_folder() -> object:
+    """The working folder. Not by name, which a new folder may take over."""
+    with contextlib.suppress(OSError):
+        status = os.stat(".")
+        return status.st_dev, status.st_ino
+    return None
+
+
+class Folder:
+    """The folder in which each of a companion's requests begins."""
+
+    def __init__(self) -> None:
+        self._descriptor: int | None = None
+
+    def stay(self) -> None:
+        """The present folder is the one to come back to."""
+        before, self._descriptor = self._descriptor, None
+        with contextlib.suppress(OSError):
+            if before is not None:
+                os.close(before)
+            self._descriptor = os.open(".", getattr(os, "O_PATH", os.O_RDONLY))
+
+    def come_back(self) -> None:
+        """An item may have left it, unknown to the parent."""
+        if self._descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.fchdir(self._descriptor)
+
+    def vacate(self) -> None:
+        """Until `come_back`, keep nobody from deleting it. Here, being in it does not."""
