@@ -3,10 +3,23 @@ import pytest
 import aiocpu
 
 from ..support import cores
+from .systems import IS_WINE
+
+
+@pytest.fixture(scope="module" if IS_WINE else "function")
+def one_worker():
+    with aiocpu.Runtime(topology=aiocpu.Topology.synthetic(big=cores(1))) as runtime:
+        yield runtime
 
 
 @pytest.fixture
-def blocking():
-    """One worker, for tests in which the loop plays no part."""
-    with aiocpu.Runtime(topology=aiocpu.Topology.synthetic(big=cores(1))) as runtime:
-        yield runtime.blocking
+def blocking(one_worker):
+    """For tests in which the loop plays no part."""
+    return one_worker.blocking
+
+
+if IS_WINE:
+
+    @pytest.fixture
+    def solo(one_worker):
+        return one_worker

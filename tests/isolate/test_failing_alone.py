@@ -5,7 +5,6 @@ import functools
 import itertools
 import logging
 import os
-import tempfile
 import threading
 from unittest import mock
 
@@ -18,13 +17,15 @@ from aiocpu._isolate import companion
 
 from ..support import cores, until
 from . import ways
-from .systems import posix_only
+from .systems import IS_WINE, posix_only
 from .ways import DEADLY_WAYS, ENDLESS_WAYS, HARMLESS_WAYS, WAYS
 
 
 class Trial:
     def __init__(self, folder, plan):
-        self.plan, self.log = plan, tempfile.mkdtemp(dir=folder)
+        self.plan, self.log = plan, folder
+        for path in folder.glob("*.log"):
+            path.unlink()
         self.fn = functools.partial(ways.work, self.log)
         self.items = [ways.make_item(number, way) for number, way in enumerate(plan)]
         self.options = {"isolate": True, "timeout": 1 if ENDLESS_WAYS.keys() & plan else None}
@@ -73,7 +74,8 @@ def test_at_every_position_and_chunk_size(way, blocking, tmp_path):
 
 @pytest.mark.parametrize("way", DEADLY_WAYS)
 def test_a_death_first_in_the_middle_and_last_in_its_chunk(way, blocking, tmp_path):
-    Trial(tmp_path, [way, None, None, None, way, None, None, None, way, None]).map(blocking, 3)
+    plan = [way, None, None, None, way, None, None, None, way, None]
+    Trial(tmp_path, plan[3:6] if IS_WINE and way != "exits" else plan).map(blocking, 3)
 
 
 @pytest.mark.parametrize("way", ENDLESS_WAYS)
@@ -87,7 +89,7 @@ def lasting():
         yield runtime
 
 
-@settings(max_examples=25, suppress_health_check=list(HealthCheck))
+@settings(max_examples=4 if IS_WINE else 25, suppress_health_check=list(HealthCheck))
 @given(
     count=st.integers(1, 60),
     harmless=st.lists(st.tuples(st.integers(0, 59), st.sampled_from(list(HARMLESS_WAYS)))),

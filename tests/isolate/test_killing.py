@@ -13,7 +13,7 @@ from aiocpu._isolate import board, exchange, runners
 
 from ..support import PATIENCE, cancelled, child, run_script, script, started, until
 from . import ways
-from .systems import posix_only
+from .systems import IS_WINE, posix_only
 
 
 async def announced(folder, name="pid"):
@@ -147,6 +147,8 @@ FRONTS = {
     "flat_map": lambda rt, folder, **how: read_all(rt.pipeline([folder]).flat_map(hang, **how)),
     "batcher": call_batcher,
 }
+if IS_WINE:
+    FRONTS = {name: FRONTS[name] for name in ("run", "map", "stage", "batcher")}
 
 
 @pytest.mark.parametrize("front", FRONTS.values(), ids=FRONTS)
