@@ -18,6 +18,8 @@ BatchFunction = Callable[[list[Any]], tuple[list[Any], dict[int, BaseException]]
 
 
 class IsolatedBatches:
+    """A batcher's function, to be called on a worker with each batch."""
+
     def __init__(self, fn: BatchFunction, terms: Isolation) -> None:
         self._shipment, self._terms = Shipment(fn, is_reused=True), terms
 
@@ -78,6 +80,7 @@ class IsolatedBatches:
         return None
 
     def release(self) -> None:
+        """The batcher has closed, so companions may drop its function."""
         self._shipment.release()
 
 

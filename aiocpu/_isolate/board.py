@@ -36,12 +36,15 @@ _LIST_CODE = marshal.dumps([], MARSHAL_VERSION)[:1]
 
 
 class Board:
+    """One side's view of it: the words, and the journal."""
+
     def __init__(self, memory: mmap.mmap) -> None:
         whole = memoryview(memory)
         self.words = whole[:_JOURNAL_AT].cast("q")
         self.journal = whole[_JOURNAL_AT:]
 
     def clear(self) -> None:
+        """Before a request."""
         self.words[:IS_FORGETTING] = _CLEAR
 
     def read(self, since: int, until: int) -> list[Any]:

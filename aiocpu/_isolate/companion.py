@@ -36,6 +36,8 @@ _NATIVE_VARIABLES = (
 
 
 class Companion:
+    """The parent's side of one. Its worker uses it, unless a method says otherwise."""
+
     def __init__(self, shared: Shared, *, is_low: bool) -> None:
         exit_if_misplaced()
         self._shared = shared
@@ -60,6 +62,7 @@ class Companion:
 
     @property
     def pid(self) -> int:
+        """Of the interpreter itself, never of a launcher."""
         return self._process.popen.pid
 
     @staticmethod
@@ -90,9 +93,11 @@ class Companion:
     # What it keeps
 
     def keeps(self, token: int) -> bool:
+        """Whether it has what that token stands for."""
         return token in self._anchors
 
     def watch(self, anchors: Iterable[object]) -> None:
+        """When any of these goes, have it forget what it keeps for that."""
         for anchor in anchors:
             if (token := token_of(anchor)) not in self._anchors:
                 self._anchors[token] = weakref.ref(anchor, functools.partial(self._on_gone, token))
@@ -104,10 +109,12 @@ class Companion:
         self.forget_soon()
 
     def take_forgotten(self) -> list[int]:
+        """The tokens whose anchors have gone, as many as a message can take."""
         forgotten = self._forgotten
         return [forgotten.popleft() for _ in range(min(len(forgotten), _MAX_FORGOTTEN))]
 
     def forget_soon(self) -> None:
+        """From any thread: tell it of those, unless a request does first."""
         if self._forgotten and not self._is_forgetting_due:
             self._is_forgetting_due = True
             control, delay = self._shared.control, _FORGET_SECONDS * 2**self._unanswered
@@ -148,6 +155,7 @@ class Companion:
         return self._process.bury()
 
     def close(self) -> None:
+        """Let it exit, and kill it if it takes too long."""
         with self.talking:
             self.link.close()
             self.board.close()

@@ -18,6 +18,7 @@ _warned: dict[Any, Any] = {}  # the registry by which the default filter shows e
 
 
 def is_generator_type(kind: type) -> bool:
+    """Whether it is a seeded random generator. This imports no library."""
     if issubclass(kind, random.Random):
         return not issubclass(kind, random.SystemRandom)
     for module_name, names in _KINDS.items():
@@ -69,6 +70,7 @@ class Repeats:
         self._last: tuple[range, dict[int, object]] = range(0), {}
 
     def among(self, span: range | None, generators: list[object]) -> list[object]:
+        """Those of this chunk's generators that the last chunk had too."""
         if span is None:
             return []
         (before, seen), self._last = self._last, (span, {id(each): each for each in generators})
@@ -78,6 +80,7 @@ class Repeats:
 
 
 def warn_of_draws(fn: Any, kind: str) -> None:
+    """The warning points at the function's definition."""
     message = (
         f"{name_of(fn)} draws from a random {kind} that it captured, or that its items share. "
         "isolate=True clones that for each job and companion, so the draws repeat. Make the items "

@@ -266,6 +266,7 @@ class Exchange:
         return _LOOK_SECONDS if self.must_yield is None or self.is_cut else TURN_SECONDS
 
     def yield_if_asked(self) -> None:
+        """Cut the chunk if `must_yield` says so."""
         if self.must_yield is not None and self.must_yield():
             self.cut()
 

@@ -21,12 +21,15 @@ _MAX_PLAIN_TEXT = 16 * 1024
 
 
 class Journal:
+    """Of one request."""
+
     def __init__(self, board: Board, channel: Channel, *, is_timed: bool) -> None:
         self._words, self._journal = board.words, board.journal
         self._channel, self._is_timed = channel, is_timed
         self._pack = ResultPacker().pack
 
     def call_each(self, fn: Callable[..., Any], items: list[Any], *, star: bool) -> None:
+        """Call ``fn`` on each item, until STOP is set."""
         words, journal, is_timed = self._words, self._journal, self._is_timed
         mark = start = 0
         for number, item in enumerate(items, 1):
@@ -105,4 +108,5 @@ class Journal:
         self.start_clock()  # Finalizers follow, and may hang.
 
     def start_clock(self) -> None:
+        """The timeout, if there is one, counts from now."""
         self._words[CLOCK] = perf_counter_ns() if self._is_timed else 0

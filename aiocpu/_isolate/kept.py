@@ -18,4 +18,5 @@ _numbers = itertools.count(1)
 
 
 def token_of(anchor: object) -> int:
+    """Its number, which unlike its id is never used again."""
     return _tokens.setdefault(anchor, next(_numbers))

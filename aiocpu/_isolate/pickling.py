@@ -63,7 +63,7 @@ class _MapReference:
 
 
 class OverBudget(Exception):
-    pass
+    """The pickle would take more bytes than were allowed."""
 
 
 def _counting(pieces: list[Any], budget: int) -> Callable[[Any], None]:
@@ -232,10 +232,12 @@ def pack(
 
 
 def size_of(parts: Parts) -> int:
+    """In bytes, without the maps."""
     return sum(len(part) for part in parts if not isinstance(part, mmap.mmap | OSError))
 
 
 def can_pack(obj: object) -> bool:
+    """Try it, to find which of several things is at fault."""
     try:
         pack(obj)
     except Exception:
@@ -278,6 +280,7 @@ class ResultPacker:
         self._pickler: _Pickler | None = None
 
     def pack(self, result: object) -> Parts:
+        """If that fails, the next result gets a new pickler."""
         pickler, self._pickler = self._pickler or _Pickler(self._output, is_outbound=False), None
         try:
             _dump(pickler, result)
@@ -290,4 +293,5 @@ class ResultPacker:
 
 
 def unpack_result(parts: Any) -> Any:
+    """Load parts that hold a single pickle."""
     return pickle.loads(parts[0], buffers=parts[1:])

@@ -19,6 +19,7 @@ class RemoteTraceback(Exception):
 
 
 def pack_error(error: BaseException) -> Parts:
+    """In a companion. Arrays in it are copied, even shared ones."""
     packer = ResultPacker(copies_all=True)
 
     def piece(value: object) -> object:
@@ -49,6 +50,7 @@ def pack_error(error: BaseException) -> Parts:
 
 
 def unpack_error(parts: Parts) -> BaseException:
+    """The error, or the nearest to it that loads, with the remote traceback as its cause."""
     whole, kind, name, args, state, text = unpack_result(parts)
     error = _load(whole)
     if not isinstance(error, BaseException):

@@ -17,6 +17,8 @@ from .request import Placement, Request
 
 
 class RemoteHost(Host):
+    """The host of a companion's main thread."""
+
     _placement: Placement
 
     def __init__(self, board: Board, *, is_low: bool) -> None:
@@ -29,6 +31,7 @@ class RemoteHost(Host):
         self._is_pinned = self._is_lifted = False
 
     def prepare(self, request: Request) -> None:
+        """Take the worker's place, and size the libraries for it."""
         self._index, self._count = request.slot_index, request.slot_count
         if request.placement is not None:
             self._move(request.placement)
@@ -51,11 +54,13 @@ class RemoteHost(Host):
             set_quality(placement.quality, is_low=self._is_low)
 
     def worker(self) -> Worker:
+        """It has no job, so it never shows a cancellation."""
         cpu, cpus, *_ = self._placement
         return Worker._at(self, None, self._index, self._count, cpu, cpus, self._is_pinned)
 
     @contextlib.contextmanager
     def lift_pin(self, *, fully: bool = False) -> Iterator[None]:
+        """Go to the runtime's CPUs, and back."""
         mask, was_pinned, was_lifted = get_mask() or (), self._is_pinned, self._is_lifted
         set_mask(self._placement.unpinned)
         self._is_pinned, self._is_lifted = False, was_lifted or fully
@@ -79,18 +84,23 @@ class RemoteHost(Host):
                 self._words[CLOCK] = began + perf_counter_ns() - paused
 
     def lifts_imports(self) -> bool:
+        """Not while the environment alone sizes its libraries."""
         return self._team is not None and not self._is_lifted
 
     def after_import(self) -> None:
+        """Size the libraries that came with it."""
         if self._team is not None:
             self._team.refit()
 
     def alert(self) -> bool:
-        return False  # Its team is fitted before every chunk anyway.
+        """Nothing is needed, as its team is fitted before every chunk."""
+        return False
 
     def before_fork(self) -> None:
+        """The child would wait for ever for a team that it does not have."""
         if self._team is not None:
             self._team.disband()
 
     def after_fork_in_child(self) -> None:
+        """The child is not held to the worker's core."""
         set_mask(self._placement.unpinned)

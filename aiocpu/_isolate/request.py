@@ -10,6 +10,8 @@ from ..topology import Cpu
 
 
 class Style(enum.IntEnum):
+    """How the function is called."""
+
     ITEM = enum.auto()  # fn(item), for each
     ARGUMENTS = enum.auto()  # fn(*item), for each
     BATCH = enum.auto()  # fn(items) gives the results, and the errors of some by position
@@ -28,6 +30,8 @@ class Placement(NamedTuple):
 
 
 class Request(NamedTuple):
+    """It travels as a plain tuple."""
+
     token: int  # to keep the function by; 0 if it is for this request alone
     has_function: bool
     style: int

@@ -25,12 +25,15 @@ _PARTS_OF_SUSPECTS = 200
 
 
 class IsolatedCallRunner(CallRunner):
+    """Sends one call, whose function the companion does not keep."""
+
     is_isolated = True
 
     def __init__(self, terms: Isolation) -> None:
         self._terms = terms
 
     def run(self, call: Call, worker: LocalHost) -> int:
+        """Return 1 if the call has an outcome, and 0 if it was stopped first."""
         if call.is_cancelled():
             return 0
         shipment = Shipment(call.fn, is_reused=False)
@@ -86,6 +89,7 @@ class IsolatedItemRunner(ItemRunner):
     def call_items(
         self, job: ItemJob, slot: SplitSlot, items: list[Any], worker: LocalHost
     ) -> None:
+        """Run a chunk, and choose the length of the next by how it went."""
         chunk, out = items[:], slot.out  # A cut clears `items`.
         span, late_at = slot.span, slot.began + _LATE_SECONDS
         is_contested = partial(worker.shared.scheduler.has_waiting_work, slot.route.lane)
@@ -144,12 +148,15 @@ class IsolatedItemRunner(ItemRunner):
         )
 
     def is_up_to_date(self, slot: SplitSlot) -> bool:
+        """Whether at most one item after the slot's results may have begun."""
         exchange = self._busy.get(slot)
         return exchange is not None and exchange.is_up_to_date
 
     def cut(self, slot: SplitSlot) -> None:
+        """From any thread: let the chunk begin no further item."""
         if (exchange := self._busy.get(slot)) is not None:
             exchange.cut()
 
     def release(self) -> None:
+        """The job is over, so companions may drop its function."""
         self._shipment.release()

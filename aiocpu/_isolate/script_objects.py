@@ -35,6 +35,7 @@ OF_MAIN: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 def find_in_main(name: str) -> Any:
+    """The ``__getattr__`` of a companion's main module."""
     if (found := OF_MAIN.get(name)) is None:
         raise AttributeError(
             f"the main module has no {name!r} here: a companion has only what the isolated "
@@ -93,6 +94,7 @@ def _per_worker_copy(token: int | None) -> PerWorker[Any]:
 
 
 def reduce_cached_function(cached: Any, anchor: Anchor) -> Any:
+    """Its cache stays behind, and each companion keeps one of its own."""
     if _goes_by_name(cached):
         return NotImplemented
     state = {name: value for name, value in vars(cached).items() if name not in _NOT_OF_A_CACHE}
@@ -130,6 +132,7 @@ def reduce_cached_property(descriptor: Any, anchor: Anchor) -> Any:
 
 
 def reduce_new_type(new_type: Any, anchor: Anchor) -> Any:
+    """One that cannot be imported is made again."""
     if _goes_by_name(new_type):
         return NotImplemented
     return typing.NewType, (new_type.__name__, new_type.__supertype__), vars(new_type)

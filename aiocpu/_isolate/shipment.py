@@ -19,6 +19,8 @@ class _Lease:
 
 
 class Shipment:
+    """With ``is_reused``, companions keep the function until `release`."""
+
     def __init__(self, fn: Callable[..., Any], *, is_reused: bool) -> None:
         self.fn = fn
         self.name = name_of(fn)
@@ -30,6 +32,7 @@ class Shipment:
         self._lock = threading.Lock()
 
     def parcel(self) -> Parcel:
+        """Raise TypeError, naming the culprit, if it cannot be pickled."""
         with self._lock:
             if self._parcel is None:
                 try:
@@ -39,11 +42,13 @@ class Shipment:
             return self._parcel
 
     def release(self) -> None:
+        """Let go of the function, here and so in the companions."""
         self.fn, self.lease, self._parcel = int, None, None
         self.repeats = Repeats()
 
 
 def unpicklable(what: str, error: BaseException) -> TypeError:
+    """The error that says so of ``what``, with a cure."""
     cure = "Create such objects inside the function or with per_worker, and return plain data"
     if "through inheritance" in str(error) or "multiprocessing" in str(error):
         cure = "Use the queues and locks of a multiprocessing.Manager"

@@ -108,6 +108,7 @@ class Follower:
         self.folder = Folder()
 
     def follow(self, changes: Changes) -> None:
+        """Before each request, even one without changes."""
         for name, value in changes.get("environment", {}).items():
             if value is None:
                 os.environ.pop(name, None)

@@ -9,6 +9,8 @@ from .._checks import brief, optional_seconds
 
 
 class Isolation(NamedTuple):
+    """When its companions are to be killed."""
+
     timeout: float | None = None
     kills_on_cancel: bool = False
 

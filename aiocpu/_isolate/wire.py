@@ -22,6 +22,8 @@ _GATHER_BYTES = 16 * 1024
 
 
 class Kind(enum.IntEnum):
+    """What a message is. The order matters: from DONE on, it ends a request."""
+
     # To the companion
     REQUEST = enum.auto()  # The function follows, unless it is kept there, and then the items.
     PARCEL = enum.auto()
@@ -45,6 +47,7 @@ class Channel:
         self._read, self._write = link.read, link.write
 
     def send(self, *messages: tuple[Kind, Parts]) -> None:
+        """Small parts are gathered into one write. Raise EOFError if the other side has gone."""
         gathered: list[Any] = []
         for kind, parts in messages:
             sizes = [_IS_MAP if isinstance(p, mmap.mmap | OSError) else len(p) for p in parts]

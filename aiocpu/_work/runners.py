@@ -12,10 +12,12 @@ if TYPE_CHECKING:
 
 
 def call_runner(*, isolate: Isolation | None) -> CallRunner:
+    """For a single call."""
     return _isolated().IsolatedCallRunner(isolate) if isolate else CALL_HERE
 
 
 def item_runner(fn: Any, *, isolate: Isolation | None, star: bool = False) -> ItemRunner:
+    """For a job that calls ``fn`` on each item; with ``star``, on its elements."""
     if isolate is None:
         return ItemRunner(star=star)
     runner: ItemRunner = _isolated().IsolatedItemRunner(fn, isolate, star=star)
@@ -23,6 +25,7 @@ def item_runner(fn: Any, *, isolate: Isolation | None, star: bool = False) -> It
 
 
 def isolated_batches(fn: Any, isolate: Isolation) -> "IsolatedBatches":
+    """For a batcher. This too imports cloudpickle only when it is needed."""
     from .._isolate.batches import IsolatedBatches
 
     return IsolatedBatches(fn, isolate)

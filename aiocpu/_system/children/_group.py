@@ -12,9 +12,10 @@ from multiprocessing import resource_tracker
 from typing import IO, Any
 
 from ..lineage import descendants_of
-from ._socket import Link
 
 assert sys.platform != "win32"
+
+from ._socket import Link  # noqa: E402 - On Windows, type checkers find it empty.
 
 if sys.platform == "linux":
     from ._linux import anonymous_file

@@ -22,10 +22,11 @@ from multiprocessing import reduction
 from typing import Any
 
 from ..kernel32 import DWORD, HANDLE, THIS_PROCESS, close_handle, declare, last_error
-from ._pipe import Link, open_pipe
-from ._windows import KILLED, create_memory, open_memory
 
 assert sys.platform == "win32"
+
+from ._pipe import Link, open_pipe  # noqa: E402 - Elsewhere, type checkers find them empty.
+from ._windows import KILLED, create_memory, open_memory  # noqa: E402
 
 _EXTENDED_LIMITS = 9
 # JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of which only the flags are set.
