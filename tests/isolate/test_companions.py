@@ -20,6 +20,7 @@ from ..support import (
     cancelled,
     child,
     linux_only,
+    run_script,
     script,
     started,
     until,
@@ -73,6 +74,19 @@ async def test_a_companion_follows_its_lanes_core_priority_and_blas_cap(duo):
 
     async with aiocpu.Runtime(pin="none") as unpinned:  # Apple's Accelerate is not listed.
         assert await unpinned.run(blas_threads, isolate=True) == (blas_threads() and {1})
+
+
+def test_a_companion_that_is_closed_before_it_has_started_ends_quietly():
+    source = """
+        import os
+        from aiocpu._isolate.launch import launch
+        process, link, board = launch(dict(os.environ), is_low=False)
+        link.close()
+        board.close()
+        print(process.popen.wait())
+        process.release()
+    """
+    assert run_script(source) == "0"
 
 
 async def test_the_function_is_sent_once_per_job(solo):

@@ -1,5 +1,6 @@
 """What companions do in Windows' own way."""
 
+import asyncio
 import ctypes
 import gc
 import os
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import venv
+from multiprocessing import spawn
 from pathlib import Path
 
 import numpy as np
@@ -128,14 +130,25 @@ def test_in_a_virtual_environment_it_is_the_interpreter_and_not_its_launcher(tmp
     assert run_command([tmp_path / "Scripts/python.exe", *script(source)[1:]]) == "True True"
 
 
-def test_under_pythonw_it_opens_no_window_and_may_print(tmp_path):
+def test_a_launcher_that_the_program_has_chosen_works_too(tmp_path, monkeypatch):
+    venv.create(tmp_path)
+    monkeypatch.setattr(spawn, "_python_exe", str(tmp_path / "Scripts/python.exe"))
+    with aiocpu.Runtime(topology=aiocpu.Topology.synthetic(big=cores(1))) as runtime:
+        prefix, pid = runtime.blocking.run(lambda: (sys.prefix, os.getpid()), isolate=True)
+        assert tmp_path.samefile(prefix)
+        with pytest.raises(TimeoutError):
+            runtime.blocking.run(ways.hang, isolate=True, timeout=0.01)
+    asyncio.run(until(lambda: not ways.is_running(pid)))
+
+
+def test_under_pythonw_it_opens_no_console_and_may_print(tmp_path):
     source = """
         import ctypes, multiprocessing, pathlib, sys, aiocpu
-        def window():
+        def console():
             print("to nobody", flush=True)
-            return ctypes.windll.kernel32.GetConsoleWindow()
+            return ctypes.windll.kernel32.GetConsoleCP()
         multiprocessing.set_executable(sys.argv[2])  # a console program
-        found = aiocpu.default_runtime().blocking.run(window, isolate=True)
+        found = aiocpu.default_runtime().blocking.run(console, isolate=True)
         pathlib.Path(sys.argv[1]).write_text(f"{sys.stdout} {found}")
     """
     pythonw = Path(sys.executable).with_name("pythonw.exe")

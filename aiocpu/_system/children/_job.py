@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import mmap
 import msvcrt
+import multiprocessing
 import os
 import signal
 import struct
@@ -34,7 +35,7 @@ _LIMITS = struct.Struct("16xI124x" if struct.calcsize("P") == 8 else "16xI92x")
 _KILL_ON_CLOSE = 0x2000
 # A crash shows no dialog, which would wait for a click. An item may ask to start a process outside.
 _USUAL_LIMITS = 0x400 | 0x800
-_ADOPT_PROCESS = 0x141  # to set its quota, hand it handles and end it
+_ADOPT_PROCESS = 0x101  # the rights to set its quota and to end it
 _NO_BUSY_CURSOR = 0x80
 _DYING_SECONDS = 1.0
 
@@ -103,18 +104,18 @@ def start(
         lent = unless_started.enter_context(contextlib.ExitStack())
         lent.enter_context(open_memory(name, memory_bytes))
         ours, theirs = open_pipe()
-        unless_started.callback((link := Link(ours)).close)
-        handed_over.callback(close_handle, theirs)
-        # All the orders must fit. As we keep both ends, a write would wait for a dead reader.
-        room = len(make_orders((theirs, name, memory_bytes))) + mmap.PAGESIZE
-        readable, writable = _winapi.CreatePipe(None, room)
+        unless_started.callback((link := Link(ours, theirs)).close)
+        lent.callback(link.close_far_end)
+        orders = make_orders((theirs, name, memory_bytes))
+        # They must all fit. As we keep both ends, a write would wait for a dead reader.
+        readable, writable = _winapi.CreatePipe(None, len(orders) + mmap.PAGESIZE)
         lent.callback(close_handle, readable)
         pipe = handed_over.enter_context(open(msvcrt.open_osfhandle(writable, 0), "wb"))
         command = make_command(parent_pid=os.getpid(), pipe_handle=readable)
         popen = unless_started.enter_context(_spawn(command, environment, is_low))
         unless_started.callback(popen.kill)
-        if (stream := _adopt(popen, job, theirs)) is not None:
-            pipe.write(make_orders((stream, name, memory_bytes)))
+        _adopt(popen, job)
+        pipe.write(orders)
         unless_started.pop_all()
     return Process(popen, job, lent), link, memory
 
@@ -122,7 +123,7 @@ def start(
 def _spawn(
     command: list[Any], environment: dict[str, str], is_low: bool
 ) -> subprocess.Popen[bytes]:
-    # A virtual environment's python.exe only launches the real one, whose id we need.
+    # A virtual environment's python.exe only launches the real one, whose id and CPU time we want.
     base = vars(sys)["_base_executable"]
     is_ours = os.path.normcase(command[0]) == os.path.normcase(sys.executable)
     is_launcher = is_ours and os.path.normcase(base) != os.path.normcase(sys.executable)
@@ -131,7 +132,7 @@ def _spawn(
         environment = environment | {"__PYVENV_LAUNCHER__": sys.executable}
     flags = subprocess.CREATE_NEW_PROCESS_GROUP  # which ignores Ctrl-C
     if not _get_console_code_page():  # We have no console to share, so it would open its own.
-        flags |= subprocess.CREATE_NO_WINDOW
+        flags |= subprocess.DETACHED_PROCESS  # A hidden one would be a process, in our folder.
     if is_low and _get_priority_class(THIS_PROCESS) != subprocess.IDLE_PRIORITY_CLASS:
         flags |= subprocess.BELOW_NORMAL_PRIORITY_CLASS
     return subprocess.Popen(
@@ -154,23 +155,22 @@ def _output(descriptor: int) -> int:
     return descriptor
 
 
-def _adopt(popen: subprocess.Popen[bytes], job: _Job, stream: int) -> int | None:
-    """Put it in the job. Return its copy of ``stream``, or None if it has died already."""
+def _adopt(popen: subprocess.Popen[bytes], job: _Job) -> None:
+    """If it has died already, that is noticed at the first request."""
     process = _winapi.OpenProcess(_ADOPT_PROCESS, False, popen.pid)
-    try:
-        if not _assign(job.handle, process):
-            raise last_error()
-        return reduction.duplicate(stream, process)
-    except OSError:
-        with contextlib.suppress(subprocess.TimeoutExpired):
+    failure = None if _assign(job.handle, process) else last_error()
+    close_handle(process)
+    if failure is not None:
+        try:
             popen.wait(_DYING_SECONDS)
-            return None  # That is noticed at the first request.
-        raise
-    finally:
-        close_handle(process)
+        except subprocess.TimeoutExpired:
+            raise failure from None
 
 
 def connect(stream: int, name: str, memory_bytes: int) -> tuple[Link, mmap.mmap]:
     """In the new process: its end of the stream, and the memory."""
     signal.signal(signal.SIGBREAK, signal.SIG_IGN)  # Ctrl-Break reaches every group on a console.
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    stream = reduction.duplicate(stream, source_process=parent.sentinel)
     return Link(stream), open_memory(name, memory_bytes)

@@ -40,7 +40,12 @@ def open_pipe() -> tuple[int, int]:
 class Link:
     """One end of the stream, with the methods of `_socket.Link` but for descriptors."""
 
-    def __init__(self, handle: int) -> None:
+    def __init__(self, handle: int, far_end: int | None = None) -> None:
+        """``far_end`` is for the other process to copy, and is closed once that has spoken.
+
+        Until then its death shows only as silence.
+        """
+        self._far_end = far_end
         self.on_silence: Callable[[], object] = int
         self._handle = handle
         self._milliseconds: int = _winapi.INFINITE
@@ -64,6 +69,7 @@ class Link:
             if not self._ahead:
                 most = min(max(len(view), _READ_AHEAD_BYTES), _BUFFER_BYTES)
                 self._ahead = memoryview(self._patiently(_winapi.ReadFile, most)[1].getbuffer())
+                self.close_far_end()
             count = min(len(view), len(self._ahead))
             view[:count] = self._ahead[:count]
             view, self._ahead = view[count:], self._ahead[count:]
@@ -93,6 +99,12 @@ class Link:
     def close(self) -> None:
         """The other side sees the end."""
         handle, self._handle = self._handle, _winapi.NULL
+        if handle:
+            _winapi.CloseHandle(handle)
+
+    def close_far_end(self) -> None:
+        """Not while the other process may yet copy it, when its number could be another's."""
+        handle, self._far_end = self._far_end, None
         if handle:
             _winapi.CloseHandle(handle)
 
