@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import Context
 from marshal import dumps
-from time import monotonic_ns
+from time import perf_counter_ns
 from typing import Any
 
 from .board import BEGUN, CLOCK, JOURNAL_BYTES, MARK, MARSHAL_VERSION, ONE_RESULT, STOP, Board
@@ -21,12 +21,15 @@ _MAX_PLAIN_TEXT = 16 * 1024
 
 
 class Journal:
+    """Of one request."""
+
     def __init__(self, board: Board, channel: Channel, *, is_timed: bool) -> None:
         self._words, self._journal = board.words, board.journal
         self._channel, self._is_timed = channel, is_timed
         self._pack = ResultPacker().pack
 
     def call_each(self, fn: Callable[..., Any], items: list[Any], *, star: bool) -> None:
+        """Call ``fn`` on each item, until STOP is set."""
         words, journal, is_timed = self._words, self._journal, self._is_timed
         mark = start = 0
         for number, item in enumerate(items, 1):
@@ -34,7 +37,7 @@ class Journal:
                 return
             words[BEGUN] = number
             if is_timed:
-                words[CLOCK] = monotonic_ns()
+                words[CLOCK] = perf_counter_ns()
             try:
                 result = Context().run(fn, *item) if star else Context().run(fn, item)
             except BaseException as error:
@@ -105,4 +108,5 @@ class Journal:
         self.start_clock()  # Finalizers follow, and may hang.
 
     def start_clock(self) -> None:
-        self._words[CLOCK] = monotonic_ns() if self._is_timed else 0
+        """The timeout, if there is one, counts from now."""
+        self._words[CLOCK] = perf_counter_ns() if self._is_timed else 0

@@ -10,7 +10,7 @@ import sys
 import typing
 import weakref
 from collections.abc import Callable
-from multiprocessing.connection import Connection
+from multiprocessing.connection import _ConnectionBase
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -18,8 +18,8 @@ import cloudpickle
 
 from .._workers.instances import PerWorker
 from . import draws, script_objects
+from .arrays import reduce_array
 from .kept import token_of
-from .sharing import reduce_array
 
 # The pickle, and then what it refers to. An error stands for a map that could not be passed on.
 Parts = list[bytes | bytearray | memoryview | mmap.mmap | OSError]
@@ -63,7 +63,7 @@ class _MapReference:
 
 
 class OverBudget(Exception):
-    pass
+    """The pickle would take more bytes than were allowed."""
 
 
 def _counting(pieces: list[Any], budget: int) -> Callable[[Any], None]:
@@ -204,7 +204,7 @@ def _reducer_for(kind: Any) -> Callable[[_Pickler, Any], Any] | None:
             getattr(kind, m) is getattr(ndarray, m) for m in ("__reduce__", "__reduce_ex__")
         )
         return _Pickler.reduce_array if is_plain else None
-    if issubclass(kind, Connection):
+    if issubclass(kind, _ConnectionBase):
         return _Pickler.refuse_connection
     return _Pickler.reduce_generator if draws.is_generator_type(kind) else None
 
@@ -232,10 +232,12 @@ def pack(
 
 
 def size_of(parts: Parts) -> int:
+    """In bytes, without the maps."""
     return sum(len(part) for part in parts if not isinstance(part, mmap.mmap | OSError))
 
 
 def can_pack(obj: object) -> bool:
+    """Try it, to find which of several things is at fault."""
     try:
         pack(obj)
     except Exception:
@@ -278,6 +280,7 @@ class ResultPacker:
         self._pickler: _Pickler | None = None
 
     def pack(self, result: object) -> Parts:
+        """If that fails, the next result gets a new pickler."""
         pickler, self._pickler = self._pickler or _Pickler(self._output, is_outbound=False), None
         try:
             _dump(pickler, result)
@@ -290,4 +293,5 @@ class ResultPacker:
 
 
 def unpack_result(parts: Any) -> Any:
+    """Load parts that hold a single pickle."""
     return pickle.loads(parts[0], buffers=parts[1:])

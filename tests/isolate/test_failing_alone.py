@@ -15,23 +15,23 @@ from hypothesis import strategies as st
 import aiocpu
 from aiocpu._isolate import companion
 
-from ..support import cores, linux_only, until
+from ..support import cores, until
 from . import ways
+from .systems import IS_WINE, not_under_wine, posix_only
 from .ways import DEADLY_WAYS, ENDLESS_WAYS, HARMLESS_WAYS, WAYS
-
-pytestmark = linux_only
 
 
 class Trial:
     def __init__(self, folder, plan):
-        self.plan, self.log = plan, folder / "log"
-        self.log.write_text("")
-        self.fn = functools.partial(ways.work, str(self.log))
+        self.plan, self.log = plan, folder
+        for path in folder.glob("*.log"):
+            path.unlink()
+        self.fn = functools.partial(ways.work, self.log)
         self.items = [ways.make_item(number, way) for number, way in enumerate(plan)]
         self.options = {"isolate": True, "timeout": 1 if ENDLESS_WAYS.keys() & plan else None}
 
     def runs(self):
-        return sorted(map(int, self.log.read_text().split()))
+        return ways.noted(self.log)
 
     def check_runs(self):
         assert self.runs() == [n for n, way in enumerate(self.plan) if not way or WAYS[way][1]]
@@ -74,7 +74,8 @@ def test_at_every_position_and_chunk_size(way, blocking, tmp_path):
 
 @pytest.mark.parametrize("way", DEADLY_WAYS)
 def test_a_death_first_in_the_middle_and_last_in_its_chunk(way, blocking, tmp_path):
-    Trial(tmp_path, [way, None, None, None, way, None, None, None, way, None]).map(blocking, 3)
+    plan = [way, None, None, None, way, None, None, None, way, None]
+    Trial(tmp_path, plan[3:6] if IS_WINE and way != "exits" else plan).map(blocking, 3)
 
 
 @pytest.mark.parametrize("way", ENDLESS_WAYS)
@@ -88,7 +89,7 @@ def lasting():
         yield runtime
 
 
-@settings(max_examples=25, suppress_health_check=list(HealthCheck))
+@settings(max_examples=4 if IS_WINE else 25, suppress_health_check=list(HealthCheck))
 @given(
     count=st.integers(1, 60),
     harmless=st.lists(st.tuples(st.integers(0, 59), st.sampled_from(list(HARMLESS_WAYS)))),
@@ -105,6 +106,7 @@ def test_any_mixture(lasting, tmp_path, count, harmless, deadly, chunk_size, is_
         trial.map(lasting.blocking, chunk_size)
 
 
+@not_under_wine
 async def test_every_way_in_one_stage(runtime, tmp_path, caplog):
     plan = [each for way in WAYS for each in (None, None, way)]
     await Trial(tmp_path, plan).stage(runtime, concurrency=2)
@@ -152,6 +154,7 @@ def test_a_chunk_that_is_cut_while_it_loads_shrinks(blocking):
     ]
 
 
+@not_under_wine
 def test_items_that_turn_large_are_not_all_pickled_at_once():
     pickled, most = [], []
 
@@ -167,6 +170,7 @@ def test_items_that_turn_large_are_not_all_pickled_at_once():
     assert next(count for count in most if count) <= 6
 
 
+@not_under_wine
 def test_an_item_that_dies_as_it_loads_costs_few_companions(blocking):
     items = [*range(30_000), ways.LoadsAs(ways.die), *range(9_000)]
     with mock.patch.object(companion, "launch", wraps=companion.launch) as launch:
@@ -260,6 +264,7 @@ def test_the_variable_that_cannot_be_pickled_is_found_behind_helpers_and_methods
             blocking.run(fn, isolate=True)
 
 
+@posix_only("needs fork")
 def test_a_child_that_an_item_forks_does_not_run_the_later_items(blocking, tmp_path):
     log = tmp_path / "log"
 
@@ -277,8 +282,7 @@ async def test_a_stuck_item_holds_back_neither_earlier_results_nor_later_items(r
     def work(number):
         if number == 500:
             ways.wait_for(tmp_path / "go")
-        with open(tmp_path / "log", "a") as file:
-            file.write(f"{number}\n")
+        ways.note(tmp_path, number)
 
     await runtime.broadcast(ways.wait_for, tmp_path, isolate=True)
     done = []
@@ -290,7 +294,7 @@ async def test_a_stuck_item_holds_back_neither_earlier_results_nor_later_items(r
     finally:
         (tmp_path / "go").touch()
     await task
-    assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(2000))
+    assert ways.noted(tmp_path) == list(range(2000))
 
 
 async def test_in_a_batch_what_cannot_travel_fails_alone_and_a_crash_fails_all(solo, tmp_path):

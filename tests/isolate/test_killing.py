@@ -1,6 +1,7 @@
 import asyncio
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -10,10 +11,9 @@ import pytest
 import aiocpu
 from aiocpu._isolate import board, exchange, runners
 
-from ..support import PATIENCE, cancelled, child, linux_only, run_script, script, started, until
+from ..support import PATIENCE, cancelled, child, run_script, script, started, until
 from . import ways
-
-pytestmark = linux_only
+from .systems import IS_WINE, not_under_wine, posix_only
 
 
 async def announced(folder, name="pid"):
@@ -25,8 +25,10 @@ async def test_a_timeout_kills_the_companion_and_what_it_started(solo, tmp_path)
     await solo.run(ways.wait_for, tmp_path, isolate=True)
     with pytest.raises(TimeoutError, match=r"start_a_child_and_hang.*timeout=1 seconds"):
         await solo.run(ways.start_a_child_and_hang, tmp_path, isolate=True, timeout=1)
-    assert not os.path.exists(f"/proc/{await announced(tmp_path)}")
+    assert ways.is_gone(await announced(tmp_path))
     children = [await announced(tmp_path, name) for name in ("child", "child in a new session")]
+    if sys.platform not in ("linux", "win32"):  # Only its group can be found there.
+        os.kill(children.pop(), ways.KILL)
     await until(lambda: not any(map(ways.is_running, children)))
     assert await solo.run(abs, -1, isolate=True) == 1
 
@@ -44,6 +46,7 @@ def test_a_timeout_is_for_each_item_and_not_for_setting_up(blocking, tmp_path, m
     assert results == [None] * 35
 
 
+@not_under_wine
 @pytest.mark.parametrize("raises", [True, False])
 def test_a_finalizer_that_hangs_does_not_escape_the_timeout(blocking, raises):
     def work(number):
@@ -77,11 +80,11 @@ def test_an_item_that_ends_as_it_is_found_overdue_keeps_its_result_and_the_next_
 
     def late_clock():
         if looks or not (tmp_path / "began 0").exists():
-            return time.monotonic_ns()
+            return time.perf_counter_ns()
         looks.append((tmp_path / "end 0").touch())
         ways.wait_for(tmp_path / "began 1")
         threading.Timer(0.2, (tmp_path / "end 1").touch).start()
-        return time.monotonic_ns() + 10**12
+        return time.perf_counter_ns() + 10**12
 
     def work(number):
         (tmp_path / f"began {number}").touch(exist_ok=False)
@@ -89,7 +92,7 @@ def test_an_item_that_ends_as_it_is_found_overdue_keeps_its_result_and_the_next_
             ways.wait_for(tmp_path / f"end {number}")
         return os.getpid()
 
-    monkeypatch.setattr(exchange, "monotonic_ns", late_clock)
+    monkeypatch.setattr(exchange, "perf_counter_ns", late_clock)
     assert (
         blocking.parallel_map(work, range(3), chunk_size=3, isolate=True, timeout=99) == [pid] * 3
     )
@@ -108,6 +111,7 @@ def test_a_stop_that_was_meant_for_the_last_chunk_loses_no_call(blocking, monkey
     assert not stale
 
 
+@not_under_wine
 async def test_a_long_chunk_gives_way_to_work_that_waits(solo, tmp_path, monkeypatch):
     monkeypatch.setattr(runners, "_LONG_SECONDS", 1e6)
     monkeypatch.setattr(runners, "_LATE_SECONDS", 1e6)
@@ -145,6 +149,8 @@ FRONTS = {
     "flat_map": lambda rt, folder, **how: read_all(rt.pipeline([folder]).flat_map(hang, **how)),
     "batcher": call_batcher,
 }
+if IS_WINE:
+    FRONTS = {name: FRONTS[name] for name in ("run", "map", "stage", "batcher")}
 
 
 @pytest.mark.parametrize("front", FRONTS.values(), ids=FRONTS)
@@ -153,7 +159,7 @@ async def test_every_front_can_be_killed(front, solo, tmp_path, caplog):
     pid = await announced(tmp_path)
     task.cancel()
     await cancelled(task)
-    assert not os.path.exists(f"/proc/{pid}")
+    assert ways.is_gone(pid)
     assert not caplog.records
     with pytest.raises(TimeoutError, match=r"timeout=0\.05"):
         await front(solo, tmp_path, isolate=True, timeout=0.05)
@@ -239,6 +245,7 @@ async def test_a_cancelled_close_kills_the_busy_and_those_that_will_not_exit(run
     assert not any(map(ways.is_running, pids))
 
 
+@posix_only("needs SIGSTOP")
 async def test_a_stopped_companion_that_takes_no_data_can_be_killed(solo):
     pid = await solo.run(os.getpid, isolate=True)
     os.kill(pid, signal.SIGSTOP)
@@ -307,6 +314,7 @@ PROGRAMS = {
 }
 
 
+@posix_only("needs a process group to signal")
 @pytest.mark.parametrize("program", PROGRAMS.values(), ids=PROGRAMS)
 def test_one_ctrl_c_ends_a_program_with_a_stuck_item(program, tmp_path):
     source = """
@@ -325,6 +333,7 @@ def test_one_ctrl_c_ends_a_program_with_a_stuck_item(program, tmp_path):
     assert not ways.is_running(int((tmp_path / "pid").read_text()))
 
 
+@not_under_wine
 def test_a_ctrl_c_that_the_program_has_outlived_kills_nothing_later(tmp_path):
     source = """
         import asyncio, contextlib, os, signal, sys, time, aiocpu
@@ -355,6 +364,7 @@ def test_a_ctrl_c_that_the_program_has_outlived_kills_nothing_later(tmp_path):
     assert (tmp_path / "saved").exists()
 
 
+@not_under_wine
 def test_an_item_that_starts_while_the_program_unwinds_from_ctrl_c_is_killed_too(tmp_path):
     source = """
         import asyncio, contextlib, signal, sys, aiocpu
