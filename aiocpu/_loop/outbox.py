@@ -114,8 +114,9 @@ class Outbox:
     def _schedule_drains(self) -> None:
         loop = self.loop
         # asyncio's own `call_soon` is the other without its wake-up, of which one is enough.
-        is_plain = isinstance(loop, asyncio.BaseEventLoop) and not loop.get_debug()
-        first = loop.call_soon if is_plain else loop.call_soon_threadsafe
+        # A subclass's need not be safe on this thread: Qt's starts a timer.
+        is_own = getattr(loop.call_soon, "__func__", None) is asyncio.BaseEventLoop.call_soon
+        first = loop.call_soon if is_own and not loop.get_debug() else loop.call_soon_threadsafe
         for schedule in (first, loop.call_soon_threadsafe):
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 schedule(self._drain, None, context=Context())
