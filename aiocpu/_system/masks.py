@@ -33,8 +33,10 @@ def assume_process_mask(cpus: Collection[int]) -> None:
 
 def widen_this_thread() -> None:
     """Shed the mask inherited from a pinned or confined creator."""
-    if mask := process_mask():
-        set_mask(mask)
+    # Finding OpenMP's places takes a descriptor, and callers wait for the thread that this begins.
+    with contextlib.suppress(OSError):
+        if mask := process_mask():
+            set_mask(mask)
 
 
 @contextlib.contextmanager

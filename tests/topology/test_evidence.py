@@ -161,6 +161,24 @@ def test_without_descriptors_every_read_raises_and_later_ones_work():
     assert run_script(source).split() == [str(errno.EMFILE)] * 3
 
 
+@linux_only
+def test_without_descriptors_a_start_that_looks_for_openmps_places_raises_and_does_not_hang():
+    source = """
+        import faulthandler, os, resource, aiocpu
+        faulthandler.dump_traceback_later(20, exit=True)
+        os.environ["OMP_PROC_BIND"] = "true"
+        runtime, limits = aiocpu.Runtime(), resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        try:
+            runtime.__enter__()
+        except OSError as error:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            with runtime:
+                print(runtime.blocking.run(abs, error.errno))
+    """
+    assert run_script(source) == str(errno.EMFILE)
+
+
 def test_the_fingerprint_stays_while_nothing_changes():
     assert len({current_limits(), current_limits()}) == 1
 
