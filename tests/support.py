@@ -120,6 +120,29 @@ class Gate:
         await until(lambda: len(self.arrived) >= count)
 
 
+def keeps_the_gil(action, seconds=0.2):
+    """Whether another thread that wants the GIL never gets it while ``action`` is repeated."""
+
+    def take_turns():
+        while not may_end.wait(1e-4):
+            turns.append(1)
+
+    turns, may_end, interval = [], threading.Event(), sys.getswitchinterval()
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
+        pytest.skip("needs the GIL")
+    action()
+    sys.setswitchinterval(PATIENCE)
+    (rival := threading.Thread(target=take_turns)).start()
+    try:
+        before, end = len(turns), time.monotonic() + seconds
+        while time.monotonic() < end:
+            action()
+        return len(turns) == before
+    finally:
+        sys.setswitchinterval(interval)
+        may_end.set(), rival.join()
+
+
 async def until(condition):
     deadline = time.monotonic() + PATIENCE
     while not condition():

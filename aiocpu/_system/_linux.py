@@ -115,17 +115,29 @@ def library_stamp() -> int | None:
     return None if size is None else int(size.split()[0]) << 10
 
 
+class _Claim:
+    def __init__(self, descriptor: int) -> None:
+        self._descriptors = [descriptor]
+
+    def close(self) -> None:
+        while self._descriptors:
+            _libc_with_gil().close(self._descriptors.pop())
+
+
 def claim_name(name: str) -> _portable.Claim | None:
     """Hold ``name`` against the host's other processes until the result is closed, if it is free.
 
     It is an abstract socket's: nothing listens, no file is left, and it lapses with the process.
+    The GIL is kept, since other processes wait while this one tries hundreds of names.
     """
-    with contextlib.suppress(OSError), contextlib.ExitStack() as unless_bound:
-        claim = unless_bound.enter_context(socket.socket(socket.AF_UNIX))
-        claim.bind(f"\0{name}")
-        unless_bound.pop_all()
-        return claim
-    return None
+    libc, kind = _libc_with_gil(), socket.SOCK_STREAM | socket.SOCK_CLOEXEC
+    address = socket.AF_UNIX.to_bytes(2, sys.byteorder) + b"\0" + name.encode()
+    if (descriptor := libc.socket(socket.AF_UNIX, kind, 0)) < 0:
+        return None
+    if libc.bind(descriptor, address, len(address)) < 0:
+        libc.close(descriptor)
+        return None
+    return _Claim(descriptor)
 
 
 def open_bell() -> Bell | None:

@@ -6,12 +6,12 @@ import sys
 import threading
 from collections.abc import Collection, Iterator
 from ctypes import byref, c_int, c_size_t, c_uint16, c_uint64, c_void_p, c_wchar_p, sizeof
-from functools import cache
+from functools import cache, partial
 from time import perf_counter
 
 from . import _portable
 from .groups import Groups
-from .kernel32 import DWORD, HANDLE, THIS_PROCESS, THIS_THREAD, close_handle, declare, last_error
+from .kernel32 import DWORD, HANDLE, THIS_PROCESS, THIS_THREAD, declare, last_error
 from .quality import Quality
 
 assert sys.platform == "win32"
@@ -33,19 +33,22 @@ class _GroupMask(ctypes.Structure):
     _fields_ = (("bits", c_size_t), ("group", c_uint16), ("reserved", c_uint16 * 3))
 
 
+_brief = partial(declare, keeps_gil=True)
+
+_close_handle = _brief("CloseHandle", c_int, HANDLE)
 _count_groups = declare("GetActiveProcessorGroupCount", c_uint16)
 _count_cpus = declare("GetActiveProcessorCount", DWORD, c_uint16)
-_open_thread = declare("OpenThread", HANDLE, DWORD, c_int, DWORD)
-_open_process = declare("OpenProcess", HANDLE, DWORD, c_int, DWORD)
-_get_thread_mask = declare("GetThreadGroupAffinity", c_int, HANDLE, c_void_p)
+_open_thread = _brief("OpenThread", HANDLE, DWORD, c_int, DWORD)
+_open_process = _brief("OpenProcess", HANDLE, DWORD, c_int, DWORD)
+_get_thread_mask = _brief("GetThreadGroupAffinity", c_int, HANDLE, c_void_p)
 _set_thread_mask = declare("SetThreadGroupAffinity", c_int, HANDLE, c_void_p, c_void_p)
-_get_process_mask = declare("GetProcessAffinityMask", c_int, HANDLE, c_void_p, c_void_p)
+_get_process_mask = _brief("GetProcessAffinityMask", c_int, HANDLE, c_void_p, c_void_p)
 _set_priority = declare("SetThreadPriority", c_int, HANDLE, c_int)
 _set_information = declare("SetThreadInformation", c_int, HANDLE, c_int, c_void_p, DWORD)
-_thread_times = declare("GetThreadTimes", c_int, HANDLE, *[c_void_p] * 4)
-_process_times = declare("GetProcessTimes", c_int, HANDLE, *[c_void_p] * 4)
+_thread_times = _brief("GetThreadTimes", c_int, HANDLE, *[c_void_p] * 4)
+_process_times = _brief("GetProcessTimes", c_int, HANDLE, *[c_void_p] * 4)
 _list_modules = declare("K32EnumProcessModules", c_int, HANDLE, c_void_p, DWORD, c_void_p)
-_create_mutex = declare("CreateMutexW", HANDLE, c_void_p, c_int, c_wchar_p)
+_create_mutex = _brief("CreateMutexW", HANDLE, c_void_p, c_int, c_wchar_p)
 
 _stirred: dict[int, tuple[float, float]] = {}  # by thread: its CPU time, and when that was new
 
@@ -67,7 +70,7 @@ def _closing(handle: int | None) -> Iterator[int | None]:
         yield handle
     finally:
         if handle:
-            close_handle(handle)
+            _close_handle(handle)
 
 
 def _thread(thread_id: int) -> contextlib.AbstractContextManager[int | None]:
@@ -153,7 +156,7 @@ class _Claim:
 
     def close(self) -> None:
         while self._handles:
-            close_handle(self._handles.pop())
+            _close_handle(self._handles.pop())
 
 
 def claim_name(name: str) -> _portable.Claim | None:
@@ -161,6 +164,6 @@ def claim_name(name: str) -> _portable.Claim | None:
     if not (handle := _create_mutex(None, False, f"Global\\{name}")):
         return None
     if ctypes.get_last_error() == _ALREADY_EXISTS:
-        close_handle(handle)
+        _close_handle(handle)
         return None
     return _Claim(handle)

@@ -35,6 +35,8 @@ class Claims:
             for index, thing in enumerate(things):
                 if self._take_name(f"{thing}/{place}"):
                     return index
+            if not can_claim():  # Descriptors have run out, so every place would seem taken.
+                break
         return 0
 
     def _take_name(self, name: str) -> bool:

@@ -12,9 +12,21 @@ _CTYPES: Any = ctypes  # Modules that import this are type-checked for every sys
 _LIBRARY = _CTYPES.WinDLL("kernel32", use_last_error=True)
 
 
-def declare(name: str, result: Any, *arguments: Any) -> Any:
-    """The function, with a prototype of its own. Without one, a handle would be cut to 32 bits."""
-    function = _LIBRARY[name]
+class _WithGil(_CTYPES.WinDLL):  # type: ignore[misc]
+    """`PyDLL`, in the calling convention that 32-bit Windows needs."""
+
+    _func_flags_ = _CTYPES._FUNCFLAG_STDCALL | _CTYPES._FUNCFLAG_PYTHONAPI
+
+
+_LIBRARY_WITH_GIL = _WithGil("kernel32", use_last_error=True)
+
+
+def declare(name: str, result: Any, *arguments: Any, keeps_gil: bool = False) -> Any:
+    """The function, with a prototype of its own. Without one, a handle would be cut to 32 bits.
+
+    ``keeps_gil`` is for one that never waits: getting a busy GIL back takes a tick of the timer.
+    """
+    function = (_LIBRARY_WITH_GIL if keeps_gil else _LIBRARY)[name]
     function.restype, function.argtypes = result, arguments
     return function
 

@@ -14,7 +14,7 @@ import pytest
 import aiocpu
 from aiocpu._system import claims
 
-from ..support import PATIENCE, child, cpu, linux_only, run_script, script
+from ..support import PATIENCE, child, cpu, keeps_the_gil, linux_only, run_script, script
 
 pytestmark = [
     pytest.mark.skipif(sys.platform not in ("linux", "win32"), reason="needs names to claim"),
@@ -159,6 +159,23 @@ def test_a_stopped_process_does_not_keep_others_from_starting(start, monkeypatch
     monkeypatch.setattr(claims, "_TURN_SECONDS", 0.01)
     with claims.turn():
         assert loads(start(threads=4), start(threads=4)) == [1] * 8
+
+
+def test_counting_keeps_the_gil_so_that_a_busy_process_does_not_keep_the_turn():
+    with contextlib.closing(claims.Claims()) as own:
+        own.take([thing := f"core-{FIRST}"])
+        assert keeps_the_gil(lambda: claims.holders_of(thing))
+
+
+def test_running_out_of_descriptors_midway_is_not_taken_for_other_holders(start, monkeypatch):
+    def claim_unless_two_are_held(name):
+        tries.append(name)
+        return claim_name(name) if len(claims._held) < limit else None
+
+    tries, claim_name, limit = [], claims.claim_name, len(claims._held) + 2
+    monkeypatch.setattr(claims, "claim_name", claim_unless_two_are_held)
+    assert loads(start(threads=4)) == [1] * 4
+    assert len(tries) < 100
 
 
 def test_where_nothing_can_be_claimed_the_choice_is_random(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 import aiocpu
 from aiocpu import _system
 
-from ..support import mask, run_script, until
+from ..support import keeps_the_gil, mask, run_script, until
 
 pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
 
@@ -74,6 +74,12 @@ async def test_a_thread_is_running_while_it_computes_and_not_once_it_sleeps():
         await until(lambda: not _system.is_running(thread.native_id))
     finally:
         may_sleep.set(), may_end.set(), thread.join()
+
+
+async def test_asking_about_a_worker_keeps_the_gil(solo):
+    """Else a look at each of many workers would wait for a busy GIL several times."""
+    thread_id = await solo.run(threading.get_native_id)
+    assert keeps_the_gil(lambda: (_system.get_mask(thread_id), _system.is_running(thread_id)))
 
 
 async def test_opening_and_closing_leaks_no_handle():
