@@ -17,8 +17,9 @@ from .._loop.waiting import running_loop, wait_for_thread, waiter_for
 from .._placement.layout import Layout
 from .._placement.settings import Settings
 from .._sched import Route
+from .._system import set_mask
 from .._system.locking import call_locked
-from .._system.masks import process_mask, widen_this_thread
+from .._system.masks import process_mask
 from .._system.promise import Promise
 from .._workers.control import CLOSED
 from .._workers.local import LocalHost
@@ -28,7 +29,7 @@ from ..topology import Topology
 from .modes import NOT_STARTED, Modes
 from .options import Power
 from .probing import read_again, read_blocking
-from .watching import Watch, is_live
+from .watching import Watch, has_stepped_aside, is_live
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
@@ -269,10 +270,14 @@ class Session:
         pool, settings = self._life.pool, self.settings.updated(**changes)
         # Settings that a refresh has already had to bend must not fail an unrelated change.
         lenient |= self.modes.scheduler is not None and topology is None and "cpus" not in changes
+        mask = process_mask()
+        if topology is None and mask and has_stepped_aside(mask, pool.scheduler.router.layout):
+            mask = set(pool.scheduler.router.layout.given)
+        elif mask:
+            set_mask(mask)  # New threads inherit its mask, and the process's may have changed.
         topology = topology or self.topology
         assert topology is not None
-        widen_this_thread()  # New threads inherit its mask, and the process's may have changed.
-        pool.configure(Layout(topology, settings, process_mask(), lenient=lenient))
+        pool.configure(Layout(topology, settings, mask, lenient=lenient))
         self.settings, self.topology = settings, topology
 
     # Closing

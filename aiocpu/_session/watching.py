@@ -14,6 +14,7 @@ from typing import Protocol
 
 from .._cpulist import format_cpu_list
 from .._errors import TopologyError
+from .._placement.layout import Layout
 from .._reporting import log
 from .._system import get_mask
 from .._system.locking import import_between_forks
@@ -38,6 +39,15 @@ class Watched(Protocol):
 
 def is_live(topology: Topology) -> bool:
     return topology._replay is not None
+
+
+def has_stepped_aside(mask: set[int], layout: Layout) -> bool:
+    """Whether the main thread alone was moved out of the workers' way. They must not follow.
+
+    Call it on the control thread, whose mask a change of the whole process would narrow too.
+    """
+    taken = layout.usable & layout.given
+    return bool(taken) and taken.isdisjoint(mask) and taken <= (get_mask() or set())
 
 
 def _read_limits() -> Hashable:
@@ -104,9 +114,7 @@ class Watch:
         layout, mask = self._pool.scheduler.router.layout, process_mask()
         is_stale = is_live(layout.topology) and self._probed != (layout.topology, _read_limits())
         if mask is not None and mask != layout.given:
-            # The loop's thread may have been moved out of the workers' way. They must not follow.
-            taken = layout.usable & layout.given
-            return not (taken and taken.isdisjoint(mask) and taken <= (get_mask() or set()))
+            return not has_stepped_aside(mask, layout)
         return is_stale
 
     def _adapt(self) -> None:

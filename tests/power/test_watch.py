@@ -252,6 +252,16 @@ async def test_workers_do_not_follow_the_loop_onto_a_reserved_core(two, looks):
 
 
 @linux_only
+async def test_nor_does_an_unrelated_reconfiguration_take_them_there(two, looks):
+    async with aiocpu.Runtime(reserve=1) as runtime:
+        (own,) = runtime.plan.cpus
+        set_mask(set(two) - {own})
+        await runtime.reconfigure(threads=1)
+        await more_looks(runtime, looks)
+        assert await runtime.run(own_mask) == {own}
+
+
+@linux_only
 def test_openmp_binding_the_main_thread_is_no_change(two):
     if not (library := ctypes.util.find_library("gomp")):
         pytest.skip("needs libgomp")
