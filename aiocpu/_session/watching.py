@@ -29,6 +29,10 @@ SETTLING_SECONDS = 0.1
 _MAX_RETRY_LOOKS = 32
 
 _UNKNOWN = object()
+_MAIN_THREAD_ALONE = (
+    ". Only the main thread's mask had changed. If the workers should not follow it, use "
+    "runtime.confine() instead, or pass watch=False."
+)
 
 
 class Watched(Protocol):
@@ -125,14 +129,18 @@ class Watch:
         self._retry_looks = min(2 * self._retry_looks, _MAX_RETRY_LOOKS)
         former, topology = self._pool.scheduler.router.layout, session.probe()
         if topology != former.topology or (process_mask() or former.given) != former.given:
+            # A cpuset or `taskset -a` would have narrowed this thread too.
+            own, mask = get_mask() or set(), process_mask() or set()
+            is_main_thread_alone = mask < own <= former.given
             session.adopt(topology)
             layout = self._pool.scheduler.router.layout
             log(
-                "this process now has CPUs %s and %s, so the default plan has threads=%d",
+                "this process now has CPUs %s and %s, so the default plan has threads=%d%s",
                 format_cpu_list(sorted(layout.given.intersection(topology.allowed))) or "none",
                 "no quota" if topology.quota is None else f"a quota of {topology.quota:g}",
                 self._pool.scheduler.router.default.plan.threads,
-                level=logging.INFO,
+                _MAIN_THREAD_ALONE if is_main_thread_alone else "",
+                level=logging.WARNING if is_main_thread_alone else logging.INFO,
             )
         self._retry_at, self._retry_looks = -inf, 1
 

@@ -96,6 +96,16 @@ async def test_it_follows_the_process_both_ways_logs_each_change_once_and_keeps_
     assert [text[-9:] for text in changes] == ["threads=1", "threads=2"]
 
 
+@linux_only
+async def test_following_the_main_thread_alone_is_a_warning(two, caplog):
+    async with aiocpu.Runtime() as runtime:
+        set_mask(two[:1])
+        await work_until(runtime, lambda: "now has" in caplog.text)
+        assert runtime.plan.cpus == (two[0],)
+    (warning,) = [record for record in caplog.records if record.levelno == logging.WARNING]
+    assert "watch=False" in warning.getMessage()
+
+
 def _stream(runtime):
     async def read():
         async with runtime.stream(range, 1) as items:
@@ -355,7 +365,8 @@ async def test_it_does_not_keep_a_dropped_runtime_alive(looks):
 @linux_only
 def test_a_forked_child_watches_at_the_usual_pace(two):
     source = f"""
-        import os, time, warnings, aiocpu
+        import logging, os, time, warnings, aiocpu
+        logging.disable()
         warnings.simplefilter("ignore", DeprecationWarning)
         runtime = aiocpu.default_runtime()
         runtime.blocking.run(int)
