@@ -65,6 +65,7 @@ class Watch:
     def __init__(self, pool: Pool, session: Callable[[], Watched | None]) -> None:
         """``session`` is a weak reference, since collecting the session closes the pool."""
         self._pool, self._session = pool, session
+        pool.trouble.is_watched = True
         self._probed: tuple[Topology | None, Hashable] = None, _UNKNOWN  # and the limits then
         self._looked_at = self._retry_at = -inf
         self._is_settling = self._has_failed = self._has_lost_pins = False

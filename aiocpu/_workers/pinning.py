@@ -8,6 +8,7 @@ from .._errors import AiocpuWarning
 from .._placement.layout import Place
 from .._reporting import log
 from .._system import get_mask, set_mask
+from .._system.masks import process_mask
 
 
 class PinTrouble:
@@ -15,6 +16,7 @@ class PinTrouble:
 
     def __init__(self) -> None:
         self.deferred = True  # while a caller is waiting who can be given the warning
+        self.is_watched = False  # whether the pool follows the process's CPUs by itself
         self._message: str | None = None
         self._warnings_due = itertools.count(1, -1)
 
@@ -32,6 +34,11 @@ class PinTrouble:
     def warn(self) -> None:
         if self._message is not None and next(self._warnings_due) > 0:
             warnings.warn(self._message, AiocpuWarning, stacklevel=4)
+
+
+def _has_gone(place: Place) -> bool:
+    """Whether the process had these CPUs, and has lost them since."""
+    return bool(place.mask) and place.mask.isdisjoint(process_mask() or place.mask)
 
 
 class Pin:
@@ -59,7 +66,7 @@ class Pin:
                 self.mask = self.unpinned if self._refused else place.mask
                 if reason is not None:
                     set_mask(self.unpinned, self.thread_id)
-                    if place.pinned:
+                    if place.pinned and not (self._trouble.is_watched and _has_gone(place)):
                         self._trouble.note(place.cpu.id, reason)
                 if self._was_lost:
                     self._was_lost, self._accepted = False, (self.mask, get_mask(self.thread_id))

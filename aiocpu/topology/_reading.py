@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 
+from .._checks import brief
 from .._errors import TopologyError
 from ._darwin import reader as darwin
 from ._darwin.keys import Facts, parse_sysctl
@@ -33,7 +34,12 @@ def read_topology(root: str | os.PathLike[str]) -> Topology:
     if (saved := saved_file(tree)) == RECORDS_FILE:
         with _blaming(tree, RECORDS_FILE):
             machine = parse_records(saved_bytes(tree, RECORDS_FILE))
-        return windows.assemble(machine, saved_extras(tree))
+        extras = saved_extras(tree)
+        topology = windows.assemble(machine, extras)
+        with _blaming(tree, EXTRAS_FILE):
+            if absent := sorted(set(extras.allowed).difference(topology.cpus)):
+                raise ValueError(f"it allows CPUs {brief(absent)}, which {RECORDS_FILE} lacks")
+        return topology
     if saved == SYSCTL_FILE:
         with _blaming(tree, SYSCTL_FILE):
             return darwin.assemble(saved_facts(tree))

@@ -55,6 +55,10 @@ def to_dict(topology: Topology) -> dict[str, Any]:
 
 
 def from_dict(stored: Mapping[str, Any]) -> Topology:
+    if isinstance(stored, str | bytes):
+        raise TopologyError(
+            f"{brief(stored)} is text, not a dict. Pass it through json.loads first."
+        )
     version = stored.get("version") if isinstance(stored, Mapping) else None
     if type(version) is not int or version != VERSION:
         raise TopologyError(
@@ -66,12 +70,15 @@ def from_dict(stored: Mapping[str, Any]) -> Topology:
         topology = _from_version_1(stored)
         _check_consistent(topology)
     except (KeyError, RecursionError, TypeError, ValueError) as error:
-        cause = f"the key {error} is missing" if isinstance(error, KeyError) else str(error)
         raise TopologyError(
-            f"the stored topology is damaged: {cause.rstrip('.')}. "
-            "Store it again with Topology.to_dict()."
+            f"the stored topology is damaged: {_cause(error)}. "
+            "Correct that, or store it again with Topology.to_dict()."
         ) from error
     return topology
+
+
+def _cause(error: Exception) -> str:
+    return f"the key {error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
 
 
 def _from_version_1(stored: Mapping[str, Any]) -> Topology:
@@ -85,11 +92,9 @@ def _from_version_1(stored: Mapping[str, Any]) -> Topology:
             raise ValueError(f"its {name} and other lists name CPUs over {_MAX_IDS:,} times")
         return found
 
-    cpus: dict[int, Cpu] = {}
-    for each in _typed.items("cpus", stored["cpus"]):
-        entry = _typed.mapping("an entry of cpus", each)
+    def read_cpu(entry: Mapping[str, Any]) -> Cpu:
         numbers: dict[str, Any] = {k: _typed.optional_count(k, entry[k]) for k in _CPU_NUMBERS}
-        cpu = Cpu(
+        return Cpu(
             id=ids("id", [entry["id"]])[0],
             online=_typed.flag("online", entry["online"]),
             siblings=ids("siblings", entry["siblings"]),
@@ -98,6 +103,13 @@ def _from_version_1(stored: Mapping[str, Any]) -> Topology:
             l2_cores=_typed.count("l2_cores", entry.get("l2_cores", 1), 1),
             **numbers,
         )
+
+    cpus: dict[int, Cpu] = {}
+    for position, each in enumerate(_typed.items("cpus", stored["cpus"])):
+        try:
+            cpu = read_cpu(_typed.mapping("the entry", each))
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"in cpus[{position}], {_cause(error)}") from error
         if cpus.setdefault(cpu.id, cpu) is not cpu:
             raise ValueError(f"it describes CPU {cpu.id} twice")
     # These are derived again, so an edit elsewhere may leave them stale.
@@ -109,7 +121,10 @@ def _from_version_1(stored: Mapping[str, Any]) -> Topology:
     return Topology(
         cpus=cpus,
         allowed=ids("allowed", stored["allowed"]),
-        tiers=tuple(ids("tiers", tier) for tier in _typed.items("tiers", stored["tiers"])),
+        tiers=tuple(
+            ids(f"tiers[{rank}]", tier)
+            for rank, tier in enumerate(_typed.items("tiers", stored["tiers"]))
+        ),
         little=ids("little", stored["little"]),
         quota=_typed.quota(stored["quota"]),
         memory=_typed.optional_count("memory", stored["memory"]),
@@ -121,18 +136,27 @@ def _from_version_1(stored: Mapping[str, Any]) -> Topology:
 
 
 def _check_consistent(topology: Topology) -> None:
-    present = list(topology.cpus)
-    if not present or sorted(cpu for tier in topology.tiers for cpu in tier) != present:
-        raise ValueError("its tiers do not list each CPU once")
+    present = set(topology.cpus)
+    listed = Counter(cpu for tier in topology.tiers for cpu in tier)
+    if not present:
+        raise ValueError("its cpus are empty")
+    for wrong, message in (
+        (listed.keys() - present, "its tiers list CPUs {}, which are not among its cpus"),
+        (present - listed.keys(), "its tiers leave out CPUs {}"),
+        ({cpu for cpu in listed if listed[cpu] > 1}, "CPUs {} are in more than one of its tiers"),
+        (
+            set(topology.allowed).difference(topology.online),
+            "allowed has CPUs {} that are not online",
+        ),
+        (set(topology.little) - present, "its little cores {} are not among its CPUs"),
+        (set(topology.isolated) - present, "its isolated cores {} are not among its CPUs"),
+    ):
+        if wrong:
+            raise ValueError(message.format(brief(sorted(wrong))))
     if not all(topology.tiers):
         raise ValueError("one of its tiers is empty")
     if not topology.allowed:
         raise ValueError("it allows no CPU")
-    if not set(topology.allowed) <= set(topology.online):
-        raise ValueError("it allows CPUs that are not online")
-    for name in ("little", "isolated"):
-        if not set(getattr(topology, name)) <= set(present):
-            raise ValueError(f"its {name} cores are not among its CPUs")
     members = Counter(cpu.siblings for cpu in topology.cpus.values())
     for cpu in topology.cpus.values():
         if cpu.id not in cpu.siblings or members[cpu.siblings] != len(cpu.siblings):

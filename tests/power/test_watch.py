@@ -96,6 +96,19 @@ async def test_it_follows_the_process_both_ways_logs_each_change_once_and_keeps_
     assert [text[-9:] for text in changes] == ["threads=1", "threads=2"]
 
 
+async def test_a_pin_to_a_cpu_that_has_just_gone_gives_no_warning(two, monkeypatch, caplog):
+    def as_under_a_cpuset(cpus, *args):
+        return set_mask(cpus, *args) if two[0] in cpus else "the OS refused"
+
+    monkeypatch.setattr(watching.Watch, "_look", lambda self: None)
+    async with aiocpu.Runtime() as runtime:
+        give_process(two[:1])
+        monkeypatch.setattr("aiocpu._workers.pinning.set_mask", as_under_a_cpuset)
+        await runtime.broadcast(int, mode="no_bind")
+        assert not all(await runtime.broadcast(lambda: aiocpu.current_worker().pinned))
+    assert "cannot pin" not in caplog.text
+
+
 @linux_only
 async def test_following_the_main_thread_alone_is_a_warning(two, caplog):
     async with aiocpu.Runtime() as runtime:

@@ -33,8 +33,10 @@ def test_version_1_opens_whole():
     ("change", "words"),
     [
         ({"version": 2}, "version 2"),
-        ({"cpus": [{"id": 0}]}, "missing"),
-        ({"tiers": [[0]]}, "tiers"),
+        ({"cpus": [{"id": 0}]}, r"in cpus\[0\], the key .* is missing"),
+        ({"tiers": [[0]]}, r"tiers leave out CPUs \[1\]"),
+        ({"tiers": [[0, 1], [1]]}, r"CPUs \[1\] are in more than one"),
+        ({"tiers": [0, 1]}, r"tiers\[0\]=0 is not a list"),
         ({"allowed": [1]}, "not online"),
         ({"little": [5]}, "little"),
         ({"quota": "2"}, "quota"),
@@ -61,6 +63,11 @@ def test_version_1_opens_whole():
 def test_a_damaged_dict_is_refused(change, words):
     with pytest.raises(TopologyError, match=words):
         Topology.from_dict(json.loads(VERSION_1) | change)
+
+
+def test_json_that_was_not_loaded_is_refused():
+    with pytest.raises(TopologyError, match=r"json\.loads"):
+        Topology.from_dict(VERSION_1)
 
 
 @pytest.mark.parametrize(

@@ -214,6 +214,17 @@ def test_a_root_without_cpus_is_an_error(tmp_path, folder):
         Topology.read(tmp_path / folder)
 
 
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [("typo", "does not exist"), ("mac/sysctl.txt", "is a file"), ("", r"contains \['mac'\]")],
+)
+def test_a_wrong_path_to_a_snapshot_is_explained(tmp_path, path, cause):
+    (tmp_path / "mac").mkdir()
+    (tmp_path / "mac/sysctl.txt").write_text("hw.logicalcpu: 8")
+    with pytest.raises(TopologyError, match=cause):
+        Topology.read(tmp_path / path)
+
+
 async def test_the_async_probe_raises_that_error_too(tmp_path):
     with pytest.raises(TopologyError, match="no CPU information"):
         await aiocpu.probe(tmp_path)

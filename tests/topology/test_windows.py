@@ -24,7 +24,7 @@ def pc(root, *records, **extras):
 
 
 def test_every_field(tmp_path):
-    extras = {"allowed": "2-5,99", "quota": 1.5, "memory": 4096, "soc": "chip", "features": ["avx"]}
+    extras = {"allowed": "2-5", "quota": 1.5, "memory": 4096, "soc": "chip", "features": ["avx"]}
     topology = pc(tmp_path, hybrid(), **extras)
     common = {"package": 0, "numa_node": 3, "features": frozenset(["avx"])}
     assert topology.cpus[1] == Cpu(
@@ -125,6 +125,11 @@ def test_any_damage_is_refused_or_leaves_a_consistent_topology(damage):
 def test_a_garbled_second_file_is_refused(tmp_path, content):
     with pytest.raises(TopologyError, match=r"machine\.json"):
         read(tmp_path, {"processors.bin": hybrid(), "machine.json": content})
+
+
+def test_a_second_file_of_another_machine_is_refused(tmp_path):
+    with pytest.raises(TopologyError, match=r"machine\.json.*allows CPUs \[99\]"):
+        pc(tmp_path, hybrid(), allowed=[2, 99])
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """Assemble a Topology from a machine's files, in one blocking pass."""
 
 import contextlib
+import itertools
 import os
 import platform
 import sys
 from collections.abc import Collection
 from typing import Any
 
+from ..._checks import brief
 from ..._cpulist import parse_cpu_list
 from ..._errors import TopologyError
 from ..._system import CAN_PIN
@@ -133,10 +135,19 @@ def _cpus_without_files(
     if "bogomips" in info.shared:  # Kernels built for one CPU do not number it.
         return (0,)
     raise TopologyError(
-        f"{tree.root!r} holds no CPU information: neither {sysfs.CPU_DIR} nor proc/cpuinfo "
-        "lists a CPU. Pass the folder of an unpacked snapshot, which contains proc/ and sys/, "
-        "processors.bin or sysctl.txt."
+        f"{tree.root!r} holds no CPU information: {_why_empty(tree.root)}. Pass the folder of an "
+        "unpacked snapshot, which contains proc/ and sys/, processors.bin or sysctl.txt."
     )
+
+
+def _why_empty(root: str) -> str:
+    if not os.path.isdir(root):
+        return "it is a file, not a folder" if os.path.exists(root) else "it does not exist"
+    with contextlib.suppress(OSError), os.scandir(root) as entries:
+        names = sorted(entry.name for entry in itertools.islice(entries, 100))
+        if not {"proc", "sys"}.intersection(names):
+            return f"it contains {brief(names)}" if names else "it is empty"
+    return f"neither {sysfs.CPU_DIR} nor proc/cpuinfo lists a CPU"
 
 
 def _looks_like_arm(tree: Tree, info: CpuInfo) -> bool:
