@@ -14,9 +14,10 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import cast
 
-from .._system import set_mask
+from .._system import get_mask, set_mask
 from .._system.children import IS_LIKE_A_THREAD, start_tracker
 from .._workers.local import LocalHost, Shared
+from .._workers.pinning import Pin
 from .board import IS_FORGETTING
 from .kept import token_of
 from .launch import exit_if_misplaced, launch
@@ -27,6 +28,7 @@ from .wire import Channel, Kind
 GRACE_SECONDS = 1.0  # after Ctrl-C, or a cancelled close
 _EXIT_SECONDS = 5.0
 _FORGET_SECONDS = 0.05  # A request may come meanwhile, and take the news along.
+_MASK_SECONDS = 1.0  # between looks at whether something else has changed its mask
 _MAX_FORGOTTEN = 2000  # in a message that must fit the link's buffer
 _MAX_UNANSWERED = 8
 _NATIVE_VARIABLES = (
@@ -56,6 +58,8 @@ class Companion:
         self.has_answered = self.is_killed = self._is_closed = self._is_forgetting_due = False
         self._placement: Placement | None = None
         self._mask: frozenset[int] | None = None
+        self._layout: object = None
+        self._check_mask_at = 0.0
         self._anchors: dict[int, weakref.ref[object]] = {}
         self._forgotten: deque[int] = deque()
         self._unanswered = 0
@@ -76,19 +80,29 @@ class Companion:
     def place(self, worker: LocalHost, *, sizes_libraries: bool) -> Placement | None:
         """Move it to the worker's cores. Return what it has to be told, if anything."""
         pin, grant = worker.pin, worker.grant
+        layout = self._shared.scheduler.router.layout  # Each `refresh` makes a new one.
+        if layout is not self._layout or monotonic() >= self._check_mask_at:
+            if layout is not self._layout or self._may_have_lost(pin):
+                self._mask = self._placement = None
+            self._layout, self._check_mask_at = layout, monotonic() + _MASK_SECONDS
         if IS_LIKE_A_THREAD and pin.mask != self._mask:
             self._mask = pin.mask
             set_mask(self._mask, self.pid)
         self._is_narrow &= len(grant.cpus) == 1
         needs_sizing = sizes_libraries and not self._is_narrow
         mask = None if IS_LIKE_A_THREAD else pin.mask
-        placement = Placement(
-            grant.cpu, grant.cpus, needs_sizing, pin.holds, pin.unpinned, mask, grant.quality
-        )
-        if placement == self._placement:
+        fields = grant.cpu, grant.cpus, needs_sizing, pin.holds, pin.unpinned, mask, grant.quality
+        if fields == self._placement:
             return None
-        self._placement = placement
-        return placement
+        self._placement = Placement(*fields)
+        return self._placement
+
+    def _may_have_lost(self, pin: Pin) -> bool:
+        """To a cpuset, hotplug or `taskset`. As a worker, an unpinned one may narrow its mask."""
+        if not IS_LIKE_A_THREAD:  # Only it can tell, so it is told its pin again.
+            return pin.holds
+        found = get_mask(self.pid) or pin.mask
+        return found != pin.mask if pin.holds else not found <= pin.mask
 
     # What it keeps
 

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import aiocpu
+from aiocpu._isolate import companion
 from aiocpu._isolate.pickling import pack
-from aiocpu._system import get_mask
+from aiocpu._system import get_mask, set_mask
 from aiocpu._system.quality import Quality
 from aiocpu._workers import grants
 
@@ -19,7 +20,9 @@ from ..support import (
     PATIENCE,
     cancelled,
     child,
+    cores,
     linux_only,
+    needs_pins,
     run_script,
     script,
     started,
@@ -74,6 +77,30 @@ async def test_a_companion_follows_its_lanes_core_priority_and_blas_cap(duo):
 
     async with aiocpu.Runtime(pin="none") as unpinned:  # Apple's Accelerate is not listed.
         assert await unpinned.run(blas_threads, isolate=True) == (blas_threads() and {1})
+
+
+@needs_pins
+@pytest.mark.parametrize("cue", ["refresh", "time"])
+async def test_a_companion_whose_mask_was_reset_is_pinned_again(runtime, cue, monkeypatch):
+    now = time.monotonic()
+    monkeypatch.setattr(companion, "monotonic", lambda: now)
+    pins = await runtime.broadcast(get_mask, isolate=True)
+    assert [len(pin) for pin in pins] == [1, 1]
+    await runtime.broadcast(set_mask, cores(2), isolate=True)
+    assert await runtime.broadcast(get_mask, isolate=True) == [set(cores(2))] * 2  # no look yet
+    if cue == "refresh":
+        await runtime.refresh()
+    else:
+        now += 1.5
+    assert await runtime.broadcast(get_mask, isolate=True) == pins
+
+
+@needs_pins
+async def test_an_unpinned_companion_may_keep_a_narrower_mask(pair, monkeypatch):
+    monkeypatch.setattr(companion, "_MASK_SECONDS", 0)
+    async with aiocpu.Runtime(topology=pair, pin="none") as runtime:
+        await runtime.broadcast(set_mask, cores(1), isolate=True)
+        assert await runtime.broadcast(get_mask, isolate=True) == [set(cores(1))] * 2
 
 
 def test_a_companion_that_is_closed_before_it_has_started_ends_quietly():
