@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import mmap
 import os
 import weakref
@@ -93,8 +92,11 @@ def open_file(mapping: mmap.mmap) -> tuple[int, Region]:
     """A new descriptor for a map that `can_cross`."""
     source = _sources.get(mapping)
     if source is not None:
-        with contextlib.suppress(OSError):
+        try:
             return open_source(source), source.region
+        except OSError:
+            if not children.CAN_FIND_MAPS:  # `_find` would take it for one that must be copied.
+                raise
     if (source := _find(mapping, None)) is None:
         raise FileNotFoundError("its file has been moved or deleted")
     return open_source(source), source.region

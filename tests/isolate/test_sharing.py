@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 import aiocpu
 from aiocpu._isolate import mapped_files
+from aiocpu._system import children
 
 from ..support import child, linux_only, run_script, script, until
 from . import ways
@@ -198,6 +199,21 @@ def test_where_the_system_cannot_tell_a_memmaps_own_name_is_used(blocking, tmp_p
     shared = aiocpu.share([0, 0])
     blocking.parallel_map(add_one, [mapped[1:], shared[1:]], isolate=True)
     assert [*mapped, *shared] == [0, 1, 1, 0, 1]
+
+
+@posix_only("Windows lets nobody move a mapped file")
+def test_a_map_that_once_failed_to_cross_by_name_is_never_copied(blocking, tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped_files, "open_mapped_file", children._posix.open_mapped_file)
+    monkeypatch.setattr(children, "CAN_FIND_MAPS", False)
+    mapped = np.memmap(path := tmp_path / "file", "i1", "w+", shape=1)
+    blocking.run(add_one, mapped, isolate=True)
+    path.rename(tmp_path / "elsewhere")
+    for _ in range(2):
+        with pytest.raises(OSError, match="memory map could not be passed"):
+            blocking.run(add_one, mapped, isolate=True)
+    (tmp_path / "elsewhere").rename(path)
+    blocking.run(add_one, mapped, isolate=True)
+    assert mapped[0] == 2
 
 
 @linux_only
