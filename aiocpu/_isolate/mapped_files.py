@@ -114,8 +114,7 @@ def open_source(source: Source) -> int:
         return os.dup(source.where)
     flags = os.O_RDWR if source.region.is_writable else os.O_RDONLY
     descriptor = children.open_file(source.where, flags)
-    status = os.fstat(descriptor)
-    if (status.st_dev, status.st_ino) != source.region[:2]:
+    if children.identify_file(descriptor, source.where) != source.region[:2]:
         os.close(descriptor)
         raise FileNotFoundError(f"{source.where} has been replaced")
     return descriptor
@@ -149,8 +148,8 @@ def _is_writable(mapping: mmap.mmap) -> bool:
 
 def source_at(mapping: mmap.mmap, descriptor: int, offset: int, path: str | None) -> Source:
     """Without a ``path`` it has a copy of the descriptor, for as long as the map lives."""
-    status = os.fstat(descriptor)
-    region = Region(status.st_dev, status.st_ino, offset, len(mapping), _is_writable(mapping))
+    device, inode = children.identify_file(descriptor, path)
+    region = Region(device, inode, offset, len(mapping), _is_writable(mapping))
     source = Source(region, path or os.dup(descriptor))
     if isinstance(source.where, int):
         weakref.finalize(mapping, os.close, source.where).atexit = False

@@ -83,6 +83,23 @@ async def test_a_mapped_file_can_be_deleted_after_its_job(solo, tmp_path):
     await until(lambda: gc.collect() < 0 or delete())
 
 
+def test_files_are_told_apart_on_a_drive_that_does_not_number_them(tmp_path, monkeypatch):
+    def as_on_webdav(replace):
+        real = os.fstat
+        replace(os, "fstat", lambda file: os.stat_result((real(file)[0], 0, 0, *real(file)[3:])))
+
+    def firsts(*maps):
+        return [int(each[0]) for each in maps]
+
+    for number in (1, 2):
+        np.save(tmp_path / f"{number}.npy", [number])
+    maps = [np.load(tmp_path / f"{number}.npy", mmap_mode="r") for number in (1, 2)]
+    with aiocpu.Runtime(topology=aiocpu.Topology.synthetic(big=cores(1))) as runtime:
+        runtime.blocking.run(as_on_webdav, setattr, isolate=True)
+        as_on_webdav(monkeypatch.setattr)
+        assert runtime.blocking.run(firsts, *maps, isolate=True) == [1, 2]
+
+
 async def test_it_inherits_no_stray_handle_and_a_clean_end_spares_what_it_started():
     def start_a_child():
         process = subprocess.Popen(ways.SLEEPER, close_fds=False)

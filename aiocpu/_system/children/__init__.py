@@ -32,6 +32,7 @@ open_mapped_file = _system.open_mapped_file
 
 Folder = _family.Folder
 describe_exit = _family.describe_exit
+identify_file = _family.identify_file
 identify_folder = _family.identify_folder
 open_file = _family.open_file
 start_tracker = _family.start_tracker

@@ -31,6 +31,12 @@ def open_file(path: str, flags: int) -> int:
     return os.open(path, flags)
 
 
+def identify_file(descriptor: int, path: str | None) -> tuple[int, int]:
+    """Its device, and a number that no other file there has. ``path`` has opened it, if known."""
+    status = os.fstat(descriptor)
+    return status.st_dev, status.st_ino
+
+
 def open_mapped_file(address: int, flags: int) -> tuple[int, int, str | None] | None:
     """The file that is mapped there: a descriptor, the offset, and its path if that opens it.
 

@@ -16,6 +16,7 @@ CAN_FIND_MAPS = IS_LIKE_A_THREAD = False
 KILLED = 0xC0000120  # STATUS_CANCELLED, the exit code of a companion that we end
 
 _SHARE_ALL = 0x7  # With less, a temporary file could not be opened again.
+_INODE_BITS = 128
 _STATUSES = {
     0xC0000005: "access violation",
     0xC0000006: "a mapped file could not be read",
@@ -69,6 +70,12 @@ def open_file(path: str, flags: int) -> int:
     except OSError:
         _winapi.CloseHandle(handle)
         raise
+
+
+def identify_file(descriptor: int, path: str | None) -> tuple[int, int]:
+    """The path is part of its number, since WebDAV and some other drives give every file 0."""
+    status = os.fstat(descriptor)
+    return status.st_dev, int.from_bytes(os.fsencode(path or "")) << _INODE_BITS | status.st_ino
 
 
 def open_mapped_file(address: int, flags: int) -> tuple[int, int, str | None] | None:
