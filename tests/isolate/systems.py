@@ -14,7 +14,4 @@ def posix_only(reason):
     return pytest.mark.skipif(os.name != "posix", reason=reason)
 
 
-not_under_wine = pytest.mark.skipif(
-    IS_WINE, reason="starts processes, which is slow under Wine, to test what all systems share"
-)
 windows_only = pytest.mark.skipif(sys.platform != "win32", reason="is about Windows' own calls")

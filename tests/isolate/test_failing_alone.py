@@ -17,7 +17,7 @@ from aiocpu._isolate import companion
 
 from ..support import cores, until
 from . import ways
-from .systems import IS_WINE, not_under_wine, posix_only
+from .systems import IS_WINE, posix_only
 from .ways import DEADLY_WAYS, ENDLESS_WAYS, HARMLESS_WAYS, WAYS
 
 
@@ -106,7 +106,6 @@ def test_any_mixture(lasting, tmp_path, count, harmless, deadly, chunk_size, is_
         trial.map(lasting.blocking, chunk_size)
 
 
-@not_under_wine
 async def test_every_way_in_one_stage(runtime, tmp_path, caplog):
     plan = [each for way in WAYS for each in (None, None, way)]
     await Trial(tmp_path, plan).stage(runtime, concurrency=2)
@@ -154,7 +153,6 @@ def test_a_chunk_that_is_cut_while_it_loads_shrinks(blocking):
     ]
 
 
-@not_under_wine
 def test_items_that_turn_large_are_not_all_pickled_at_once():
     pickled, most = [], []
 
@@ -170,7 +168,6 @@ def test_items_that_turn_large_are_not_all_pickled_at_once():
     assert next(count for count in most if count) <= 6
 
 
-@not_under_wine
 def test_an_item_that_dies_as_it_loads_costs_few_companions(blocking):
     items = [*range(30_000), ways.LoadsAs(ways.die), *range(9_000)]
     with mock.patch.object(companion, "launch", wraps=companion.launch) as launch:

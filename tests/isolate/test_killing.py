@@ -13,7 +13,7 @@ from aiocpu._isolate import board, exchange, runners
 
 from ..support import PATIENCE, cancelled, child, run_script, script, started, until
 from . import ways
-from .systems import IS_WINE, not_under_wine, posix_only
+from .systems import IS_WINE, posix_only
 
 
 async def announced(folder, name="pid"):
@@ -46,7 +46,6 @@ def test_a_timeout_is_for_each_item_and_not_for_setting_up(blocking, tmp_path, m
     assert results == [None] * 35
 
 
-@not_under_wine
 @pytest.mark.parametrize("raises", [True, False])
 def test_a_finalizer_that_hangs_does_not_escape_the_timeout(blocking, raises):
     def work(number):
@@ -111,7 +110,6 @@ def test_a_stop_that_was_meant_for_the_last_chunk_loses_no_call(blocking, monkey
     assert not stale
 
 
-@not_under_wine
 async def test_a_long_chunk_gives_way_to_work_that_waits(solo, tmp_path, monkeypatch):
     monkeypatch.setattr(runners, "_LONG_SECONDS", 1e6)
     monkeypatch.setattr(runners, "_LATE_SECONDS", 1e6)
@@ -333,7 +331,6 @@ def test_one_ctrl_c_ends_a_program_with_a_stuck_item(program, tmp_path):
     assert not ways.is_running(int((tmp_path / "pid").read_text()))
 
 
-@not_under_wine
 def test_a_ctrl_c_that_the_program_has_outlived_kills_nothing_later(tmp_path):
     source = """
         import asyncio, contextlib, os, signal, sys, time, aiocpu
@@ -364,7 +361,6 @@ def test_a_ctrl_c_that_the_program_has_outlived_kills_nothing_later(tmp_path):
     assert (tmp_path / "saved").exists()
 
 
-@not_under_wine
 def test_an_item_that_starts_while_the_program_unwinds_from_ctrl_c_is_killed_too(tmp_path):
     source = """
         import asyncio, contextlib, signal, sys, aiocpu

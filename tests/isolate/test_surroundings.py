@@ -21,7 +21,7 @@ import aiocpu
 
 from ..support import PATIENCE, PROJECT, linux_only, require, run_command, run_script
 from . import ways
-from .systems import not_under_wine, posix_only
+from .systems import posix_only
 
 
 def run_file(folder, source, *flags):
@@ -198,7 +198,6 @@ def test_an_instance_that_is_a_file_is_flushed_at_the_end(tmp_path):
     assert (tmp_path / "main.py.log").read_text() == "row"
 
 
-@not_under_wine
 def test_plain_pickle_finds_what_a_script_has_sent(tmp_path):
     source = """
         import dataclasses, pickle, aiocpu
@@ -281,7 +280,6 @@ def test_what_a_killed_item_printed_is_not_lost():
     assert run_script(source) == "last words"
 
 
-@not_under_wine
 def test_the_decorators_of_a_script_work(tmp_path):
     source = """
         import functools, os, typing, aiocpu
@@ -324,7 +322,6 @@ def test_the_decorators_of_a_script_work(tmp_path):
     assert run_file(tmp_path, source) == "2880067194370816120 ['other'] (4, 3)"
 
 
-@not_under_wine
 def test_a_modules_per_worker_has_one_instance_however_it_is_reached(tmp_path):
     (tmp_path / "models.py").write_text(
         "import os, aiocpu\n"
