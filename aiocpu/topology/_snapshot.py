@@ -6,11 +6,11 @@ import sys
 import tarfile
 from collections.abc import Iterable
 
-from . import _reading
+from . import _saved
 from ._darwin.keys import dump_sysctl
 from ._linux.files import Tree
 from ._linux.snapshot import record
-from ._reading import EXTRAS_FILE, RECORDS_FILE, SYSCTL_FILE
+from ._saved import EXTRAS_FILE, RECORDS_FILE, SYSCTL_FILE
 from ._windows.saved import dump_extras
 
 
@@ -41,10 +41,10 @@ def _collect(tree: Tree) -> tuple[dict[str, bytes], Iterable[str]]:
             from ._darwin import calls
 
             return {SYSCTL_FILE: dump_sysctl(calls.facts())}, ()
-    elif saved := _reading.saved_file(tree):
-        _reading.read_topology(tree.root)  # Refuse what could not be read back.
+    elif saved := _saved.saved_file(tree):
+        _saved.read_saved(tree)  # Refuse what could not be read back.
         if saved == SYSCTL_FILE:
-            return {saved: dump_sysctl(_reading.saved_facts(tree))}, ()
-        extras = dump_extras(_reading.saved_extras(tree))
-        return {saved: _reading.saved_bytes(tree, saved), EXTRAS_FILE: extras}, ()
+            return {saved: dump_sysctl(_saved.saved_facts(tree))}, ()
+        extras = dump_extras(_saved.saved_extras(tree))
+        return {saved: _saved.saved_bytes(tree, saved), EXTRAS_FILE: extras}, ()
     return record(tree.root)

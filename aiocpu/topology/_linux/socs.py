@@ -74,7 +74,7 @@ def look_up(descriptions: list[str], present: tuple[int, ...]) -> KnownSoc | Non
     for text in descriptions:
         squeezed = re.sub(r"[\s-]", "", text).replace("+", "plus")
         for soc in _table():
-            if re.search(f"{soc.name}(?![0-9])", squeezed):
+            if soc.name in squeezed and re.search(f"{soc.name}(?![0-9])", squeezed):
                 return soc if tuple(sorted(soc.big + soc.little)) == present else None
     return None
 
