@@ -173,7 +173,7 @@ class Runtime:
         """Refuse new calls, wait for the accepted ones, and stop the workers.
 
         If cancelled, it fails the accepted calls with `RuntimeClosed` after their running chunks.
-        So it does the streams that have not ended after two seconds.
+        Streams that have not ended after two seconds fail the same way.
         """
         await self._session.close()
 

@@ -8,6 +8,8 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 
 ROWS = [
+    "drop-in: one no-op call at a time",
+    "drop-in: saturated with 25 ms CPU-bound calls",
     "one no-op call at a time (uvloop)",
     "64 concurrent callers (uvloop)",
     "map of 200,000 no-ops (uvloop)",
