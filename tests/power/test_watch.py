@@ -9,6 +9,7 @@ import logging
 import sys
 import threading
 import time
+import types
 
 import pytest
 
@@ -54,6 +55,15 @@ def two():
     give_process(before)
 
 
+@pytest.fixture
+def pin_warnings(monkeypatch):
+    """On free-threaded Python, `pytest.warns` does not see other threads' warnings."""
+    messages = []
+    recorder = types.SimpleNamespace(warn=lambda message, *_, **__: messages.append(message))
+    monkeypatch.setattr("aiocpu._workers.pinning.warnings", recorder)
+    return messages
+
+
 def own_mask(*_):
     return get_mask()
 
@@ -96,7 +106,7 @@ async def test_it_follows_the_process_both_ways_logs_each_change_once_and_keeps_
     assert [text[-9:] for text in changes] == ["threads=1", "threads=2"]
 
 
-async def test_a_pin_to_a_cpu_that_has_just_gone_gives_no_warning(two, monkeypatch, caplog):
+async def test_a_pin_to_a_cpu_that_has_just_gone_gives_no_warning(two, monkeypatch, pin_warnings):
     def as_under_a_cpuset(cpus, *args):
         return set_mask(cpus, *args) if two[0] in cpus else "the OS refused"
 
@@ -106,7 +116,7 @@ async def test_a_pin_to_a_cpu_that_has_just_gone_gives_no_warning(two, monkeypat
         monkeypatch.setattr("aiocpu._workers.pinning.set_mask", as_under_a_cpuset)
         await runtime.broadcast(int, mode="no_bind")
         assert not all(await runtime.broadcast(lambda: aiocpu.current_worker().pinned))
-    assert "cannot pin" not in caplog.text
+    assert not pin_warnings
 
 
 @linux_only
@@ -205,11 +215,11 @@ async def test_a_streams_pin_returns(two, pair):
                     pass
 
 
-async def test_a_made_up_machine_stays_and_its_lost_cpu_is_warned_of(two, pair):
+async def test_a_made_up_machine_stays_and_its_lost_cpu_is_warned_of(two, pair, pin_warnings):
     async with aiocpu.Runtime(topology=pair) as runtime:
-        with pytest.warns(aiocpu.AiocpuWarning, match=f"cannot pin to CPU {two[1]}") as caught:
-            give_process(two[:1])
-            await work_until(runtime, lambda: caught)
+        give_process(two[:1])
+        await work_until(runtime, lambda: pin_warnings)
+        assert f"cannot pin to CPU {two[1]}" in pin_warnings[0]
         assert runtime.topology is pair
         assert await runtime.broadcast(own_mask) == [{two[0]}] * 2
 
