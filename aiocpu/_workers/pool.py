@@ -163,7 +163,9 @@ class Pool:
         return [*self.workers.values(), *self._borrowers.threads]
 
     def threads_off_their_pins(self) -> list[PlacedThread]:
-        return [thread for thread in self._threads() if thread.pin.is_lost()]
+        """But for retiring workers, whose CPUs may have gone."""
+        staying = [worker for permit, worker in self.workers.items() if not permit.retired]
+        return [thread for thread in (*staying, *self._borrowers.threads) if thread.pin.is_lost()]
 
     def pin_again(self, thread: PlacedThread) -> None:
         """A running function may have moved itself, so that is left until its chunk ends."""

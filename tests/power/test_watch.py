@@ -106,16 +106,35 @@ async def test_it_follows_the_process_both_ways_logs_each_change_once_and_keeps_
     assert [text[-9:] for text in changes] == ["threads=1", "threads=2"]
 
 
-async def test_a_pin_to_a_cpu_that_has_just_gone_gives_no_warning(two, monkeypatch, pin_warnings):
-    def as_under_a_cpuset(cpus, *args):
-        return set_mask(cpus, *args) if two[0] in cpus else "the OS refused"
+def enforce(cpu, monkeypatch):
+    """Leave the process one CPU and, as a cpuset does, refuse masks that lack it."""
 
+    def set_if_allowed(cpus, *args):
+        return set_mask([cpu], *args) if cpu in cpus else "the OS refused"
+
+    give_process([cpu])
+    monkeypatch.setattr("aiocpu._workers.pinning.set_mask", set_if_allowed)
+
+
+async def test_a_pin_to_a_cpu_that_has_just_gone_gives_no_warning(two, monkeypatch, pin_warnings):
     monkeypatch.setattr(watching.Watch, "_look", lambda self: None)
     async with aiocpu.Runtime() as runtime:
-        give_process(two[:1])
-        monkeypatch.setattr("aiocpu._workers.pinning.set_mask", as_under_a_cpuset)
+        enforce(two[0], monkeypatch)
         await runtime.broadcast(int, mode="no_bind")
         assert not all(await runtime.broadcast(lambda: aiocpu.current_worker().pinned))
+    assert not pin_warnings
+
+
+async def test_a_refresh_does_not_send_a_retiring_worker_to_its_lost_cpu(
+    two, gate, monkeypatch, pin_warnings
+):
+    async with aiocpu.Runtime(watch=False) as runtime:
+        calls = asyncio.ensure_future(runtime.broadcast(gate))
+        await gate.reached(2)
+        enforce(two[0], monkeypatch)
+        await runtime.refresh()
+        gate.open()
+        await calls
     assert not pin_warnings
 
 
