@@ -165,7 +165,7 @@ def test_a_mac_that_answers_nothing_is_uniform_and_can_be_saved(tmp_path):
         from aiocpu.topology._limits import current_limits
         from aiocpu.topology._snapshot import save_snapshot
 
-        with aiocpu.Runtime(pin="core") as runtime:
+        with aiocpu.Runtime(pin="core", native_threads=None) as runtime:
             assert runtime.blocking.run(abs, -1) == 1
             print(runtime.plan.pin, runtime.plan.threads, len(runtime.topology.tiers))
         assert current_limits() == current_limits()
