@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from ._checks import brief, optional_number, whole_number
 from ._cpulist import cpu_ids, format_cpu_list
+from ._system.quality import Quality
 from .topology import Topology
 
 __all__ = ["Plan", "PowerMode", "plan"]
@@ -39,12 +40,7 @@ _FALLBACK = {
     PowerMode.RAND_HIGH: PowerMode.RAND_LOW,
     PowerMode.RAND_LOW: PowerMode.RAND_HIGH,
 }
-_QOS_CLASSES = {
-    PowerMode.HIGH: "user-initiated",
-    PowerMode.RAND_HIGH: "user-initiated",
-    PowerMode.LOW: "utility",
-    PowerMode.RAND_LOW: "utility",
-}
+_QOS_CLASSES = {Quality.FAST: "user-initiated", Quality.USUAL: "default", Quality.FRUGAL: "utility"}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -157,10 +153,17 @@ def _default_pin(topology: Topology, usable: set[int]) -> str:
     return "cluster" if shared else "core"
 
 
+def _quality_of(requested: PowerMode) -> Quality:
+    """By the mode that was asked for, even if it has had to fall back on another's cores."""
+    if requested in _ON_LITTLE:
+        return Quality.FRUGAL
+    return Quality.FAST if requested in _FALLBACK else Quality.USUAL
+
+
 def _why_unpinned(topology: Topology, requested: PowerMode) -> str:
     if topology.placement != "qos":
         return "this system cannot pin threads, so CPU numbers are only labels"
     return (
         f"this system cannot pin threads: {requested.name} maps to the "
-        f"{_QOS_CLASSES.get(requested, 'default')} QoS class, and CPU numbers are only labels"
+        f"{_QOS_CLASSES[_quality_of(requested)]} QoS class, and CPU numbers are only labels"
     )

@@ -28,6 +28,7 @@ CHILD_ENV = {"PYTHONPATH": os.pathsep.join([str(PROJECT), os.environ.get("PYTHON
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs what only Linux has")
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs fork, or POSIX signals")
+windows_only = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows' own calls")
 needs_pins = pytest.mark.skipif(not _system.CAN_PIN, reason="this system cannot pin threads")
 needs_thread_clocks = pytest.mark.skipif(
     not _system.HAS_THREAD_CLOCKS, reason="this system's threads have no CPU clocks"

@@ -66,7 +66,7 @@ class Companion:
 
     @property
     def pid(self) -> int:
-        """Of the interpreter itself, never of a launcher."""
+        """Of the interpreter itself, unless `multiprocessing.set_executable` named a launcher."""
         return self._process.popen.pid
 
     @staticmethod
@@ -98,11 +98,10 @@ class Companion:
         return self._placement
 
     def _may_have_lost(self, pin: Pin) -> bool:
-        """To a cpuset, hotplug or `taskset`. As a worker, an unpinned one may narrow its mask."""
+        """To a cpuset, hotplug or `taskset`."""
         if not IS_LIKE_A_THREAD:  # Only it can tell, so it is told its pin again.
             return pin.holds
-        found = get_mask(self.pid) or pin.mask
-        return found != pin.mask if pin.holds else not found <= pin.mask
+        return pin.is_broken_by(get_mask(self.pid))
 
     # What it keeps
 

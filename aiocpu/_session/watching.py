@@ -129,10 +129,10 @@ class Watch:
         self._retry_at = perf_counter() + self._retry_looks * LOOK_SECONDS
         self._retry_looks = min(2 * self._retry_looks, _MAX_RETRY_LOOKS)
         former, topology = self._pool.scheduler.router.layout, session.probe()
-        if topology != former.topology or (process_mask() or former.given) != former.given:
+        mask = process_mask() or former.given
+        if topology != former.topology or mask != former.given:
             # A cpuset or `taskset -a` would have narrowed this thread too.
-            own, mask = get_mask() or set(), process_mask() or set()
-            is_main_thread_alone = mask < own <= former.given
+            is_main_thread_alone = mask < (get_mask() or set()) <= former.given
             session.adopt(topology)
             layout = self._pool.scheduler.router.layout
             log(

@@ -115,16 +115,7 @@ def library_stamp() -> int | None:
     return None if size is None else int(size.split()[0]) << 10
 
 
-class _Claim:
-    def __init__(self, descriptor: int) -> None:
-        self._descriptors = [descriptor]
-
-    def close(self) -> None:
-        while self._descriptors:
-            _libc_with_gil().close(self._descriptors.pop())
-
-
-def claim_name(name: str) -> _portable.Claim | None:
+def claim_name(name: str) -> contextlib.ExitStack | None:
     """Hold ``name`` against the host's other processes until the result is closed, if it is free.
 
     It is an abstract socket's: nothing listens, no file is left, and it lapses with the process.
@@ -137,7 +128,9 @@ def claim_name(name: str) -> _portable.Claim | None:
     if libc.bind(descriptor, address, len(address)) < 0:
         libc.close(descriptor)
         return None
-    return _Claim(descriptor)
+    claim = contextlib.ExitStack()
+    claim.callback(libc.close, descriptor)
+    return claim
 
 
 def open_bell() -> Bell | None:

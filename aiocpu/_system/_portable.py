@@ -1,20 +1,16 @@
 """Any system that has no module of its own: no pins, and no priorities for single threads."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Collection
 from functools import partial
-from typing import Protocol
 
 from .bell import Bell
 from .quality import Quality
 
 CAN_PIN = HAS_QUALITY = HAS_THREAD_CLOCKS = False
 CLOCK_STEP = 0.0
-
-
-class Claim(Protocol):
-    def close(self) -> None: ...
 
 
 def get_mask(thread_id: int = 0) -> set[int] | None:
@@ -61,7 +57,7 @@ def library_stamp() -> int | None:
     return None
 
 
-def claim_name(name: str) -> Claim | None:
+def claim_name(name: str) -> contextlib.ExitStack | None:
     return None
 
 

@@ -150,20 +150,13 @@ def library_stamp() -> int | None:
     return needed.value if _list_modules(THIS_PROCESS, None, 0, byref(needed)) else None
 
 
-class _Claim:
-    def __init__(self, handle: int) -> None:
-        self._handles = [handle]
-
-    def close(self) -> None:
-        while self._handles:
-            _close_handle(self._handles.pop())
-
-
-def claim_name(name: str) -> _portable.Claim | None:
+def claim_name(name: str) -> contextlib.ExitStack | None:
     """It is a mutex's, which nobody locks. The name lapses with its last handle."""
     if not (handle := _create_mutex(None, False, f"Global\\{name}")):
         return None
     if ctypes.get_last_error() == _ALREADY_EXISTS:
         _close_handle(handle)
         return None
-    return _Claim(handle)
+    claim = contextlib.ExitStack()
+    claim.callback(_close_handle, handle)
+    return claim

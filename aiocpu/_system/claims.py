@@ -12,14 +12,13 @@ import time
 from collections.abc import Iterator, Sequence
 
 from . import claim_name
-from ._portable import Claim
 
 _MAX_PLACES = 256
 _MAX_GAP = 4  # After this many free places in a row, there is taken to be no further holder.
 _TURN_SECONDS = 2.0  # Its holder may have been stopped. Going on can only make the counts wrong.
 _RETRY_SECONDS = 0.002
 
-_held: set[Claim] = set()
+_held: set[contextlib.ExitStack] = set()
 _no_fork = threading.RLock()  # A child would keep a claim that was made, but not yet in `_held`.
 
 
@@ -27,7 +26,7 @@ class Claims:
     """Those of one holder. One thread at a time may use it."""
 
     def __init__(self) -> None:
-        self._own: list[Claim] = []
+        self._own: list[contextlib.ExitStack] = []
 
     def take(self, things: Sequence[str]) -> int:
         """Claim the first of the things that have the lowest free place, and return its index."""

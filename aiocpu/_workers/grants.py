@@ -16,18 +16,10 @@ from .._sched import Permit, Route, Scheduler
 from .._system import HAS_QUALITY, lineage, lower_priority, set_mask, set_quality
 from .._system.masks import process_mask
 from .._system.quality import Quality
-from ..power import PowerMode
+from ..power import _quality_of
 from . import imports
 from .pinning import Pin
 from .strays import SWEEPER, Footprint
-
-# By the mode that was asked for, even if it has had to fall back on another's cores.
-_QUALITIES = {
-    PowerMode.HIGH: Quality.FAST,
-    PowerMode.RAND_HIGH: Quality.FAST,
-    PowerMode.LOW: Quality.FRUGAL,
-    PowerMode.RAND_LOW: Quality.FRUGAL,
-}
 
 
 class Holder(Leader, Protocol):
@@ -103,7 +95,7 @@ class Grant:
         self.cpu, self._extras, pin = self._place.cpu, extras, self._pin
         pin.move(self._place)
         if HAS_QUALITY:
-            self._take_quality(_QUALITIES.get(route.plan.requested, Quality.USUAL))
+            self._take_quality(_quality_of(route.plan.requested))
         mask = self._mask = None if pin.mask == route.router.layout.given else pin.mask
         if self._lifted_to is not None:
             pin.move(self._lifted_to)

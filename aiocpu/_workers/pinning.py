@@ -74,7 +74,7 @@ class Pin:
             self.place = place
 
     def is_lost(self) -> bool:
-        """Whether something else has changed the mask. An unpinned thread may narrow its own."""
+        """Whether something else has changed the mask."""
         if not self._looks_lost():  # It may be moving, but the lock is then seldom taken.
             return False
         with self.lock:
@@ -85,7 +85,11 @@ class Pin:
         if thread_id is None or self.place is None or self._refused:
             return False
         found = get_mask(thread_id)
-        if not found or (self.mask, found) == self._accepted:
+        return (self.mask, found) != self._accepted and self.is_broken_by(found)
+
+    def is_broken_by(self, found: set[int] | None) -> bool:
+        """Whether that mask, if known, is not this pin's. An unpinned one may be narrower."""
+        if not found:
             return False
         return found != self.mask if self.holds else not found <= self.mask
 

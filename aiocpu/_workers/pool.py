@@ -159,9 +159,6 @@ class Pool:
         for thread in self.threads_off_their_pins():  # those of streams and of relief
             self.pin_again(thread)
 
-    def _threads(self) -> list[PlacedThread]:
-        return [*self.workers.values(), *self._borrowers.threads]
-
     def threads_off_their_pins(self) -> list[PlacedThread]:
         """But for retiring workers, whose CPUs may have gone."""
         staying = [worker for permit, worker in self.workers.items() if not permit.retired]
@@ -336,7 +333,7 @@ def _disown_after_fork() -> None:
         pool.forked = True
         pool.stop_diagnosing()
         pool.scheduler.refuse_after_fork(_FORKED)
-        for worker in pool._threads():
+        for worker in (*pool.workers.values(), *pool._borrowers.threads):
             if worker.companion is not None:
                 worker.companion.disown()
     _open_pools.clear()

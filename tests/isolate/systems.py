@@ -12,6 +12,3 @@ IS_WINE = sys.platform == "win32" and hasattr(ctypes.WinDLL("ntdll"), "wine_get_
 
 def posix_only(reason):
     return pytest.mark.skipif(os.name != "posix", reason=reason)
-
-
-windows_only = pytest.mark.skipif(sys.platform != "win32", reason="is about Windows' own calls")

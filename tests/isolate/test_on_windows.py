@@ -18,9 +18,8 @@ import aiocpu
 from aiocpu._isolate import mapped_files
 from aiocpu._system import children
 
-from ..support import CHILD_ENV, PATIENCE, child, cores, run_command, script, until
+from ..support import CHILD_ENV, PATIENCE, child, cores, run_command, script, until, windows_only
 from . import ways
-from .systems import windows_only
 
 pytestmark = windows_only
 

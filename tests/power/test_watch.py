@@ -18,6 +18,7 @@ from aiocpu._session import session, watching
 from aiocpu._system import CAN_PIN, get_mask, get_process_mask, set_mask
 from aiocpu.topology import _limits
 
+from .. import support
 from ..support import PATIENCE, cores, linux_only, own_threads, run_script, same, started, until
 
 pytestmark = pytest.mark.skipif(not CAN_PIN, reason="needs masks")
@@ -36,10 +37,8 @@ def looks(monkeypatch, caplog):
 
 def give_process(cpus):
     """As `taskset -a -p` or Task Manager does."""
-    if sys.platform == "win32":
-        bits = ctypes.c_size_t(sum(1 << i for i in cpus))
-        assert ctypes.windll.kernel32.SetProcessAffinityMask(ctypes.c_void_p(-1), bits)
-    else:
+    support.give_process(cpus)
+    if sys.platform != "win32":
         for thread in threading.enumerate():
             set_mask(cpus, thread.native_id)
 

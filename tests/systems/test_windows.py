@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import sys
 import threading
 
 import pytest
@@ -10,9 +9,9 @@ import pytest
 import aiocpu
 from aiocpu import _system
 
-from ..support import keeps_the_gil, mask, run_script, until
+from ..support import keeps_the_gil, mask, run_script, until, windows_only
 
-pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+pytestmark = windows_only
 
 HIGH_QOS, AUTOMATIC, ECO_QOS = (1, 1, 0), (1, 0, 0), (1, 1, 1)
 

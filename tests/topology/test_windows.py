@@ -1,7 +1,6 @@
 import json
 import os
 import struct
-import sys
 
 import pytest
 from hypothesis import given
@@ -11,11 +10,9 @@ from aiocpu import Cpu, Topology, TopologyError, plan
 from aiocpu.topology._windows.reader import Extras, assemble, job_quota
 from aiocpu.topology._windows.records import parse_records
 
-from ..support import run_script
+from ..support import run_script, windows_only
 from .desktops import cache, core, groups, hybrid, node, package, record
 from .machines import read
-
-windows_only = pytest.mark.skipif(sys.platform != "win32", reason="needs Windows' own calls")
 
 
 def pc(root, *records, **extras):
