@@ -3,7 +3,9 @@
 It may hold a lock across a `yield`, for which the chunks on its cores wait. Or its step may wait
 for a library's thread, that for the reader, and the reader for a core.
 
-Where threads have no clocks, one is taken to sleep if the whole process does.
+Where threads have no clocks, one is taken to sleep if the whole process does. A server may never be
+that quiet, so there a chunk is also taken to sleep once it has lasted a second. If that is wrong, a
+core is shared for a while; the opposite mistake would be a hang.
 """
 
 from __future__ import annotations
@@ -17,10 +19,15 @@ from .control import Control
 LOOK_SECONDS = 0.025
 _LONGEST_SECONDS = 1.0
 _POLLING_LOAD = 0.2
+_UNSEEN_SECONDS = 1.0
 
 
 def _cpu_seconds(permit: Permit) -> float:
     return permit.cpu_seconds() if HAS_THREAD_CLOCKS else process_time()
+
+
+def _may_sleep_unseen(began: float) -> bool:
+    return not HAS_THREAD_CLOCKS and perf_counter() - began > _UNSEEN_SECONDS
 
 
 class Stalls:
@@ -51,7 +58,7 @@ class Stalls:
         self._was_stalled = bool(
             began
             and began == self._began
-            and has_slept
+            and (has_slept or all(map(_may_sleep_unseen, began.values())))
             and (not HAS_THREAD_CLOCKS or all(permit.is_blocked() for permit in began))
         )
         self._began, self._cpu_seconds, self._looked_at = began, cpu_seconds, now
@@ -86,7 +93,7 @@ class Sleepers:
             used = self._seen[turn] = _cpu_seconds(permit)
             # One that waits for the GIL stirs too, so only for another reason does a poll count.
             stirs = slot.has_waiting_threads() or not HAS_THREAD_CLOCKS
-            if (
+            if _may_sleep_unseen(turn[1]) or (
                 turn in before
                 and used - before[turn] <= stirs * _POLLING_LOAD * LOOK_SECONDS
                 and not (HAS_THREAD_CLOCKS and host.is_running())

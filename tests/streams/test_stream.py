@@ -51,10 +51,22 @@ looks_for_stalls = pytest.mark.parametrize("stall_seconds", [0.002], ids=[""])
 looks_slowly = pytest.mark.parametrize("stall_seconds", [0.025], ids=[""])
 
 
-@pytest.fixture(params=["own clocks", "no thread clocks"])
+@pytest.fixture(params=["own clocks", "no thread clocks", "no thread clocks, and a busy process"])
 def any_clocks(request, monkeypatch):
-    if request.param == "no thread clocks":
+    def compute():
+        while not may_end.is_set():
+            hashlib.sha256(bytes(1_000_000))
+
+    may_end, neighbour = threading.Event(), threading.Thread(target=compute)
+    if "no thread clocks" in request.param:
         monkeypatch.setattr("aiocpu._workers.stalls.HAS_THREAD_CLOCKS", False)
+        monkeypatch.setattr("aiocpu._workers.stalls._UNSEEN_SECONDS", 0.05)
+    if "busy" not in request.param:
+        may_end.set()
+    neighbour.start()
+    yield
+    may_end.set()
+    neighbour.join()
 
 
 both_styles = pytest.mark.parametrize("style", [same, through_emit], ids=["yield", "emit"])
