@@ -19,8 +19,9 @@ from ._session.options import (
 from ._session.session import Session
 from ._work.arrays.lazy import tiling
 from ._work.blocked import BlockedThread
+from ._work.inputs import snapshot
 from ._work.kernels import Kernel, WindowLike, refuse_isolate
-from ._work.maps import map_job
+from ._work.maps import check_map, map_job
 from ._work.runners import call_runner
 from ._work.steps.chain import chain_job
 from ._work.steps.step import Step
@@ -137,7 +138,10 @@ class Blocking:
         """
         how = check_options("parallel_map", options)
         route, sink = self._locate(how)
-        job = map_job(fn, iterables, route, sink, chunk_size, return_exceptions, progress, how)
+        size, star = check_map(fn, chunk_size, progress), len(iterables) > 1
+        job = map_job(
+            fn, snapshot(iterables), star, route, sink, size, return_exceptions, progress, how
+        )
         results: list[Any] = sink.run(job)
         return results
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from ._checks import brief, is_generator, name_of, require_sync
-from ._session.options import LIKE_ASYNCIO, JobOptions, check_options
+from ._session.options import JobOptions, check_options
+from ._work.drop_in import call_in_thread
 from .runtime import Runtime
 
 P = ParamSpec("P")
@@ -56,11 +57,11 @@ async def to_thread(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) ->
 
     As with ``asyncio.to_thread``, a cancelled await ends at once. A call that has not started then
     never runs. One that has goes on, `Worker.cancelled` tells it so, and ``asyncio.run``
-    waits for it.
+    waits for it. When the loop ends, the calls that asyncio would have started run too.
     """
     runtime = _default.get(_KEY) or default_runtime()
     bound: Callable[..., R] = functools.partial(fn, **kwargs) if kwargs and callable(fn) else fn
-    return await runtime.run(bound, *args, abandon_on_cancel=LIKE_ASYNCIO)
+    return await call_in_thread(runtime._session, bound, args)  # type: ignore[no-any-return]
 
 
 class _Decorator(Protocol):

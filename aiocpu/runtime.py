@@ -27,7 +27,6 @@ from ._checks import (
 from ._cpulist import cpu_ids
 from ._errors import RuntimeClosed
 from ._isolate.terms import Isolation
-from ._loop.abandoned import abandon_like_asyncio
 from ._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from ._loop.waiting import cancel_and_wait
 from ._placement.settings import NativeThreads, Settings, check_native_threads
@@ -35,7 +34,6 @@ from ._sched import MAX_STREAMS, Call
 from ._session.blocks import PowerBlock
 from ._session.modes import NOT_STARTED, Modes
 from ._session.options import (
-    AS_TO_THREAD,
     ArrayOptions,
     CompletionOptions,
     JobOptions,
@@ -51,8 +49,10 @@ from ._session.session import Session
 from ._system.masks import confined
 from ._work.arrays.lazy import tiling
 from ._work.executor import RuntimeExecutor
+from ._work.inputs import is_in_memory, snapshot
 from ._work.kernels import Kernel, WindowLike, refuse_isolate
-from ._work.maps import broadcast_job, map_job
+from ._work.maps import broadcast_job, check_map, map_job
+from ._work.reading import snapshot_without_blocking
 from ._work.runners import call_runner
 from ._work.schedule import KernelJob
 from ._work.steps.chain import chain_job
@@ -60,7 +60,7 @@ from ._work.steps.step import Step
 from ._workers import stats
 from ._workers.observers import ChunkStats, Observer, observing
 from ._workers.pool import Pool
-from ._workers.runners import CALL_FOR_TO_THREAD, CALL_HERE
+from ._workers.runners import CALL_HERE
 from ._workers.trace import tracing
 from .power import Plan, PowerMode
 from .streams import Batcher, Completions, Pipeline, Stream
@@ -84,8 +84,6 @@ Ts = TypeVarTuple("Ts")
 Arrays = TypeVar("Arrays", bound="tuple[NDArray[Any], ...]")
 
 _blank = object.__new__  # Filling an object in directly takes half as long as calling its class.
-
-_NO_OPTIONS: JobOptions = {}
 
 
 class _Keep(enum.Enum):
@@ -152,7 +150,7 @@ class Runtime:
             max_streams=whole_number("max_streams", max_streams, 0),
         )
         self._modes = Modes(whole_number("rotate_every", rotate_every))
-        self._entered_route = self._modes.entered.get
+        self._entered_mode = self._modes.entered.get
         self._session = Session(
             settings, _checked_topology(topology), self._modes, make_pool, watches=bool(watch)
         )
@@ -178,25 +176,30 @@ class Runtime:
         await self._session.close()
 
     async def __aenter__(self) -> Self:
-        """Start the runtime, as `start` does. Leaving the block closes it."""
-        await self.start()
+        """Start the runtime, as `start` does. Leaving the last open block closes it."""
+        await self._session.enter()
         self._entered_on = weakref.ref(get_running_loop())
         return self
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         loop = _get_running_loop()
+        if not self._session.leave():
+            return
         if kind is GeneratorExit and (loop is None or loop is not self._entered_on()):
             self._session.close_unattended()  # The block is being collected, with its dead loop.
         else:
-            await self._session.close(abort=isinstance(error, CancelledError | KeyboardInterrupt))
+            abort = isinstance(error, CancelledError | KeyboardInterrupt)
+            await self._session.close(abort=abort, unless_entered=True)
 
     def __enter__(self) -> Self:
-        """Start the runtime, blocking meanwhile. Leaving the block closes it."""
-        self._session.start_blocking()
+        """Start the runtime, blocking meanwhile. Leaving the last open block closes it."""
+        self._session.enter_blocking()
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._session.close_blocking(abort=isinstance(error, CancelledError | KeyboardInterrupt))
+        if self._session.leave():
+            abort = isinstance(error, CancelledError | KeyboardInterrupt)
+            self._session.close_blocking(abort=abort, unless_entered=True)
 
     @property
     def blocking(self) -> Blocking:
@@ -326,12 +329,11 @@ class Runtime:
                 await self._session.start(for_a_call=True)
             outbox = self._session.outbox()
         scheduler = outbox.scheduler
-        route = self._entered_route() or scheduler.router.default
+        entry = self._entered_mode()
+        route = scheduler.router.default if entry is None else entry.route
         call = _blank(Call)
         call.runner = CALL_HERE
-        if options and options == AS_TO_THREAD:
-            call.runner, options = CALL_FOR_TO_THREAD, _NO_OPTIONS
-        if options or route.rotates or route.router is not scheduler.router:
+        if options or route is None or route.rotates or route.router is not scheduler.router:
             power, isolate, _ = check_options("run", options)
             route = self._modes.for_job(power)
             if isolate:
@@ -354,11 +356,8 @@ class Runtime:
             scheduler.submit_call(call)
             await call.receipt
         except BaseException as error:
-            if call.runner is CALL_FOR_TO_THREAD:
-                abandon_like_asyncio(call, outbox)
-            else:
-                abandon = options.get("abandon_on_cancel") or type(error) is GeneratorExit
-                await cancel_and_wait(call, outbox, abandon)
+            abandon = options.get("abandon_on_cancel") or type(error) is GeneratorExit
+            await cancel_and_wait(call, outbox, abandon)
             raise
         if call.error is not None:
             call.release()
@@ -482,10 +481,17 @@ class Runtime:
         item and waits for the running ones; ``return_exceptions`` puts errors in the list instead.
         """
         how = check_options("parallel_map", options)
+        size, star = check_map(fn, chunk_size, progress), len(iterables) > 1
+        if all(map(is_in_memory, iterables)):
+            inputs = snapshot(iterables)
+        else:
+            self._session.refuse_if_closed()
+            inputs = await snapshot_without_blocking(iterables)
         if self._session.needs_start:
             await self._session.start(for_a_call=True)
         route, outbox = self._session.locate(how.power)
-        job = map_job(fn, iterables, route, outbox, chunk_size, return_exceptions, progress, how)
+        job = map_job(fn, inputs, star, route, outbox, size, return_exceptions, progress, how)
+        del inputs  # A traceback would keep the items.
         return await job.run(how.abandon)
 
     async def broadcast(

@@ -11,7 +11,7 @@ from aiocpu import _sched
 
 ROOT = Path(aiocpu.__file__).parent
 ROWS = [
-    {"_errors", "_checks", "_cpulist", "_reporting", "window"},
+    {"_errors", "_error_copies", "_checks", "_containers", "_cpulist", "_reporting", "window"},
     {"_system"},
     {"topology"},
     {"power", "_placement"},

@@ -20,7 +20,7 @@ MARK = 4  # the journal's bytes, plus ONE_RESULT for each result; one word, so n
 # Set by the parent, and cleared by the companion
 IS_FORGETTING = 5
 
-NOT_RECEIVED, AT_FUNCTION, AT_ITEMS = range(3)
+NOT_RECEIVED, AT_FUNCTION, AT_ITEMS, AT_THREADS = range(4)
 
 JOURNAL_BYTES = 2 << 20
 _JOURNAL_AT = 64

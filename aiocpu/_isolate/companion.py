@@ -18,7 +18,7 @@ from .._system import get_mask, set_mask
 from .._system.children import IS_LIKE_A_THREAD, start_tracker
 from .._workers.local import LocalHost, Shared
 from .._workers.pinning import Pin
-from .board import IS_FORGETTING
+from .board import AT_THREADS, IS_FORGETTING, STAGE
 from .kept import token_of
 from .launch import exit_if_misplaced, launch
 from .request import Placement
@@ -168,10 +168,9 @@ class Companion:
         return self._process.bury()
 
     def close(self) -> None:
-        """Let it exit, and kill it if it takes too long."""
+        """Let it exit, and kill it if it takes too long. Its threads may take any time."""
         with self.talking:
             self.link.close()
-            self.board.close()
             self._is_closed = True
             self._anchors.clear()
         began = monotonic()
@@ -179,8 +178,11 @@ class Companion:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.popen.wait(GRACE_SECONDS / 10)
                 break
+            if self.board.words[STAGE] == AT_THREADS and not self._shared.is_abandoned:
+                began = monotonic()
         else:
             self.bury()
+        self.board.close()
         self._process.release()
 
     def disown(self) -> None:

@@ -14,7 +14,17 @@ from typing import Any, NamedTuple
 from .._system import children, lower_priority
 from .._workers.worker import this_thread
 from . import kept
-from .board import AT_FUNCTION, AT_ITEMS, BEGUN, CLOCK, IS_FORGETTING, STAGE, Board
+from .board import (
+    AT_FUNCTION,
+    AT_ITEMS,
+    AT_THREADS,
+    BEGUN,
+    CLOCK,
+    IS_FORGETTING,
+    NOT_RECEIVED,
+    STAGE,
+    Board,
+)
 from .draws import DrawWatch
 from .journal import Journal
 from .kept import KEPT
@@ -158,6 +168,8 @@ def main(ends: tuple[Any, ...], parent: int, is_low: bool) -> None:
     except EOFError:
         server.finish()
         # It ends the pools that items have started, whose processes multiprocessing then waits for.
+        board.words[STAGE] = AT_THREADS
         vars(threading)["_shutdown"]()
+        board.words[STAGE] = NOT_RECEIVED
     finally:
         link.leave_open()

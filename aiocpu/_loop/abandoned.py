@@ -1,21 +1,97 @@
-"""End a loop after the `to_thread` calls that it has abandoned, as asyncio does after its own.
+"""Give up on `to_thread` calls as asyncio does on its own, and end the loop after them.
 
-One thread of the loop's default executor waits for them all. ``asyncio.run`` waits for that, and so
-does the interpreter, before any exit handler.
+asyncio has a thread for each of its first few calls at once, so a program may start those in the
+background and return. Ours may still be waiting for a core then. Those few are *kept*: they run
+although the end of the loop has cancelled them.
+
+One thread of the loop's default executor waits for all that run on. ``asyncio.run`` waits for that,
+and so does the interpreter, before any exit handler.
 """
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
+import itertools
 import logging
+import os
 import queue
 import threading
+from collections.abc import Callable
+from typing import Any
 
 from .._errors import Overloaded
 from .._reporting import log_unheard
-from .._sched import Call
+from .._sched import Call, Route
+from .._workers.local import LocalHost
+from .._workers.runners import CallRunner
 from .outbox import Outbox
 from .waiting import is_orphan
+
+_ASYNCIOS_THREADS = min(32, (os.cpu_count() or 1) + 4)
+
+
+class _Runner(CallRunner):
+    drops_late_errors = True
+
+    def run(self, call: ThreadCall, worker: LocalHost) -> int:  # type: ignore[override]
+        if call.stopped:
+            return 0
+        call.has_begun = True
+        call.result = call.context.run(call.fn, *call.args)
+        return 1
+
+
+_RUNNER = _Runner()
+
+
+class ThreadCall(Call):
+    """It has no route until its runtime has started."""
+
+    __slots__ = ("has_begun", "is_kept", "outbox")
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        route: Route | None,
+        outbox: Outbox,
+        waiter: ThreadCallWaiter,
+    ) -> None:
+        Call.__init__(self, fn, args, route, outbox, waiter, _RUNNER)  # type: ignore[arg-type]
+        self.outbox = outbox
+        self.has_begun = self.is_kept = False
+
+    def is_cancelled(self) -> bool:
+        return self.stopped or self.is_kept
+
+    def keep(self) -> None:
+        """Let it run, and tell it that nobody waits. The runner sets `has_begun`, then looks."""
+        self.is_kept = True
+        if self.has_begun and not self.stopped:
+            self.outbox.scheduler.cancel(self)
+
+    def is_owed_at_exit(self, is_closing: bool) -> bool:
+        """asyncio's run, even if their loop has stopped without cancelling them."""
+        if self.outbox.loop.is_running() and not is_closing:  # Another thread still awaits it.
+            return False
+        self.keep()
+        return True
+
+
+class ThreadCallWaiter(asyncio.Future[None]):
+    __slots__ = ("call",)
+
+    call: ThreadCall | None
+
+    def cancel(self, msg: Any = None) -> bool:
+        if (call := self.call) is not None and not self.done():
+            # When its main task has ended, `asyncio.run` stops the loop and cancels the others.
+            if not self.get_loop().is_running() and call in _stand_in(call.outbox).first_calls():
+                call.keep()
+            else:
+                call.stop()
+        return super().cancel(msg)
 
 
 class _StandIn:
@@ -23,7 +99,9 @@ class _StandIn:
 
     outlives_loop = runs_callbacks = is_answered = False
 
-    def __init__(self) -> None:
+    def __init__(self, awaited: dict[ThreadCall, None] | None = None) -> None:
+        self._awaited = {} if awaited is None else awaited
+        self._first: list[ThreadCall] | None = None
         self._calls: set[Call] = set()
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._waiter = threading.Lock()
@@ -37,10 +115,19 @@ class _StandIn:
     def deliver(self, receipt: object) -> None:
         self._wakes.put(None)
 
+    def first_calls(self) -> list[ThreadCall]:
+        """Those that asyncio would have threads for, as the loop stands now."""
+        if self._first is None:
+            unfinished = (call for call in self._awaited if not (call.finished or call.stopped))
+            self._first = list(itertools.islice(unfinished, _ASYNCIOS_THREADS))
+        return self._first
+
+    def forget_first_calls(self) -> None:
+        self._first = None
+
     def adopt(self, call: Call) -> None:
-        call.sink = (
-            self  # Replace, then have it looked at; the scheduler finishes, then reads this.
-        )
+        # Replace, then have it looked at; the scheduler finishes it, then reads this.
+        call.sink = self
         self._calls.add(call)
         self._wakes.put(None)
 
@@ -61,14 +148,24 @@ class _StandIn:
         return bool(self._calls)
 
 
-def abandon_like_asyncio(call: Call, outbox: Outbox) -> None:
-    outbox.scheduler.cancel(call)
+def _stand_in(outbox: Outbox) -> _StandIn:
+    stand_in: _StandIn = outbox.stand_in or _StandIn(outbox.thread_calls)
+    outbox.stand_in = stand_in
+    return stand_in
+
+
+def abandon_like_asyncio(call: ThreadCall, outbox: Outbox) -> None:
+    stand_in = _stand_in(outbox)
+    stand_in.forget_first_calls()
+    if call.stopped or not call.is_kept:
+        call.stop()  # Set, then look; it is given its route, then submitted.
+        if call.route is not None:
+            outbox.scheduler.cancel(call)
     if call.error is not None and not isinstance(error := call.take_error(), Overloaded):
         log_unheard(call.fn, error, logging.DEBUG)
     if call.finished:
         call.release()
-    elif not is_orphan(outbox.loop):
-        stand_in = outbox.stand_in = outbox.stand_in or _StandIn()
+    elif not is_orphan(outbox.loop) and (call.is_kept or call.route is not None):
         stand_in.adopt(call)
         with contextlib.suppress(RuntimeError):  # The executor has been shut down.
             outbox.loop.run_in_executor(None, stand_in.wait)

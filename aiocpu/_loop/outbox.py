@@ -51,6 +51,7 @@ class Outbox:
         "run_token",
         "scheduler",
         "stand_in",
+        "thread_calls",
         "watched",
     )
 
@@ -68,6 +69,7 @@ class Outbox:
         # A job whose workers may ring from native code, which can add no receipt.
         self.watched: ForkJob | None = None
         self.stand_in: Any = None  # for the calls that `abandoned` waits for
+        self.thread_calls: dict[Any, None] = {}  # `to_thread`'s that are awaited, oldest first
         self.bell: Bell | None = None
         with contextlib.suppress(OSError, NotImplementedError):
             if (bell := open_bell()) is not None:

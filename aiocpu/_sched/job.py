@@ -103,6 +103,10 @@ class Job:
     def is_cancelled(self) -> bool:
         return self.stopped
 
+    def is_owed_at_exit(self, is_closing: bool) -> bool:
+        """Whether to wait for it as the program ends: before exit handlers, or as pools close."""
+        return self.sink.outlives_loop and (is_closing or self.sink.runs_callbacks)
+
     def delivery(self) -> Callable[[], None]:
         """Set `finished` first: a caller that changes `receipt` then looks at that."""
         return functools.partial(self.sink.deliver, self.receipt)

@@ -283,6 +283,10 @@ class Scheduler(StreamTurns):
         for job in jobs:
             self._abort_unless_spared(job)
 
+    def live_jobs(self) -> list[Job]:
+        jobs: list[Job] = self._run(lambda *_: self._dispatcher.live_jobs())
+        return jobs
+
     def open_streams(self) -> list[StreamJob]:
         return list(self._dispatcher.streams.copy())
 

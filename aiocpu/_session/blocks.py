@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from contextvars import Token
 
-from .._errors import AiocpuWarning
-from .._sched import Route
 from ..power import Plan
+from .modes import Entry, standing
 from .options import Power
 from .session import Session
 
@@ -15,12 +13,12 @@ from .session import Session
 class PowerBlock:
     """What `Runtime.power` returns: a context manager for ``async with`` or plain ``with``."""
 
-    __slots__ = ("_power", "_session", "_token")
+    __slots__ = ("_entry", "_power", "_session", "_token")
 
     def __init__(self, session: Session, power: Power) -> None:
         self._session = session
         self._power = power
-        self._token: Token[Route | None] | None = None
+        self._token: Token[Entry | None] | None = None
 
     def __enter__(self) -> Plan:
         if self._token is not None:
@@ -32,22 +30,28 @@ class PowerBlock:
         if route is None or route.rotates or modes.scheduler is None or modes.scheduler.refusal:
             is_on_worker = self._session.pool().own_worker() is not None
             route = modes.for_block(self._power, is_accepted=is_on_worker)
-        self._token = modes.entered.set(route)
+        self._entry = Entry(route, standing(modes.entered.get()))
+        self._token = modes.entered.set(self._entry)
         return modes.plan_of(route) if route.rotates else route.plan
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        token, self._token = self._token, None
+        if token is None:
+            return
+        entered, entry = self._session.modes.entered, self._entry
+        innermost = entered.get()
+        # Entries inside this one are those of generators that the block has left suspended, and end
+        # with it. But if this block is a closing generator's, they are its reader's, and stay.
+        while innermost not in (None, entry) and kind is not GeneratorExit:
+            innermost = innermost and innermost.outer
         try:
-            if self._token is not None:
-                self._session.modes.entered.reset(self._token)
-        except ValueError:
-            warnings.warn(
-                "a runtime.power() block was left from another task than the one that entered it, "
-                "as happens to an abandoned generator, so its mode stays in force there. "
-                "In generators, pass mode= to each call instead.",
-                AiocpuWarning,
-                stacklevel=2,
-            )
-        self._token = None
+            if innermost is entry:
+                entered.reset(token)
+                entry.outer = None  # The tasks that it has started keep its mode for good.
+                return
+        except ValueError:  # This is a copy of the context in which the block began.
+            pass
+        entry.route = None
 
     async def __aenter__(self) -> Plan:
         if self._session.needs_start:

@@ -18,19 +18,47 @@ NOT_STARTED = (
 )
 
 
+class Entry:
+    """What a `power` block puts in the context. Tasks that start in the block inherit it.
+
+    A block in a generator sets the context of whoever reads that. If the reader abandons it, the
+    block ends later, in another task, which cannot reach the reader's context. So it *revokes* its
+    entry instead: `route` becomes None, and `outer` is in force wherever this one was.
+    """
+
+    __slots__ = ("outer", "route")
+
+    def __init__(self, route: Route, outer: Entry | None) -> None:
+        self.route: Route | None = route
+        self.outer = outer
+        if outer is not None:  # A task that abandons one generator after another keeps no chain.
+            outer.outer = standing(outer.outer)
+
+
+def standing(entry: Entry | None) -> Entry | None:
+    """That entry, or the nearest outside it that has not been revoked."""
+    while entry is not None and entry.route is None:
+        entry = entry.outer
+    return entry
+
+
 class Modes:
     def __init__(self, rotate_every: int) -> None:
-        self.entered: ContextVar[Route | None] = ContextVar(_VARIABLE_NAME, default=None)
+        self.entered: ContextVar[Entry | None] = ContextVar(_VARIABLE_NAME, default=None)
         self.scheduler: Scheduler | None = None
         self._rotate_every = rotate_every
         self._counters = {mode: itertools.count() for mode in _ROTATING}
         self._entries = dict.fromkeys(_ROTATING, 0)  # each counter's next value, for looking
 
+    def _entered_route(self) -> Route | None:
+        entry = standing(self.entered.get())
+        return None if entry is None else entry.route
+
     def in_force(self) -> Route:
         scheduler = self.scheduler
         if scheduler is None:
             raise RuntimeClosed(NOT_STARTED)
-        route = self.entered.get()
+        route = self._entered_route()
         if route is None:
             return scheduler.router.default
         return route if route.router is scheduler.router else scheduler.router.successor(route)
@@ -61,8 +89,9 @@ class Modes:
     def for_job(self, power: Power) -> Route:
         scheduler = self.scheduler
         if scheduler is not None and scheduler.refusal is None:  # `nested`, if it is cached
-            outer = self.entered.get() or scheduler.router.default
-            route = outer.children.get(power)
+            entry = self.entered.get()
+            outer = scheduler.router.default if entry is None else entry.route
+            route = None if outer is None else outer.children.get(power)
             if route is not None and route.router is scheduler.router and not route.rotates:
                 return route
         route = self.nested(power)
@@ -71,7 +100,7 @@ class Modes:
     def for_nested_job(self, power: Power, outer: Slot | None) -> Route:
         """It is a part of accepted work, so closing does not refuse it."""
         route = self.in_force()
-        if outer is not None and self.entered.get() is None:
+        if outer is not None and self._entered_route() is None:
             route = route.router.route(outer.route.request._replace(native_threads=None))
         route = self._within(route, power)
         return self.rotated(route) if route.rotates else route

@@ -85,8 +85,6 @@ class Options(NamedTuple):
 
 _DEFAULTS = Options()
 _SPLIT_DEFAULTS = Options((None, None, None, None, ONE_CORE_EACH, None))
-LIKE_ASYNCIO: Any = object()  # the kind of abandoning that only `to_thread` asks for
-AS_TO_THREAD = {"abandon_on_cancel": LIKE_ASYNCIO}
 _BY_MODE: dict[str, Options] = {mode: Options(_ONLY_A_MODE[mode]) for mode in PowerMode}
 
 

@@ -27,7 +27,7 @@ from .._workers.pool import Pool
 from .._workers.stats import BatcherStats
 from ..topology import Topology
 from .modes import NOT_STARTED, Modes
-from .options import Power
+from .options import INHERITED, Power
 from .probing import read_again, read_blocking
 from .watching import Watch, has_stepped_aside, is_live
 
@@ -49,6 +49,33 @@ class _Life:
         if self.pool.closed.done():
             self.pool.control.thread.join()  # It has only to return.
             self.close_unattended()
+
+
+class Start:
+    """A start that is under way, for a call that must not depend on a task that awaits it."""
+
+    def __init__(self, session: Session, life: _Life, starting: Promise[None]) -> None:
+        self._session, self._life, self._starting = session, life, starting
+
+    def outbox(self) -> Outbox:
+        loop, outboxes = running_loop(), self._life.outboxes
+        return outboxes.get(loop) or outboxes.add(loop)
+
+    def then(self, action: Callable[[], object]) -> None:
+        """Call it on any thread, once the start has succeeded or failed."""
+
+        def go_on() -> None:
+            if not self._starting.has_failed():
+                self._session._publish(self._life)
+            action()
+
+        self._starting.add_done_callback(go_on)
+
+    async def finish(self) -> None:
+        """After that: raise the start's error or its warning."""
+        if self._starting.has_failed() and self._session._life is self._life:
+            await self._session.close(abort=True)
+        self._session._finish_start(self._life, self._starting)
 
 
 class Session:
@@ -75,6 +102,7 @@ class Session:
         self.last_outbox: Callable[[], Outbox | None] = _no_outbox  # a weak reference
         self.needs_start = False  # whether the next use is to start it
         self._starts_on_demand = self._closed = self._has_run = False
+        self._open_blocks = 0  # of `with` and `async with`
         self._make_pool = make
         self._lock = threading.RLock()
         self._life: _Life | None = None
@@ -84,6 +112,11 @@ class Session:
 
     def pool(self) -> Pool:
         return self._started_life().pool
+
+    def refuse_if_closed(self) -> None:
+        """Before something slow, or that uses up an input."""
+        if not self.needs_start:
+            self.modes.nested(INHERITED)
 
     def this_worker(self) -> LocalHost | None:
         """The calling thread, if it is one of the pool's. Its initializer is refused."""
@@ -168,6 +201,10 @@ class Session:
                 self.close_blocking(abort=True)
             raise
 
+    def begin_start(self) -> Start:
+        running_loop()
+        return Start(self, *call_locked(self._lock, self._start_once))
+
     def wake(self) -> None:
         """Before work that is submitted without an await."""
         if self.needs_start:
@@ -202,21 +239,72 @@ class Session:
             self._life.watch.wait_for_work()
 
     def _finish_start(self, life: _Life, starting: Promise[None]) -> None:
+        starting.result()
+        self._publish(life)
+        _raise_pin_warning(life.pool)
+
+    def _publish(self, life: _Life) -> None:
         def publish() -> None:
             if life is self._life:
                 self.modes.scheduler = life.pool.scheduler
                 self.needs_start &= self._closed
 
-        starting.result()
         call_locked(self._lock, publish)
-        _raise_pin_warning(life.pool)
 
     def _is_to_undo(self, former: _Life | None, for_a_call: bool) -> bool:
         life = self._life
         if life is None or life.pool.own_worker() is not None:
             return False
         has_failed = life.starting is not None and life.starting.has_failed()
-        return has_failed or not (for_a_call or life is former)
+        return has_failed or not (for_a_call or life is former or self._open_blocks > 1)
+
+    # Blocks. Each is counted before it starts the runtime, so that no other's end can close that.
+
+    async def enter(self) -> None:
+        try:
+            if (closed := call_locked(self._lock, self._count_block)) is not None:
+                await waiter_for(closed)
+            await self.start()
+        except BaseException as error:
+            if self.leave() and self._is_unpublished() and not isinstance(error, GeneratorExit):
+                await self.close(abort=True, unless_entered=True)
+            raise
+
+    def enter_blocking(self) -> None:
+        try:
+            closed = call_locked(self._lock, self._count_block)
+            if closed is not None and asyncio._get_running_loop() is None:  # It may need the loop.
+                closed.wait()
+            self.start_blocking()
+        except BaseException:
+            if self.leave() and self._is_unpublished():
+                self.close_blocking(abort=True, unless_entered=True)
+            raise
+
+    def _count_block(self) -> Promise[None] | None:
+        """If the last block has just been left, return the end of that close, to wait for."""
+        self._open_blocks += 1
+        if (life := self._life) is None or not self._closed or life.pool.forked:
+            return None
+        if life.pool.own_worker() is not None or life.pool.is_calling_back():
+            return None
+        life.pool.close()  # in case closing was interrupted
+        return life.pool.closed
+
+    def leave(self) -> bool:
+        """Return whether that was the last block."""
+
+        def uncount() -> bool:
+            self._open_blocks = max(0, self._open_blocks - 1)
+            return not self._open_blocks
+
+        return call_locked(self._lock, uncount)
+
+    def _is_unpublished(self) -> bool:
+        """Whether a start is under way that nobody has seen through."""
+        life = self._life
+        is_starting = life is not None and self.modes.scheduler is None and not self._closed
+        return is_starting and not self._starts_on_demand and not (life and life.pool.own_worker())
 
     # Changing
 
@@ -282,10 +370,10 @@ class Session:
 
     # Closing
 
-    async def close(self, *, abort: bool = False) -> None:
+    async def close(self, *, abort: bool = False, unless_entered: bool = False) -> None:
         if self._life is not None and not self._life.pool.forked:
             running_loop()
-        if (life := call_locked(self._lock, self._mark_closed)) is None:
+        if (life := call_locked(self._lock, lambda: self._mark_closed(unless_entered))) is None:
             return
         pool = life.pool
         try:
@@ -298,8 +386,8 @@ class Session:
             raise
         await _end_threads(life)
 
-    def close_blocking(self, *, abort: bool = False) -> None:
-        if (life := call_locked(self._lock, self._mark_closed)) is None:
+    def close_blocking(self, *, abort: bool = False, unless_entered: bool = False) -> None:
+        if (life := call_locked(self._lock, lambda: self._mark_closed(unless_entered))) is None:
             return
         pool = life.pool
         try:
@@ -314,9 +402,9 @@ class Session:
                 pool.closed.wait()
             life.end()
 
-    def _mark_closed(self) -> _Life | None:
+    def _mark_closed(self, unless_entered: bool) -> _Life | None:
         life = self._life
-        if life is not None and life.pool.forked:
+        if (life is not None and life.pool.forked) or (unless_entered and self._open_blocks):
             return None
         if life is not None:
             life.pool.refuse_own_worker(unless_relieved=False)
@@ -340,6 +428,7 @@ class Session:
     def _after_fork(self) -> None:
         self._lock, self.last_outbox = threading.RLock(), _no_outbox
         self.batchers.clear()
+        self._open_blocks = 0  # The child need not ever leave its parent's.
         if self._starts_on_demand:
             self.modes.scheduler, self.needs_start = None, True
 

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from .._error_copies import copy_error
 from .locking import SIGNAL_SECONDS
 
 T = TypeVar("T")
@@ -54,12 +55,23 @@ class Promise(Generic[T]):
         return self.done() and self._outcomes[0][1] is not None
 
     def result(self) -> T:
-        """Once it is done."""
+        """Once it is done. Many requests may have waited for one start, so each gets a copy."""
         result: T
         result, error = self._outcomes[0]
         if error is not None:
-            raise error
+            raise copy_error(error)
         return result
+
+    def take(self) -> T:
+        """For the only one who waits: the result, or the error itself. It keeps neither."""
+        result: T
+        (result, error), self._outcomes[0] = self._outcomes[0], (None, None)
+        try:
+            if error is not None:
+                raise error
+            return result
+        finally:
+            error = None  # The traceback holds this frame.
 
     def wait(self, seconds: float | None = None) -> None:
         wakes: queue.SimpleQueue[None] = queue.SimpleQueue()

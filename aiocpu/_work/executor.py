@@ -24,6 +24,7 @@ from .._sched import Call, Scheduler
 from .._session.options import Power
 from .._session.session import Session
 from .._system import ctrl_c
+from .._workers.exiting import EXIT
 from .._workers.local import LocalHost
 from .._workers.pool import Pool
 from .._workers.runners import CallRunner
@@ -195,6 +196,8 @@ class RuntimeExecutor(concurrent.futures.Executor):
         finally:
             if not sink.is_answered:
                 sink.handler = None
+        if EXIT.has_begun:
+            EXIT.see_through(sink.wait)
         return sink.future
 
     def _interrupt(self, sinks: list[_FutureSink]) -> None:

@@ -17,7 +17,7 @@ from .._workers.local import LocalHost
 from .._workers.runners import ItemJob, ItemRunner
 from .blocked import Waiting
 from .history import record_of
-from .inputs import Inputs, snapshot
+from .inputs import Inputs
 from .pieces import PieceJob
 from .runners import item_runner
 
@@ -181,9 +181,18 @@ def _no_items(_: object) -> list[Any]:
     return []
 
 
+def check_map(fn: object, chunk_size: object, progress: object) -> int | None:
+    """Before its inputs are read, which may take long and use them up. Return ``chunk_size``."""
+    require_sync(fn)
+    if progress is not None:
+        require_sync(progress, "progress")
+    return optional_number("chunk_size", chunk_size)
+
+
 def map_job(
     fn: Callable[..., Any],
-    iterables: tuple[Any, ...],
+    inputs: Inputs,
+    star: bool,
     route: Route,
     sink: Waiting,
     chunk_size: int | None,
@@ -191,11 +200,6 @@ def map_job(
     progress: Callable[[int], object] | None,
     options: Options,
 ) -> MapJob | SmallMapJob:
-    require_sync(fn)
-    if progress is not None:
-        require_sync(progress, "progress")
-    chunk_size = optional_number("chunk_size", chunk_size)
-    inputs, star = snapshot(iterables), len(iterables) > 1
     is_plain = progress is None and chunk_size is None and not options.isolate
     if is_plain and is_small(inputs.total, route):
         return SmallMapJob(

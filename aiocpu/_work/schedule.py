@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Generator
 from typing import Any, Generic, TypeVar
 
 from .._checks import MAX_LISTED
+from .._error_copies import copy_error
 from .._loop.scopes import raise_if_cancelled
 from .._loop.waiting import Wakeup, cancel_and_wait, is_orphan, wait_shielded
 from .._reporting import log_unheard
@@ -152,7 +153,9 @@ class KernelJob(Generic[R]):
 
     def _reason(self) -> BaseException:
         self._error_seen = True
-        return self._error or RuntimeError(
+        if self._error is not None:  # Each chunk may be awaited by another task.
+            return copy_error(self._error)
+        return RuntimeError(
             "the job was cancelled before this work finished. "
             "Await what you need before leaving the `async with` block."
         )

@@ -47,7 +47,7 @@ class Borrowers:
         host = StreamThread(self._shared, job.route, self._sleepers)
         post = self._shared.control.post
         main = functools.partial(host.main, lambda host: post(functools.partial(self._keep, host)))
-        host.thread = start_thread(main, host.name, host.runs_a_default_call)
+        host.thread = start_thread(main, host.name)
         self.threads.add(host)
         return host
 

@@ -19,29 +19,32 @@ T = TypeVar("T")
 CLOSED = "this runtime is closed. Make the call before aclose(), or start it again."
 
 
-class _Daemon(threading.Thread):
-    """A new thread is a daemon if its creator says that it is one."""
+class OwnThread(threading.Thread):
+    """A daemon, so that the exit is ours to order. Threads that users' code starts on it are not.
 
-    hides_being_one: Callable[[], object]
+    By default a new thread is a daemon if its creator says that it is one. So this one tells the
+    truth to Python and to other threads, and denies it to the code that it runs.
+    """
+
+    _is_running_target = False
+
+    def run(self) -> None:
+        self._is_running_target = True
+        try:
+            super().run()
+        finally:
+            self._is_running_target = False
 
     @property
     def daemon(self) -> bool:  # type: ignore[override]
-        return not (threading.get_ident() == self.ident and self.hides_being_one())
+        return not (self._is_running_target and threading.get_ident() == self.ident)
 
 
-def start_thread(
-    target: Callable[[], object],
-    name: str,
-    starts_plain_threads: Callable[[], object] | None = None,
-) -> threading.Thread:
-    """A daemon, so that exit is ours to order, and in an empty context, which 3.14 would copy."""
+def start_thread(target: Callable[[], object], name: str) -> threading.Thread:
+    """In an empty context, since 3.14 would copy the caller's."""
 
     def start() -> threading.Thread:
-        if starts_plain_threads is None:
-            thread = threading.Thread(target=target, name=name, daemon=True)
-        else:
-            thread = _Daemon(target=target, name=name, daemon=True)
-            thread.hides_being_one = starts_plain_threads
+        thread = OwnThread(target=target, name=name, daemon=True)
         thread.start()
         return thread
 

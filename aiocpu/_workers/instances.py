@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from .._checks import is_generator, name_of, require_sync
+from .setting_up import present_turns
 from .worker import outside_a_call, this_thread
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class PerWorker(Generic[T_co]):
         else:
             return instance
         with host.off_the_clock(), host.lift_pin():
-            instance = self._local.instance = self._factory()
+            instance = self._local.instance = present_turns().run(self._factory)
         this_thread.has_instances = True
         return instance
 
@@ -68,9 +69,10 @@ def per_worker(factory: Callable[[], T]) -> PerWorker[T]:
     """Return a function that gives each worker its own result of ``factory()``.
 
     Use it, also as a decorator, for a model or a connection that threads must not share.
-    ``factory`` is called once per worker thread or companion process, on first use, unpinned. If it
-    raises, so does that use, and the next one tries again. An instance is dropped when its thread
-    or process ends, or with the last reference to the returned function.
+    ``factory`` is called once per worker thread or companion process, on first use, unpinned, and
+    never beside another factory in that process. If it raises, so does that use, and the next one
+    tries again. An instance is dropped when its thread or process ends, or with the last reference
+    to the returned function.
     """
     require_sync(factory, "factory")
     if is_generator(factory):

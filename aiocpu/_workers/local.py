@@ -17,6 +17,7 @@ from .grants import Grant
 from .hooks import CancelHooks
 from .observers import EndedChunk, Observer
 from .pinning import Pin, PinTrouble
+from .setting_up import Turns, present_turns
 from .worker import Host, Worker
 
 
@@ -29,6 +30,7 @@ class Shared:
     initializer: Callable[[], object] | None
     ask_for_sweeps: Callable[[], None]
     observers: list[Observer] = field(default_factory=list)
+    set_up_turns: Turns = field(default_factory=present_turns)  # A factory may start a runtime.
     trouble: PinTrouble = field(default_factory=PinTrouble)
     # The default runtime's calls know nothing of aiocpu, and expect what asyncio's threads have.
     is_default: bool = False

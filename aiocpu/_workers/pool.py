@@ -1,11 +1,9 @@
-"""The life of a pool's threads: start them, reconfigure, and close, also at exit and on a fork."""
+"""The life of a pool's threads: start them, reconfigure, and close, also on a fork."""
 
 from __future__ import annotations
 
-import atexit
 import functools
 import os
-import sys
 from collections.abc import Callable, Iterable
 from time import perf_counter, time
 
@@ -14,7 +12,6 @@ from .._native.pools import POOLS
 from .._placement.layout import Layout, Place
 from .._reporting import log
 from .._sched import MAX_STREAMS, Job, Permit, Scheduler, Spilling
-from .._system import ctrl_c
 from .._system.promise import Promise
 from .borrower import BorrowingJob
 from .borrowers import Borrowers
@@ -40,7 +37,7 @@ _MAX_PATROL_SHARE = 0.05  # of the time, however many jobs there are to look at
 _MAX_SWEEP_SHARE = 0.01
 _LAST_SWEEPS = 3  # to free the strays, to free any that they started meanwhile, and to forget both
 
-_open_pools: set[Pool] = set()
+open_pools: set[Pool] = set()
 
 
 class Pool:
@@ -88,7 +85,7 @@ class Pool:
     def start(self) -> None:
         """Start the control thread, unless it has been. Nothing else works before this."""
         if not self.control.has_started:
-            _open_pools.add(self)
+            open_pools.add(self)
             self.control.start()
 
     def own_worker(self) -> LocalHost | None:
@@ -234,7 +231,7 @@ class Pool:
         finally:
             self.control.end()
             self.closed.settle()
-            _open_pools.discard(self)  # Last, so that a fork finds it either open or closed.
+            open_pools.discard(self)  # Last, so that a fork finds it either open or closed.
 
     # From any thread
 
@@ -310,33 +307,15 @@ def _join(workers: Iterable[PlacedThread]) -> None:
             worker.thread.join()
 
 
-@atexit.register
-def _close_at_exit() -> None:
-    """Daemon threads that die in native code can crash the exit, so let running calls return."""
-    pools = list(_open_pools)
-    is_interrupted = ctrl_c.note(getattr(sys, "last_value", None))
-
-    def is_still_wanted(job: Job) -> bool:
-        is_isolated = getattr(getattr(job, "runner", None), "is_isolated", False)
-        return job.sink.outlives_loop and not (is_interrupted and is_isolated)
-
-    for pool in pools:
-        pool.start()
-        pool.shared.is_abandoned |= is_interrupted
-        pool.abort(spare=is_still_wanted)
-    for pool in pools:
-        pool.control.thread.join()
-
-
 def _disown_after_fork() -> None:
-    for pool in _open_pools:
+    for pool in open_pools:
         pool.forked = True
         pool.stop_diagnosing()
         pool.scheduler.refuse_after_fork(_FORKED)
         for worker in (*pool.workers.values(), *pool._borrowers.threads):
             if worker.companion is not None:
                 worker.companion.disown()
-    _open_pools.clear()
+    open_pools.clear()
 
 
 if hasattr(os, "register_at_fork"):

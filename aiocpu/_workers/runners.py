@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import abc
+import functools
 from collections.abc import Iterator
-from contextvars import Context
 from time import perf_counter
 from typing import Any
 
+from .._checks import name_of
 from .._sched import Call, SplitJob, SplitSlot
 from .local import LocalHost
+from .shared_context import SharedContext
 
 # A context copy per item costs about 0.1 µs, which only matters for items faster than this.
 _TINY_SECONDS = 2e-6
@@ -35,8 +37,6 @@ class CallRunner:
 
 
 CALL_HERE = CallRunner()
-CALL_FOR_TO_THREAD = CallRunner()
-CALL_FOR_TO_THREAD.drops_late_errors = True
 
 
 class ItemJob(SplitJob, abc.ABC):
@@ -55,8 +55,10 @@ class ItemJob(SplitJob, abc.ABC):
 
 
 class ItemRunner:
-    """Each item gets its own copy of the caller's context. Only items that have proved tiny, and
-    have so far neither set a variable nor asked for `on_cancel`, share one copy per chunk.
+    """Each item sees the caller's context, and nothing that another item has set there.
+
+    Items that have proved tiny share one copy of it, until one sets a variable or asks for
+    `on_cancel`. That cuts the chunk short, and later items each get their own.
     """
 
     chunk_seconds = 0.002  # A boundary costs up to 40 µs, and urgent work waits for the next one.
@@ -84,37 +86,39 @@ class ItemRunner:
         self, job: ItemJob, slot: SplitSlot, items: list[Any], worker: LocalHost
     ) -> None:
         remaining = iter(items)
-        shared = self._tiny and not self._stateful
-        (self._sharing.add if shared else self._sharing.discard)(slot.index)
+        shares = self._tiny and not self._stateful
+        (self._sharing.add if shares else self._sharing.discard)(slot.index)
         while True:
             try:
-                if shared:
-                    context = job.context.copy()
-                    call_all = _call_all_star if self.star else _call_all
-                    context.run(call_all, job.fn, remaining, slot.out)
-                else:
-                    context = self._call_each(slot, remaining, worker)
+                (self._call_in_one_context if shares else self._call_each)(slot, remaining, worker)
                 break
             except BaseException as error:
                 worker.drop_hooks()
                 if not job.on_error(slot, error, worker):
                     return
         done = len(slot.out)
-        if (shared or done >= _ENOUGH_TO_JUDGE) and not self._stateful:
-            if _was_written(context, job.context):
-                self._stateful = True
+        if shares or done >= _ENOUGH_TO_JUDGE:
             self._tiny = perf_counter() - slot.began < done * _TINY_SECONDS
 
-    def _call_each(self, slot: SplitSlot, items: Iterator[Any], worker: LocalHost) -> Context:
-        fn, out, star = slot.job.fn, slot.out, self.star
-        context = slot.job.context
-        copy = context.copy
+    def _call_each(self, slot: SplitSlot, items: Iterator[Any], worker: LocalHost) -> None:
+        fn, out, star, context = slot.job.fn, slot.out, self.star, slot.job.context
         for item in items:
-            context = copy()
-            out.append(context.run(fn, *item) if star else context.run(fn, item))
+            out.append(context.copy().run(fn, *item) if star else context.copy().run(fn, item))
             if worker.hooks is not None:
                 worker.drop_hooks()
-        return context
+
+    def _call_in_one_context(
+        self, slot: SplitSlot, items: Iterator[Any], worker: LocalHost
+    ) -> None:
+        job = slot.job
+        shared = SharedContext(job.context, functools.partial(self.separate_calls, slot))
+        try:
+            shared.context.run(_call_all_star if self.star else _call_all, job.fn, items, slot.out)
+        finally:
+            shared.close()
+            if shared.has_leaked():
+                slot.out.clear()
+                worker.fail(job, _leak_error(job.fn))
 
     def separate_calls(self, slot: SplitSlot) -> None:
         self._stateful = True
@@ -142,6 +146,8 @@ def _call_all_star(fn: Any, items: Iterator[Any], out: list[Any]) -> None:
         out.append(fn(*item))
 
 
-def _was_written(copy: Context, original: Context) -> bool:
-    # By identity: values may be arrays, or anything else with a costly or odd `==`.
-    return len(copy) != len(original) or any(copy.get(k) is not v for k, v in original.items())
+def _leak_error(fn: Any) -> RuntimeError:
+    return RuntimeError(
+        f"{name_of(fn)} kept a copy of its context and then set a context variable, so other items "
+        "may have seen that value. Have it do its work inside contextvars.copy_context().run(...)."
+    )

@@ -44,7 +44,7 @@ class WorkerThread(PlacedThread):
 
     def spawn(self) -> None:
         """On the control thread, whose wide mask and normal priority the new thread inherits."""
-        self.thread = start_thread(self._main, self.name, self.runs_a_default_call)
+        self.thread = start_thread(self._main, self.name)
         self.permit.wake = functools.partial(self._bell.put, None)
 
     def spawn_or_ring(self) -> None:

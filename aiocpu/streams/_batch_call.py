@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from .._checks import name_of
+from .._containers import require_rows
 from .._isolate.terms import Isolation
 from .._loop.outbox import Outbox
 from .._loop.waiting import Wakeup
@@ -17,6 +18,8 @@ from .._workers.local import LocalHost
 from .._workers.runners import CallRunner
 from ._map_stages import Named
 from ._waiting_room import Ticket
+
+_NOT_RESULTS = (Mapping, set, frozenset, str, bytes, bytearray)  # They have no order, or are text.
 
 
 class Batch(Call):
@@ -93,7 +96,11 @@ def _call(fn: Callable[[list[Any]], Any], items: list[Any]) -> list[Any]:
     expected = len(items)
     results = fn(items)
     found = f"a {type(results).__name__}"
-    if isinstance(results, Iterable) and not isinstance(results, Mapping | set | str | bytes):
+    if type(results) is not list and not isinstance(results, Mapping):
+        require_rows(results, f"{name_of(fn)} returned")
+    if _may_be_columns(results, expected):
+        found = f"a tuple of {expected} sequences that are {expected} long, as columns would be,"
+    elif isinstance(results, Iterable) and not isinstance(results, _NOT_RESULTS):
         listed = list(itertools.islice(results, expected + 1))  # It may be endless.
         if len(listed) == expected:
             return listed
@@ -104,3 +111,18 @@ def _call(fn: Callable[[list[Any]], Any], items: list[Any]) -> list[Any]:
         f"{name_of(fn)} returned {found} for a batch of {expected}. "
         "It must return a list with one result per item, in order."
     )
+
+
+def _may_be_columns(results: object, count: int) -> bool:
+    """``return labels, scores`` has the wrong length for any batch but one of two."""
+    return (
+        isinstance(results, tuple)
+        and len(results) == count
+        and all(_length_as_column(each) == count for each in results)
+    )
+
+
+def _length_as_column(value: object) -> int | None:
+    """Lists and arrays can be columns. Tuples and strings are far more often one item's result."""
+    shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", None)
+    return shape[0] if isinstance(shape, tuple) and shape else None

@@ -139,9 +139,9 @@ class Batcher(Generic[T, R]):
             raise
         if ticket.error is not None:
             try:
-                raise BaseException.with_traceback(ticket.error, ticket.traceback)
+                raise ticket.error
             finally:
-                ticket.error = ticket.traceback = None
+                ticket.error = None
         result: R = ticket.result
         return result
 

@@ -18,7 +18,8 @@ from .._reporting import add_note, awaitable_error, glimpse
 from .._sched import Admission, Route, SplitSlot
 from .._session.options import Options
 from .._session.session import Session
-from .._work.inputs import Inputs, snapshot
+from .._work.inputs import Inputs, is_in_memory, snapshot
+from .._work.reading import snapshot_without_blocking
 from .._work.runners import item_runner
 from .._workers.local import LocalHost
 from .._workers.runners import ItemJob, ItemRunner
@@ -48,7 +49,13 @@ class Completions(Generic[R_co]):
         self._fn = fn
         self._buffer = whole_number("buffer", buffer)
         self._chunk_size = optional_number("chunk_size", chunk_size)
-        self._inputs: Inputs | None = snapshot(iterables)  # until it has been admitted
+        # Until it has been admitted. Iterables that may block are read as it is entered.
+        self._inputs: Inputs | None = None
+        self._unread: tuple[Iterable[Any], ...] = ()
+        if all(map(is_in_memory, iterables)):
+            self._inputs = snapshot(iterables)
+        else:
+            self._unread = iterables
         self._star = len(iterables) > 1
         self._captures = return_exceptions
         self._options = options
@@ -58,6 +65,10 @@ class Completions(Generic[R_co]):
     async def __aenter__(self) -> AsyncIterator[tuple[int, R_co]]:
         """Start the map, and return an async iterator of its ``(index, result)`` pairs."""
         session, options = self._session, self._options
+        if self._unread:
+            session.refuse_if_closed()
+            unread, self._unread = self._unread, ()
+            self._inputs = await snapshot_without_blocking(unread)
         if session.needs_start:
             await session.start(for_a_call=True)
         await raise_if_cancelled()

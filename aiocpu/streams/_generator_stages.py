@@ -10,9 +10,11 @@ import contextvars
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from functools import partial
+from types import GeneratorType
 from typing import Any, NamedTuple
 
 from .._checks import brief, is_async, name_of
+from .._containers import require_rows
 from .._errors import RuntimeClosed
 from .._loop.outbox import Outbox
 from .._loop.waiting import report_unheard, wait_shielded
@@ -20,6 +22,7 @@ from .._reporting import awaitable_error, glimpse, log
 from .._sched import Admission, Route
 from .._session.blocks import PowerBlock
 from .._session.session import Session
+from .._workers.shared_context import differs
 from ._feed import Failure
 from ._loop_producer import LoopProducer
 from ._map_stages import MapSpec, refuse_async
@@ -31,10 +34,11 @@ _NO_ITEM = object()
 
 
 class _Inbox:
-    """The loop adds the items, and then sets `has_ended`."""
+    """The loop adds the items, then any `error` that follows them, and then sets `has_ended`."""
 
     def __init__(self) -> None:
         self.items: deque[Any] = deque()
+        self.error: BaseException | None = None
         self.has_ended = self.is_read_out = False  # The second: a reader has seen the end.
 
     def is_ready(self) -> bool:
@@ -48,13 +52,18 @@ class _Inbox:
         producer.announce()
         return item
 
+    def _end_reading(self) -> None:
+        self.is_read_out = True
+        if self.error is not None:
+            raise self.error
+
     def read(self, producer: Producer) -> Iterator[Any]:
         while not (self.has_ended and not self.items):
             producer.wait_until(self.is_ready)
             if (item := self._take(producer)) is not _NO_ITEM:
                 yield item
             del item
-        self.is_read_out = True
+        self._end_reading()
 
     async def read_on_loop(self, producer: LoopProducer) -> AsyncIterator[Any]:
         while not (self.has_ended and not self.items):
@@ -62,7 +71,7 @@ class _Inbox:
             if (item := self._take(producer)) is not _NO_ITEM:
                 yield item
             del item
-        self.is_read_out = True
+        self._end_reading()
 
 
 class _GeneratorStage(Stage):
@@ -191,6 +200,7 @@ class TransformStage(_GeneratorStage):
         return partial(_transform, self._inbox)
 
     def _advance(self) -> bool:
+        self._inbox.error = self.upstream.error  # Else a failure would look like a complete input.
         is_fed = self._fill_inbox(iter)
         if not self._producers:
             self._start_task(partial(_transform_on_loop, self._inbox))
@@ -201,10 +211,9 @@ class TransformStage(_GeneratorStage):
         if count or is_fed:
             producer.nudge()
         if has_ended and not ready and producer.error is not None:
-            if self.upstream.error is None or not self.has_read_all:
-                raise self.blame(producer.take_error())
-            message = "pipeline stage %r raised too, once an earlier stage's error ended its input"
-            log(message, self.name, error=producer.take_error())
+            error = producer.take_error()
+            if error is not self.upstream.error:  # That one passes on when this stage returns.
+                raise self.blame(error)
         return has_ended and not ready
 
     @property
@@ -237,6 +246,8 @@ async def _transform_on_loop(inbox: _Inbox, producer: LoopProducer) -> None:
 def _items_in(result: Any, fn: object) -> Iterable[Any]:
     if result is None:  # as from a function that emits, and had nothing to
         return ()
+    if type(result) not in (list, GeneratorType):
+        require_rows(result, f"{name_of(fn)} returned")
     if isinstance(result, Iterable) or hasattr(result, "__getitem__"):
         return result  # type: ignore[no-any-return]
     refuse_async(result, fn)
@@ -376,7 +387,8 @@ async def _expand_on_loop(
     skip: bool,
     producer: LoopProducer,
 ) -> None:
-    """It goes on to other inputs for as long as any are ready."""
+    """It goes on to other inputs for as long as any are ready, and none has set a variable."""
+    context = contextvars.copy_context()
     while True:
         number, item = entry
         owners[number], end = producer, _End(number, None, "")
@@ -388,7 +400,8 @@ async def _expand_on_loop(
             failure = Failure(awaitable_error(error, producer.fn), skip=skip)
             end = _End(number, failure, glimpse(item))
         await producer.emit(end)
-        if not inbox.items or (end.failure is not None and end.failure.is_fatal):
+        is_fatal = end.failure is not None and end.failure.is_fatal
+        if is_fatal or not inbox.items or differs(contextvars.copy_context(), context):
             return
         entry = inbox.items.popleft()
         producer.announce()

@@ -23,6 +23,7 @@ from .._session.blocks import PowerBlock
 from .._session.options import Power
 from .._session.session import Session
 from .._work.runners import item_runner
+from .._workers.shared_context import differs
 from ._feed import Failure, FeedJob
 from ._stage import MAX_BUFFER, Stage, spawn
 
@@ -166,7 +167,10 @@ class ThreadedStage(_MapStage):
 
 
 class AsyncStage(_MapStage):
-    """A task is started for an item, and goes on to others for as long as any are ready."""
+    """A task is started for an item, and goes on to others for as long as any are ready.
+
+    It ends sooner if an item has set a context variable, which the next one must not see.
+    """
 
     def __init__(self, name: str, buffer: int, spec: MapSpec, session: Session) -> None:
         super().__init__(name, buffer, spec, session)
@@ -230,4 +234,4 @@ class AsyncStage(_MapStage):
             self._news.append((range(number, number + 1), [result]))
             del result
             self.changed.wake()
-            number = self._enter()
+            number = None if differs(contextvars.copy_context(), self._context) else self._enter()

@@ -16,6 +16,8 @@ from .._checks import (
     require_callable,
     whole_number,
 )
+from .._containers import refuse_table
+from .._loop.anchor import Anchor
 from .._loop.scopes import raise_if_cancelled
 from .._session.options import INHERITED, StageOptions, check_options
 from .._session.session import Session
@@ -71,6 +73,7 @@ class Pipeline(Generic[T_co]):
         self._origin = origin
         self._steps = steps
         self._run: Run[T_co] | None = None
+        self._anchor: Anchor | None = None
 
     @cached_property
     def _stages(self) -> list[Stage]:
@@ -79,6 +82,7 @@ class Pipeline(Generic[T_co]):
 
     @staticmethod
     def _over(source: Iterable[T] | AsyncIterable[T], buffer: int, session: Session) -> Pipeline[T]:
+        refuse_table(source, "the pipeline's source is")
         if not isinstance(source, Iterable | AsyncIterable) and not hasattr(source, "__getitem__"):
             raise TypeError(
                 f"source={brief(source)} is not iterable. Pass a sync or async iterable; "
@@ -302,13 +306,16 @@ class Pipeline(Generic[T_co]):
         self._run = run
         self._origin.is_spent = isinstance(self._origin.source, Iterator | AsyncIterator)
         try:
+            self._anchor = Anchor(outbox.loop, self, run)
             self._run.start()
-        except BaseException:
-            await self._run.leave(True)
+        except BaseException as error:
+            await self.__aexit__(None, error, None)
             raise
         return self._run
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        if self._anchor is not None:
+            self._anchor.lift()
         if self._run is not None:
             await self._run.leave(error is not None)
 

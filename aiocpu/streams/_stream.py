@@ -8,7 +8,9 @@ from functools import partial
 from typing import Any, Generic, NoReturn, TypeVar
 
 from .._checks import brief, name_of, require_sync, whole_number
+from .._containers import require_rows
 from .._errors import Overloaded
+from .._loop.anchor import Anchor
 from .._loop.outbox import Outbox
 from .._loop.scopes import raise_if_cancelled
 from .._loop.waiting import is_orphan, report_unheard, resolve, wait_shielded
@@ -46,6 +48,7 @@ class Stream(Generic[T_co]):
         self._session = session
         self._was_entered = False
         self._reader: _StreamReader[T_co] | None = None
+        self._anchor: Anchor | None = None
 
     async def __aenter__(self) -> AsyncIterator[T_co]:
         """Start the function, and return an async iterator of its items.
@@ -64,6 +67,7 @@ class Stream(Generic[T_co]):
             reader = self._reader = _StreamReader(
                 self._fn, body, route, session.pool(), outbox, self._buffer
             )
+            self._anchor = Anchor(outbox.loop, self, reader)
             await reader.enter()
         except BaseException as error:
             self._was_entered = not isinstance(error, Overloaded)  # It may be tried again.
@@ -73,6 +77,8 @@ class Stream(Generic[T_co]):
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         reader, self._reader = self._reader, None
+        if self._anchor is not None:
+            self._anchor.lift()
         if reader is not None:
             await reader.leave(self._options.abandon)
 
@@ -90,6 +96,7 @@ def _call(args: tuple[Any, ...], producer: Producer) -> None:
     result = fn(*args)
     is_items = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping)
     if isinstance(result, Iterator) or (is_items and not producer.has_emitted):
+        require_rows(result, f"{name_of(fn)} returned")
         producer.pour(result)
     elif result is not None and not (producer.has_emitted or host.was_asked_for):
         raise TypeError(

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from .._containers import require_rows
 from .._loop.outbox import Outbox
 from .._reporting import awaitable_error
 from .._sched import Admission
@@ -72,6 +73,8 @@ def _is_plain(batch: object) -> bool:
 
 
 def unbatch(batch: Any) -> Iterator[Any]:
+    if type(batch) is not list:
+        require_rows(batch, "unbatch() got")
     try:
         return iter(batch)  # type: ignore[no-any-return]
     except TypeError:

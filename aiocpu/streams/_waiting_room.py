@@ -11,10 +11,10 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 from numbers import Real
-from types import TracebackType
 from typing import Any
 
 from .._checks import brief, name_of, require_sync
+from .._error_copies import copy_error
 from .._loop.waiting import resolve
 from .._reporting import awaitable_error, log
 from ._limits import SMALL_BATCH, BatchLimits, look_delay, next_look
@@ -28,7 +28,7 @@ _NO_COST = "cost %s raised for items that are each acceptable alone, so they are
 class Ticket:
     """One caller's item."""
 
-    __slots__ = ("arrived", "batch", "error", "item", "key", "result", "traceback", "waiter")
+    __slots__ = ("arrived", "batch", "error", "item", "key", "result", "waiter")
 
     def __init__(self, item: Any, key: Any, arrived: float, waiter: asyncio.Future[None]) -> None:
         self.item = item
@@ -38,14 +38,12 @@ class Ticket:
         self.batch: Any = None  # once it is in one
         self.result: Any = None
         self.error: BaseException | None = None
-        self.traceback: TracebackType | None = None  # Else each caller's would add to the next's.
 
     def resolve(self, result: Any, error: BaseException | None) -> bool:
         """Return whether the caller is still there."""
         if self.waiter.done():
             return False
-        self.result, self.error = result, error
-        self.traceback = None if error is None else error.__traceback__
+        self.result, self.error = result, None if error is None else copy_error(error)
         resolve(self.waiter)
         return True
 

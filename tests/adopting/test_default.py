@@ -83,7 +83,7 @@ async def test_a_worker_may_run_a_loop_of_its_own(to_thread):
 @both
 async def test_a_thread_that_the_function_starts_is_no_daemon(to_thread, solo):
     assert not (await to_thread(threading.Thread)).daemon
-    assert (await solo.run(threading.Thread)).daemon
+    assert not (await solo.run(threading.Thread)).daemon
 
 
 async def test_to_other_threads_a_busy_worker_is_still_a_daemon(gate):

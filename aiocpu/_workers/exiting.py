@@ -1,0 +1,94 @@
+"""Finish accepted work when the program ends without having closed its runtimes.
+
+Python ends in three steps. It runs `threading`'s exit hooks, waits for the threads that are no
+daemons, and then runs the `atexit` handlers, which close files and which a `multiprocessing` child
+skips. Work that nobody has to await is finished in the first step, as the standard executors' is.
+Pools close in the last, since other threads may use them until then.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+
+from .._sched import Job
+from .._system import ctrl_c
+from .control import OwnThread
+from .pool import open_pools
+
+_POLL_SECONDS = 0.005
+
+
+class Exit:
+    has_begun = False
+    _has_closed_pools = _was_interrupted = False
+
+    def __init__(self) -> None:
+        self._followed: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+    def reset(self) -> None:
+        vars(self).clear()
+        self._followed = weakref.WeakSet()
+
+    def begin(self) -> None:
+        self.has_begun = True
+        self._was_interrupted = ctrl_c.note(getattr(sys, "last_value", None))
+        try:
+            self._finish_owed_work()
+        except KeyboardInterrupt:
+            self._was_interrupted = True
+            raise
+
+    def _finish_owed_work(self) -> None:
+        for pool in list(open_pools):
+            pool.start()
+            pool.control.call(time.monotonic).wait()  # Its start may have calls to submit.
+            for _ in range(2):  # A done-callback may have submitted more.
+                for job in pool.scheduler.live_jobs():
+                    while not job.finished and self._is_owed(job, is_closing=False):
+                        time.sleep(_POLL_SECONDS)
+
+    def _is_owed(self, job: Job, *, is_closing: bool) -> bool:
+        is_isolated = getattr(getattr(job, "runner", None), "is_isolated", False)
+        return not (self._was_interrupted and is_isolated) and job.is_owed_at_exit(is_closing)
+
+    def see_through(self, wait: Callable[[], object]) -> None:
+        """A future has been submitted since `begin` looked. ``wait`` returns when it is done."""
+        thread = threading.current_thread()
+        if thread is threading.main_thread():
+            if self._has_closed_pools:  # This exit handler comes after ours.
+                wait()
+        elif not (thread.daemon or isinstance(thread, OwnThread) or thread in self._followed):
+            self._followed.add(thread)
+            threading.Thread(target=self._follow, args=[thread], name="aiocpu-exit").start()
+
+    def _follow(self, thread: threading.Thread) -> None:
+        thread.join()
+        self._finish_owed_work()
+
+    def close_pools(self) -> None:
+        """Daemon threads that die in native code can crash the exit, so running calls return."""
+        pools = list(open_pools)
+        self.has_begun = self._has_closed_pools = True
+        self._was_interrupted |= ctrl_c.note(getattr(sys, "last_value", None))
+        for pool in pools:
+            pool.start()
+            pool.shared.is_abandoned |= self._was_interrupted
+            pool.abort(spare=lambda job: self._is_owed(job, is_closing=True))
+        for pool in pools:
+            pool.control.thread.join()
+
+
+EXIT = Exit()
+atexit.register(EXIT.close_pools)
+try:
+    vars(threading)["_register_atexit"](EXIT.begin)  # It has no public form.
+except RuntimeError:  # aiocpu is being imported during the exit, too late for either hook.
+    EXIT.close_pools()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=EXIT.reset)
