@@ -72,7 +72,7 @@ class Blocking:
     def run(self, fn: Callable[[*Ts], R], /, *args: *Ts, **options: Unpack[JobOptions]) -> R:
         """Return ``fn(*args)``, computed on a worker. See `Runtime.run`."""
         require_sync(fn)
-        how = check_options("run", options)
+        how = check_options("blocking.run", options)
         route, sink = self._locate(how)
         result: R = sink.run(Call(fn, args, route, sink, sink, call_runner(isolate=how.isolate)))
         return result
@@ -136,9 +136,9 @@ class Blocking:
 
         See `Runtime.parallel_map`.
         """
-        how = check_options("parallel_map", options)
+        how = check_options("blocking.parallel_map", options)
         route, sink = self._locate(how)
-        size, star = check_map(fn, chunk_size, progress), len(iterables) > 1
+        size, star = check_map(fn, chunk_size, return_exceptions, progress), len(iterables) > 1
         job = map_job(
             fn, snapshot(iterables), star, route, sink, size, return_exceptions, progress, how
         )
@@ -160,7 +160,7 @@ class Blocking:
 
         See `Runtime.parallel_for`.
         """
-        how = check_split_options("parallel_for", options)
+        how = check_split_options("blocking.parallel_for", options)
         refuse_isolate(how.isolate, "parallel_for")
         checked = Kernel(kernel, window, axis, strategy, chunk_size, tile)
         route, sink = self._locate(how)
@@ -169,7 +169,7 @@ class Blocking:
 
     def run_steps(self, *steps: Step, **options: Unpack[SplitOptions]) -> None:
         """Run the steps in order, each split over the mode's cores. See `Runtime.run_steps`."""
-        how = check_split_options("run_steps", options)
+        how = check_split_options("blocking.run_steps", options)
         refuse_isolate(how.isolate, "run_steps")
         route, sink = self._locate(how)
         sink.run(chain_job(steps, route, sink, traced=False))
@@ -203,7 +203,7 @@ class Blocking:
 
         The slices must be independent. See `Runtime.map_array`.
         """
-        how = check_split_options("map_array", options)
+        how = check_split_options("blocking.map_array", options)
         refuse_isolate(how.isolate, "map_array")
         require_sync(fn)
         tiles = tiling()(fn, arrays, axis, out, chunk_size, halo, progress)

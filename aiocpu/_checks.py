@@ -25,9 +25,16 @@ _repr.maxstring = _repr.maxother = 120
 def brief(value: object, width: int = 80) -> str:
     """A value for a message, at little cost however large or deep it is."""
     try:
-        return _repr.repr(value)[:width]
+        return as_text(_repr.repr(value)[:width])
     except ValueError:  # an int of thousands of digits
         return f"<a huge {type(value).__name__}>"
+
+
+def as_text(text: str) -> str:
+    """With escapes for the characters that would drive a terminal, or that it cannot show."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def at_most(limit: int, name: str, values: Iterable[Any]) -> list[Any]:
@@ -51,6 +58,13 @@ def whole_number(name: str, value: Any, minimum: int = 1) -> int:
     if number < minimum:
         raise ValueError(f"{name}={brief(number)} is too small. Pass {minimum} or more.")
     return number
+
+
+def flag(name: str, value: Any) -> bool:
+    """Text is refused, since "false" from a file or a variable would be true."""
+    if isinstance(value, str | bytes):
+        raise TypeError(f"{name}={brief(value)} is text. Pass True or False.")
+    return bool(value)
 
 
 def optional_number(name: str, value: Any, minimum: int = 1) -> int | None:
@@ -85,7 +99,7 @@ def name_of(fn: Any) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
     try:
-        return str(fn.__name__)
+        return as_text(str(fn.__name__))
     except (
         BaseException
     ):  # A proxy may raise anything, and workers call this while reporting errors.

@@ -48,6 +48,8 @@ def parse_cpu_mask(text: str) -> tuple[int, ...]:
 
 def cpu_ids(name: str, value: Iterable[int] | str) -> tuple[int, ...]:
     """Normalise the argument ``name``: a CPU list as text, or any iterable of ids."""
+    if isinstance(value, bytes | bytearray):  # as from a file. Its elements are no ids.
+        value = value.decode(errors="replace")
     if isinstance(value, str):
         return parse_cpu_list(value)
     if not isinstance(value, Iterable):

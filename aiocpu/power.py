@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ._checks import brief, optional_number, whole_number
+from ._checks import brief, flag, optional_number, whole_number
 from ._cpulist import cpu_ids, format_cpu_list
 from ._system.quality import Quality
 from .topology import Topology
@@ -80,7 +80,7 @@ def plan(
     wanted = optional_number("threads", threads, 0)
     shift = whole_number("shift", shift, 0)
     usable, notes = _usable(topology, cpus)
-    order = _in_order_of_use(topology, usable, smt)
+    order = _in_order_of_use(topology, usable, flag("smt", smt))
 
     if requested in _FALLBACK:
         little, on_little = set(topology.little), requested in _ON_LITTLE

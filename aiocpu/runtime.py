@@ -19,6 +19,7 @@ from ._blocking import Blocking
 from ._checks import (
     ASYNC_FLAGS,
     brief,
+    flag,
     optional_number,
     optional_seconds,
     require_sync,
@@ -46,6 +47,7 @@ from ._session.options import (
     check_split_options,
 )
 from ._session.session import Session
+from ._session.totals import Counts, counts_in
 from ._system.masks import confined
 from ._work.arrays.lazy import tiling
 from ._work.executor import RuntimeExecutor
@@ -146,13 +148,17 @@ class Runtime:
             optional_number("max_pending", max_pending, 0),
             optional_seconds("spill_after", spill_after),
             self._observers,
-            diagnose=bool(diagnose),
+            diagnose=flag("diagnose", diagnose),
             max_streams=whole_number("max_streams", max_streams, 0),
         )
         self._modes = Modes(whole_number("rotate_every", rotate_every))
         self._entered_mode = self._modes.entered.get
         self._session = Session(
-            settings, _checked_topology(topology), self._modes, make_pool, watches=bool(watch)
+            settings,
+            _checked_topology(topology),
+            self._modes,
+            make_pool,
+            watches=flag("watch", watch),
         )
         self._entered_on: Callable[[], object] = lambda: None  # a weak reference to a loop
 
@@ -256,6 +262,13 @@ class Runtime:
         self._start_if_never_started()
         batchers = [read() for read in self._session.batchers.copy().values()]
         return stats.snapshot(self._session.pool(), list(filter(None, batchers)))
+
+    def _counts_so_far(self) -> Counts:
+        """Since it was made. What is just ending may be missing, but is never counted twice."""
+        counts = self._session.totals.counts.copy()
+        with contextlib.suppress(RuntimeClosed):  # It has not started.
+            counts.update(counts_in(self.stats()))
+        return counts
 
     def observe(
         self, callback: Callable[[ChunkStats], object]
@@ -481,7 +494,7 @@ class Runtime:
         item and waits for the running ones; ``return_exceptions`` puts errors in the list instead.
         """
         how = check_options("parallel_map", options)
-        size, star = check_map(fn, chunk_size, progress), len(iterables) > 1
+        size, star = check_map(fn, chunk_size, return_exceptions, progress), len(iterables) > 1
         if all(map(is_in_memory, iterables)):
             inputs = snapshot(iterables)
         else:
@@ -659,7 +672,7 @@ class Runtime:
                 "stream() has no isolate option, since a stream runs on a thread. If its items "
                 "end, use runtime.pipeline([argument]).flat_map(fn, isolate=True)."
             )
-        how = check_options("stream", options, {"buffer", *StreamOptions.__optional_keys__})
+        how = check_options("stream", options)
         return Stream(fn, args, buffer, how, self._session)
 
     @overload
@@ -749,9 +762,7 @@ class Runtime:
         It runs at most ``buffer`` items, and a chunk for each worker, ahead of the reader. The
         first error starts no further item, and is raised after the results that had finished.
         """
-        how = check_options(
-            "as_completed", options, CompletionOptions.__optional_keys__ | {"return_exceptions"}
-        )
+        how = check_options("as_completed", options)
         return Completions(fn, iterables, buffer, chunk_size, return_exceptions, how, self._session)
 
     def pipeline(self, source: Iterable[T] | AsyncIterable[T], buffer: int = 64) -> Pipeline[T]:
@@ -804,7 +815,9 @@ class Runtime:
         """Gather single items from many callers into lists for ``fn``. See `Batcher`."""
         how = check_options("batcher", options)
         waiting = WaitingRoom(BatchLimits("max_size", max_size, max_wait, max_cost, cost), sort_key)
-        return Batcher(fn, waiting, max_pending, bool(item_errors), how, self._session)
+        return Batcher(
+            fn, waiting, max_pending, flag("item_errors", item_errors), how, self._session
+        )
 
     def executor(
         self, mode: PowerMode | str | None = None, *, isolate: bool = False
@@ -813,7 +826,7 @@ class Runtime:
 
         With ``isolate`` they run in companion processes, and a crash fails its own future alone.
         """
-        runner = call_runner(isolate=Isolation() if isolate else None)
+        runner = call_runner(isolate=Isolation() if flag("isolate", isolate) else None)
         return RuntimeExecutor(self._session, check_power(mode, None, None, None), runner)
 
     def _default_plan(self) -> Plan:

@@ -7,8 +7,10 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from .. import __version__
+from .._checks import as_text
 from .._errors import AiocpuError
 from ..power import PowerMode
 from ..topology import Topology
@@ -30,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if _is_closed_pipe(error):  # `| head` has seen enough. Keep the exit's own flush quiet too.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
-        print(f"aiocpu: {error}", file=sys.stderr)
+        print(as_text(f"aiocpu: {error}"), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -43,8 +45,13 @@ def _is_closed_pipe(error: Exception) -> bool:
     return isinstance(error, BrokenPipeError)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(as_text(message))  # It quotes arguments, which a shell may take from names.
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="aiocpu", description="An asyncio-native CPU runtime.")
+    parser = _Parser(prog="aiocpu", description="An asyncio-native CPU runtime.")
     parser.add_argument("--version", action="version", version=f"aiocpu {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND")
 
@@ -68,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for command in (topology, plan, snapshot):
         command.add_argument(
-            "--root", default="/", metavar="DIR", help="read the snapshot unpacked in this folder"
+            "--root", default="/", metavar="PATH", help="read this snapshot, packed or unpacked"
         )
     return parser
 
@@ -101,5 +108,5 @@ def _snapshot(args: argparse.Namespace) -> int:
 
     count = save_snapshot(args.file, args.root)
     files = "1 file" if count == 1 else f"{count} files"
-    print(f"Saved {files} to {args.file}. Unpack it, and `aiocpu topology --root DIR` reads it.")
+    print(as_text(f"Saved {files} to {args.file}, which `aiocpu topology --root` reads."))
     return 0

@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
+from .._checks import as_text
 from ..runtime import Runtime
 from . import timeline
 from .timeline import Bar
@@ -36,16 +37,16 @@ def compress_and_hash(path: Path) -> Answer:
 
 
 def run_demo(folder: str | None) -> int:
-    console = Console(highlight=False, markup=False)
+    console = Console(highlight=False, markup=False, emoji=False)
     root = Path(folder or sysconfig.get_path("stdlib"))
     skipped = () if folder else ("site-packages", "dist-packages", "__pycache__")
     sizes, unreadable = _read_once(root, skipped)
     if unreadable:
-        console.print(f"Leaving out {len(unreadable)} that cannot be read, such as {unreadable[0]}")
+        _say(console, f"Leaving out {len(unreadable)} that cannot be read, such as {unreadable[0]}")
     # Largest first, so that no core is left with a big file at the end.
     files = sorted(sizes, key=lambda path: -sizes[path])
     total = sum(sizes.values())
-    console.print(f"Compressing and hashing {len(files):,} files ({total / 1e6:.1f} MB) in {root}")
+    _say(console, f"Compressing and hashing {len(files):,} files ({total / 1e6:.1f} MB) in {root}")
 
     with (
         asyncio.Runner(loop_factory=_loop_factory()) as runner,
@@ -57,7 +58,7 @@ def run_demo(folder: str | None) -> int:
         bars = timeline.read_bars(trace)
 
     if wrong := [path for path, a, b in zip(files, serial, parallel, strict=True) if a != b]:
-        console.print(f"{len(wrong)} answers differ, such as {wrong[0]}. Did the files change?")
+        _say(console, f"{len(wrong)} answers differ, such as {wrong[0]}. Did the files change?")
         return 1
     console.print(_per_core(console, bars))
     compressed = sum(size for size, _ in parallel)
@@ -74,6 +75,11 @@ def run_demo(folder: str | None) -> int:
     else:
         console.print("Loop lag: the map ended too soon to measure it")
     return 0
+
+
+def _say(console: Console, line: str) -> None:
+    """For a line with a file's name, which must not be broken up or obeyed."""
+    console.print(as_text(line), soft_wrap=True)
 
 
 def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:

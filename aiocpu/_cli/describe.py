@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from .._checks import as_text
 from .._cpulist import format_cpu_list
 from .._placement.layout import Layout
 from .._placement.settings import Settings
@@ -141,7 +142,10 @@ def _table(rows: list[tuple[str, str]]) -> str:
     indent = " " * (_LABEL_WIDTH + 1)
     return "\n".join(
         textwrap.fill(
-            text, _WIDTH, initial_indent=f"{label:<{_LABEL_WIDTH}} ", subsequent_indent=indent
+            as_text(text),
+            _WIDTH,
+            initial_indent=f"{label:<{_LABEL_WIDTH}} ",
+            subsequent_indent=indent,
         )
         for label, text in rows
         if text

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .._checks import brief, optional_seconds
+from .._checks import brief, flag, optional_seconds
 
 
 class Isolation(NamedTuple):
@@ -17,8 +17,8 @@ class Isolation(NamedTuple):
 
 def check_isolation(options: Mapping[str, Any]) -> Isolation | None:
     """None means that the job runs on threads."""
-    timeout, kills = options.get("timeout"), bool(options.get("kill_on_cancel"))
-    if not options.get("isolate"):
+    timeout, kills = options.get("timeout"), flag("kill_on_cancel", options.get("kill_on_cancel"))
+    if not flag("isolate", options.get("isolate")):
         if timeout is not None:
             raise ValueError(
                 f"timeout={brief(timeout)} needs isolate=True, since only a process can be killed. "

@@ -53,7 +53,12 @@ class Layout:
             cpus = None
         # Only its notes on the CPUs are wanted: each plan has its own on the quota and on pins.
         unlimited = replace(topology, quota=None, placement="pins")
-        everything = plan(unlimited, PowerMode.FULL, cpus=cpus, smt=True)
+        try:
+            everything = plan(unlimited, PowerMode.FULL, cpus=cpus, smt=True)
+        except ValueError as error:
+            if "cpus" not in settings.notes:
+                raise
+            raise ValueError(f"{settings.notes['cpus']}, and {error} Or unset it.") from None
         self.notes += everything.notes
         self.unpinned = self.given.intersection(everything.cpus) or self.given
         self.usable = frozenset(everything.cpus) - self._reserved(everything.cpus, lenient)

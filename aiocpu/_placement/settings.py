@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from .._checks import brief, one_of, optional_number, whole_number
+from .._checks import brief, flag, one_of, optional_number, whole_number
 from .._cpulist import cpu_ids
 from ..power import PowerMode
 
@@ -36,7 +36,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "threads": lambda value: whole_number("threads", value, 0),
     "cpus": _some_cpus,
     "pin": lambda value: one_of("pin", value, ("core", "cluster", "none")),
-    "smt": bool,
+    "smt": lambda value: flag("smt", value),
 }
 _VARIABLES = {
     "mode": "AIOCPU_MODE",
@@ -84,6 +84,6 @@ def _from_environment(name: str) -> tuple[Any, str] | None:
         # It is another library's variable, so a bad value is not ours to refuse. A list gives one
         # count per level of nesting, and 1 is how people tame BLAS under a pool.
         text = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-        if text.isdecimal() and int(text) > 1:
+        if text.isdecimal() and len(text) < 10 and int(text) > 1:
             return int(text), f"OMP_NUM_THREADS={text} set threads"
     return None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypedDict
 
-from .._checks import one_of, optional_number, optional_seconds
+from .._checks import flag, one_of, optional_number, optional_seconds
 from .._cpulist import cpu_ids
 from .._isolate.terms import Isolation, check_isolation
 from .._placement.settings import NativeThreads, check_native_threads
@@ -60,6 +60,35 @@ class CompletionOptions(JobOptions, total=False):
     chunk_size: int | None
 
 
+_JOB, _STAGE = JobOptions.__optional_keys__, StageOptions.__optional_keys__
+_KERNEL = PowerOptions.__optional_keys__ | {"abandon_on_cancel"}
+_CUTS = {"axis", "strategy", "chunk_size", "tile"}
+_EACH = _JOB - {"abandon_on_cancel"} | {"concurrency", "ordered", "on_error", "name"}
+_BATCH = {"max_size", "max_wait", "max_cost", "cost", "sort_key", "max_pending", "item_errors"}
+
+# Every keyword that each method has a use for, its own parameters included.
+_KEYWORDS: dict[str, frozenset[str]] = {
+    "run": _JOB,
+    "offload": _JOB,
+    "parallel_map": MapOptions.__optional_keys__ | {"return_exceptions"},
+    "as_completed": CompletionOptions.__optional_keys__ | {"return_exceptions"},
+    "broadcast": SplitOptions.__optional_keys__,
+    "parallel_for": _KERNEL | _CUTS,
+    "schedule": _KERNEL | _CUTS,
+    "run_steps": _KERNEL,
+    "map_array": ArrayOptions.__optional_keys__ - IsolationOptions.__optional_keys__ | {"out"},
+    "stream": StreamOptions.__optional_keys__ | {"buffer"},
+    "batcher": _JOB | _BATCH,
+    **dict.fromkeys(["map", "filter", "flat_map"], _EACH),
+    "transform": _STAGE | {"name"},
+}
+_ACCEPTED = dict(_KEYWORDS)  # with those that it refuses itself, in words of its own
+for _name in ("parallel_for", "schedule", "run_steps", "map_array"):
+    _ACCEPTED[_name] |= IsolationOptions.__optional_keys__
+for _name in ("run", "parallel_map", "parallel_for", "run_steps", "map_array"):
+    _KEYWORDS[f"blocking.{_name}"] = _KEYWORDS[_name] - {"abandon_on_cancel"}
+    _ACCEPTED[f"blocking.{_name}"] = _ACCEPTED[_name]
+
 # What a block or a job asks for, checked: mode, threads, CPUs, priority, native threads and the
 # longest wait. None inherits.
 Power = tuple[
@@ -113,28 +142,27 @@ def check_power(
     return mode, threads, ids, priority, native, optional_seconds("max_queue_wait", max_queue_wait)
 
 
-def check_options(
-    method: str,
-    given: Mapping[str, Any],
-    known: Iterable[str] = JobOptions.__optional_keys__,
-) -> Options:
+def check_options(method: str, given: Mapping[str, Any]) -> Options:
     if not given:
         return _DEFAULTS
     if len(given) == 1 and isinstance(mode := given.get("mode"), str) and mode in _BY_MODE:
         return _BY_MODE[mode]
     for name in given:
-        if name not in known:
+        if name not in _ACCEPTED[method]:
             raise TypeError(
                 f"{method}() got an unexpected keyword argument {name!r}. Its options are "
-                f"{', '.join(sorted(known))}; bind your function's with functools.partial."
+                f"{', '.join(sorted(_KEYWORDS[method]))}; bind your function's with "
+                "functools.partial."
             )
     get = given.get
     power = check_power(get("mode"), get("threads"), None, get("priority"), get("native_threads"))
-    return Options(power, check_isolation(given), bool(get("abandon_on_cancel")))
+    return Options(
+        power, check_isolation(given), flag("abandon_on_cancel", get("abandon_on_cancel"))
+    )
 
 
 def check_split_options(method: str, given: Mapping[str, Any]) -> Options:
     if not given:
         return _SPLIT_DEFAULTS
-    power, isolate, abandon = check_options(method, given, SplitOptions.__optional_keys__)
+    power, isolate, abandon = check_options(method, given)
     return Options((*power[:4], ONE_CORE_EACH, None), isolate, abandon)

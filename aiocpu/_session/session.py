@@ -24,11 +24,12 @@ from .._system.promise import Promise
 from .._workers.control import CLOSED
 from .._workers.local import LocalHost
 from .._workers.pool import Pool
-from .._workers.stats import BatcherStats
+from .._workers.stats import BatcherStats, snapshot
 from ..topology import Topology
 from .modes import NOT_STARTED, Modes
 from .options import INHERITED, Power
 from .probing import read_again, read_blocking
+from .totals import Totals, counts_in
 from .watching import Watch, has_stepped_aside, is_live
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
@@ -99,6 +100,7 @@ class Session:
         self.modes = modes
         # Each open one gives its counters, and how many of its batches the scheduler has queued.
         self.batchers: dict[object, Callable[[], tuple[BatcherStats, int] | None]] = {}
+        self.totals = Totals()
         self.last_outbox: Callable[[], Outbox | None] = _no_outbox  # a weak reference
         self.needs_start = False  # whether the next use is to start it
         self._starts_on_demand = self._closed = self._has_run = False
@@ -216,6 +218,8 @@ class Session:
             if life is not None:
                 life.close_unattended()
             self.modes.scheduler, self.last_outbox, self._closed = None, _no_outbox, False
+            if life is not None and not life.pool.forked and life.pool.workers:
+                self.totals.add(counts_in(snapshot(life.pool, [])))
             life = self._life = _Life(self, self._make_pool())
             life.pool.shared.is_default = self._starts_on_demand
         elif self._closed or life.pool.scheduler.refusal is not None:
@@ -428,6 +432,7 @@ class Session:
     def _after_fork(self) -> None:
         self._lock, self.last_outbox = threading.RLock(), _no_outbox
         self.batchers.clear()
+        self.totals = Totals()
         self._open_blocks = 0  # The child need not ever leave its parent's.
         if self._starts_on_demand:
             self.modes.scheduler, self.needs_start = None, True

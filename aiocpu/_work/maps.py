@@ -6,7 +6,7 @@ import contextvars
 from collections.abc import Callable
 from typing import Any
 
-from .._checks import name_of, optional_number, require_sync
+from .._checks import flag, name_of, optional_number, require_sync
 from .._loop.outbox import Outbox
 from .._loop.waiting import StoppingWaiter, resolve, submit_and_wait
 from .._reporting import add_note, awaitable_error, glimpse, log_unheard
@@ -181,11 +181,12 @@ def _no_items(_: object) -> list[Any]:
     return []
 
 
-def check_map(fn: object, chunk_size: object, progress: object) -> int | None:
+def check_map(fn: object, chunk_size: object, captures: object, progress: object) -> int | None:
     """Before its inputs are read, which may take long and use them up. Return ``chunk_size``."""
     require_sync(fn)
     if progress is not None:
         require_sync(progress, "progress")
+    flag("return_exceptions", captures)
     return optional_number("chunk_size", chunk_size)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-from .._checks import brief, require_sync, whole_number
+from .._checks import brief, flag, require_sync, whole_number
 from .._default import default_runtime
 from ..power import PowerMode
 from ..runtime import Runtime
@@ -45,7 +45,7 @@ class PowerMiddleware:
         self.app = app
         self._runtime = runtime
         self._choose = choose
-        self._cancel_on_disconnect = cancel_on_disconnect
+        self._cancel_on_disconnect = flag("cancel_on_disconnect", cancel_on_disconnect)
         self._retry_after = whole_number("retry_after", retry_after, 0)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:

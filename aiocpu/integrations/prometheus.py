@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from prometheus_client import REGISTRY, CollectorRegistry, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
 
 from .. import ChunkStats, Runtime, RuntimeClosed, Stats
 
@@ -52,19 +53,20 @@ def instrument(runtime: Runtime, registry: CollectorRegistry | None = None) -> c
         )
     registry = REGISTRY if registry is None else registry
     if registry not in _collectors:
-        registry.register(collector := _Collector())
+        registry.register(collector := _Collector(registry))
         _collectors[registry] = collector
     return _collectors[registry].add(runtime)
 
 
 class _Collector:
-    def __init__(self) -> None:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._registry = weakref.ref(registry)
         self._waits = _histogram("queue_wait", "From a chunk's submission to its start.")
         self._runs = _histogram("run", "How long a chunk ran. A call is one chunk.")
         self._series = {p: (self._waits.labels(p), self._runs.labels(p)) for p in _PRIORITIES}
         self._lock = threading.Lock()  # among scrapes
         self._runtimes: dict[Runtime, contextlib.ExitStack] = {}
-        self._last_counts: dict[Runtime, tuple[float, _Values]] = {}  # after their `started_at`
+        self._last_counts: dict[Runtime, _Values] = {}
         self._totals: _Values = {}
         self._batcher_names: set[str] = set()
 
@@ -100,26 +102,27 @@ class _Collector:
 
     def _read(self, runtime: Runtime) -> _Values:
         """Add its new counts to the totals, and return its gauges."""
-        started_at, before = self._last_counts.setdefault(runtime, (0.0, {}))
+        before = self._last_counts.setdefault(runtime, {})
+        for (name, label), count in runtime._counts_so_far().items():
+            if (gained := count - before.get((name, label), 0)) >= 0:
+                before[name, label] = count
+                key = name, self._batcher_label(label) if name.startswith("batcher") else label
+                self._totals[key] = self._totals.get(key, 0) + gained
         try:
-            stats = runtime.stats()
+            return self._gauges_of(runtime.stats())
         except RuntimeClosed:  # It has not started.
             return {}
-        values = self._values_of(stats)
-        counts = {key: value for key, value in values.items() if key[0] in _COUNTERS}
-        self._last_counts[runtime] = stats.started_at, counts
-        for key, count in counts.items():
-            # A lower count is a new batcher's, of the same name.
-            last = before.get(key, 0) if started_at == stats.started_at else 0
-            self._totals[key] = self._totals.get(key, 0) + count - (last if count >= last else 0)
-        return {key: value for key, value in values.items() if key[0] in _GAUGES}
 
-    def _values_of(self, stats: Stats) -> _Values:
+    def _batcher_label(self, name: str) -> str:
+        if len(self._batcher_names) < _MAX_BATCHER_NAMES:
+            self._batcher_names.add(name)
+        return name if name in self._batcher_names else "other"
+
+    def _gauges_of(self, stats: Stats) -> _Values:
         sums: Counter[tuple[str, str]] = Counter()
         longest: _Values = {}
         for priority, queue in stats.queues.items():
             sums["queue_depth", priority] += queue.depth
-            sums["rejected", priority] += queue.rejected
         for worker in stats.workers:
             kind = "relief" if worker.relief else worker.lane
             sums["workers", kind] += 1
@@ -127,14 +130,15 @@ class _Collector:
             key = "longest_running_seconds", kind
             longest[key] = max(longest.get(key, 0.0), worker.running_seconds)
         for batcher in stats.batchers:
-            if len(self._batcher_names) < _MAX_BATCHER_NAMES:
-                self._batcher_names.add(batcher.name)
-            name = batcher.name if batcher.name in self._batcher_names else "other"
-            for field in ("pending", "rejected", "batches", "items"):
-                sums[f"batcher_{field}", name] += getattr(batcher, field)
+            sums["batcher_pending", self._batcher_label(batcher.name)] += batcher.pending
         return {**sums, **longest}
 
     def _families(self, values: _Values) -> Iterator[Metric]:
+        # That collector serves the histograms of all the processes, from their files. The rest
+        # would be those of whichever process had answered, and its counters would seem to fall.
+        others = getattr(self._registry(), "_collector_to_names", {}).copy()
+        if any(isinstance(each, MultiProcessCollector) for each in others):
+            return
         yield from self._waits.collect()
         yield from self._runs.collect()
         for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):

@@ -109,7 +109,8 @@ class Batcher(Generic[T, R]):
         finally:
             closed = RuntimeClosed("the batcher's block was cancelled before this item's result.")
             self._scheduler.unreserve(self._reservation)
-            self._session.batchers.pop(self._reservation, None)
+            if self._session.batchers.pop(self._reservation, None):
+                self._session.totals.add_batcher(self.stats())
             for batch in list(self._batches):
                 self._scheduler.cancel(batch, closed)
             if not is_orphan(loop):

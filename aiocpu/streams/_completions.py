@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, Generic, NoReturn, TypeVar
 
-from .._checks import name_of, optional_number, require_sync, whole_number
+from .._checks import flag, name_of, optional_number, require_sync, whole_number
 from .._errors import RuntimeClosed
 from .._loop.outbox import Outbox
 from .._loop.scopes import raise_if_cancelled
@@ -57,7 +57,7 @@ class Completions(Generic[R_co]):
         else:
             self._unread = iterables
         self._star = len(iterables) > 1
-        self._captures = return_exceptions
+        self._captures = flag("return_exceptions", return_exceptions)
         self._options = options
         self._session = session
         self._reader: _CompletionReader[Any] | None = None

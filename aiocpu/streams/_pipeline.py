@@ -9,6 +9,7 @@ from typing import Any, Generic, NoReturn, TypeGuard, TypeVar, Unpack, overload
 
 from .._checks import (
     brief,
+    flag,
     is_async,
     is_async_generator,
     name_of,
@@ -242,7 +243,7 @@ class Pipeline(Generic[T_co]):
         `Runtime.stream`, and holds no core while it waits for an item; an async one runs on the
         loop. If it returns early, the stages before it stop.
         """
-        check_options("transform", options, StageOptions.__optional_keys__)
+        check_options("transform", options)
         spec = _spec("transform", fn, **options)
         if is_async(fn) and not is_async_generator(fn):
             raise TypeError(
@@ -337,7 +338,7 @@ def _spec(
     **options: object,
 ) -> MapSpec:
     require_callable("fn", fn)
-    how = check_options(method, {**options, "isolate": isolate}, _EachOptions.__optional_keys__)
+    how = check_options(method, {**options, "isolate": isolate} if isolate else options)
     skip = one_of("on_error", on_error, ("raise", "skip")) == "skip"
     if isolate and is_async(fn):
         raise ValueError(
@@ -345,4 +346,4 @@ def _spec(
             "Pass a plain function, or drop isolate=True."
         )
     concurrency = whole_number("concurrency", concurrency)
-    return MapSpec(fn, concurrency, ordered, skip, how.isolate, how.power)
+    return MapSpec(fn, concurrency, flag("ordered", ordered), skip, how.isolate, how.power)

@@ -138,7 +138,7 @@ class Topology:
 
     @classmethod
     def read(cls, root: str | os.PathLike[str] = "/") -> Topology:
-        """Read this machine, or the snapshot of any system that is unpacked in ``root``.
+        """Read this machine, or any system's snapshot: ``root`` is its archive, or its folder.
 
         This blocks. It raises `TopologyError` if ``root`` describes no machine, and OSError if a
         read fails, as it does when the process is out of file descriptors.

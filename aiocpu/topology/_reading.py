@@ -23,9 +23,9 @@ def read_topology(root: str | os.PathLike[str]) -> Topology:
     tree = Tree(root)
     if not tree.live:
         import_between_forks("aiocpu.topology._saved")
-        from ._saved import read_saved
+        from ._saved import open_tree, read_saved
 
-        return read_saved(tree)
+        return read_saved(open_tree(root))
     topology = _read_live(tree)
     object.__setattr__(topology, "_replay", ())
     return topology

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from .._checks import brief
 from .._errors import TopologyError
+from ._archive import Archive
 from ._darwin import reader as darwin
 from ._darwin.keys import Facts, parse_sysctl
 from ._linux.files import Tree
@@ -17,6 +18,10 @@ from ._windows.saved import parse_extras
 
 RECORDS_FILE, EXTRAS_FILE, SYSCTL_FILE = "processors.bin", "machine.json", "sysctl.txt"
 _MAX_BYTES = 4 << 20  # The records of 2,048 CPUs take a tenth of it, as does `sysctl -a`.
+
+
+def open_tree(root: str | os.PathLike[str]) -> Tree:
+    return Archive(root) if os.path.isfile(root) else Tree(root)
 
 
 def read_saved(tree: Tree) -> Topology:
@@ -37,15 +42,15 @@ def read_saved(tree: Tree) -> Topology:
 
 def saved_file(tree: Tree) -> str | None:
     """Which file makes this folder a snapshot of Windows or macOS, if one does."""
-    if os.path.isdir(os.path.join(tree.root, "sys/devices/system/cpu")):
+    if tree.is_folder("sys/devices/system/cpu"):
         return None  # Reports on Linux machines often have a sysctl.txt too.
     names = (RECORDS_FILE, SYSCTL_FILE)
-    return next((name for name in names if os.path.isfile(os.path.join(tree.root, name))), None)
+    return next((name for name in names if name in tree.names("")), None)
 
 
 def saved_bytes(tree: Tree, name: str) -> bytes:
-    with open(os.path.join(tree.root, name), "rb") as file:
-        content = file.read(_MAX_BYTES + 1)
+    if (content := tree.data(name)) is None:
+        raise ValueError("it cannot be read")
     if len(content) > _MAX_BYTES:
         raise ValueError(f"it is over the limit of {_MAX_BYTES >> 20} MiB")
     return content
@@ -56,7 +61,7 @@ def saved_facts(tree: Tree) -> Facts:
 
 
 def saved_extras(tree: Tree) -> windows.Extras:
-    if not os.path.isfile(os.path.join(tree.root, EXTRAS_FILE)):
+    if EXTRAS_FILE not in tree.names(""):
         return windows.Extras()
     with _blaming(tree, EXTRAS_FILE):
         return parse_extras(saved_bytes(tree, EXTRAS_FILE))

@@ -1,12 +1,16 @@
 """Save what the probe reads, and nothing that identifies the machine or its users."""
 
+import contextlib
 import io
 import os
 import sys
 import tarfile
 from collections.abc import Iterable
+from pathlib import Path
 
+from .._errors import TopologyError
 from . import _saved
+from ._archive import Archive
 from ._darwin.keys import dump_sysctl
 from ._linux.files import Tree
 from ._linux.snapshot import record
@@ -16,8 +20,10 @@ from ._windows.saved import dump_extras
 
 def save_snapshot(target: str | os.PathLike[str], root: str | os.PathLike[str] = "/") -> int:
     """Write a .tar.gz that unpacks to a root for `Topology.read`. Return its number of files."""
-    files, folders = _collect(Tree(root))
-    with tarfile.open(target, "w:gz") as archive:
+    _refuse_to_replace(target)
+    files, folders = _collect(_saved.open_tree(root))
+    packed = io.BytesIO()  # Given the file itself, gzip would record its name.
+    with tarfile.open(fileobj=packed, mode="w:gz") as archive:
         for folder in sorted(folders):
             entry = tarfile.TarInfo(folder)
             entry.type, entry.mode = tarfile.DIRTYPE, 0o755
@@ -26,7 +32,21 @@ def save_snapshot(target: str | os.PathLike[str], root: str | os.PathLike[str] =
             entry = tarfile.TarInfo(path)
             entry.size = len(content)
             archive.addfile(entry, io.BytesIO(content))
+    Path(target).write_bytes(packed.getvalue())
     return len(files)
+
+
+def _refuse_to_replace(target: str | os.PathLike[str]) -> None:
+    """Any file but an earlier snapshot, or an empty one such as `mktemp` makes."""
+    if not (os.path.isfile(target) and os.path.getsize(target)):
+        return
+    with contextlib.suppress(TopologyError):
+        if (earlier := Archive(target)).is_ours:
+            _saved.read_saved(earlier)
+            return
+    raise FileExistsError(
+        f"{os.fspath(target)!r} exists, and is not a snapshot. Choose another name, or remove it."
+    )
 
 
 def _collect(tree: Tree) -> tuple[dict[str, bytes], Iterable[str]]:
@@ -47,4 +67,4 @@ def _collect(tree: Tree) -> tuple[dict[str, bytes], Iterable[str]]:
             return {saved: dump_sysctl(_saved.saved_facts(tree))}, ()
         extras = dump_extras(_saved.saved_extras(tree))
         return {saved: _saved.saved_bytes(tree, saved), EXTRAS_FILE: extras}, ()
-    return record(tree.root)
+    return record(tree)

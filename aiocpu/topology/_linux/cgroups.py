@@ -23,7 +23,7 @@ class _Mount(NamedTuple):
 class Cgroups:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        self._mounts = list(_read_mounts(tree))
+        self._mounts = list(read_mounts(tree))
         # The process's cgroup by controller; "" stands for the v2 hierarchy.
         self._paths: dict[str, str] = {}
         self._found: dict[str, list[str]] = {}  # `_directories`, by controller
@@ -118,7 +118,7 @@ def own_pid(tree: Tree) -> str | None:
     return lines[-1] if lines else None
 
 
-def _read_mounts(tree: Tree) -> Iterator[_Mount]:
+def read_mounts(tree: Tree) -> Iterator[_Mount]:
     entries = []
     for line in tree.text("proc/self/mountinfo").splitlines():
         before, _, after = (part.split() for part in line.partition(" - "))

@@ -67,9 +67,11 @@ class Tree:
                 return []
             raise
 
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(self._prefix + path)
+
     def folders(self, path: str) -> list[str]:
-        names = sorted(self.names(path))
-        return [name for name in names if os.path.isdir(f"{self._prefix}{path}/{name}")]
+        return [name for name in sorted(self.names(path)) if self.is_folder(f"{path}/{name}")]
 
     def numbered(self, path: str, stem: str) -> list[int]:
         """The N of each entry ``stemN`` in a directory, sorted."""

@@ -1,7 +1,6 @@
 """Assemble a Topology from a machine's files, in one blocking pass."""
 
 import contextlib
-import itertools
 import os
 import platform
 import sys
@@ -135,18 +134,16 @@ def _cpus_without_files(
     if "bogomips" in info.shared:  # Kernels built for one CPU do not number it.
         return (0,)
     raise TopologyError(
-        f"{tree.root!r} holds no CPU information: {_why_empty(tree.root)}. Pass the folder of an "
-        "unpacked snapshot, which contains proc/ and sys/, processors.bin or sysctl.txt."
+        f"{tree.root!r} holds no CPU information: {_why_empty(tree)}. Pass a snapshot, or the "
+        "folder that it unpacks to, which contains proc/ and sys/, processors.bin or sysctl.txt."
     )
 
 
-def _why_empty(root: str) -> str:
-    if not os.path.isdir(root):
-        return "it is a file, not a folder" if os.path.exists(root) else "it does not exist"
-    with contextlib.suppress(OSError), os.scandir(root) as entries:
-        names = sorted(entry.name for entry in itertools.islice(entries, 100))
-        if not {"proc", "sys"}.intersection(names):
-            return f"it contains {brief(names)}" if names else "it is empty"
+def _why_empty(tree: Tree) -> str:
+    if not os.path.exists(tree.root):
+        return "it does not exist"
+    if not {"proc", "sys"}.intersection(names := sorted(tree.names(""))):
+        return f"it contains {brief(names)}" if names else "it is empty"
     return f"neither {sysfs.CPU_DIR} nor proc/cpuinfo lists a CPU"
 
 

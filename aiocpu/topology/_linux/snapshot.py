@@ -1,11 +1,10 @@
 """Record the files that the probe reads, and nothing that identifies the machine or its users."""
 
-import os
 import re
 import struct
 
 from ..._errors import TopologyError
-from .cgroups import own_pid
+from .cgroup_names import anonymize
 from .features import parse_auxv
 from .files import Tree
 from .reader import read_tree
@@ -19,13 +18,20 @@ _S390_SERIAL = re.compile(rb"(identification = )\w+")
 
 
 class _RecordingTree(Tree):
-    def __init__(self, root: str | os.PathLike[str]) -> None:
-        super().__init__(root)
+    def __init__(self, tree: Tree) -> None:
+        super().__init__(tree.root)
+        self._tree = tree
         self.files: dict[str, bytes] = {}
         self.listed: set[str] = set()
 
+    def names(self, path: str) -> list[str]:
+        return self._tree.names(path)
+
+    def is_folder(self, path: str) -> bool:
+        return self._tree.is_folder(path)
+
     def data(self, path: str) -> bytes | None:
-        content = super().data(path)
+        content = self._tree.data(path)
         if content is not None:
             self.files[path] = content
         return content
@@ -36,12 +42,11 @@ class _RecordingTree(Tree):
         return numbers
 
 
-def record(root: str | os.PathLike[str]) -> tuple[dict[str, bytes], set[str]]:
+def record(source: Tree) -> tuple[dict[str, bytes], set[str]]:
     """The files by path, and the folders whose mere presence was noted."""
-    tree = _RecordingTree(root)
+    tree = _RecordingTree(source)
     read_tree(tree)
     if tree.live:  # These stand in for the system calls that a live probe makes.
-        tree.data("proc/self/status")
         tree.data("proc/sys/kernel/arch")
         tree.data(f"{CPU_DIR}/offline")  # The mask in the status file may name these.
     if not any(path.startswith((CPU_DIR, "proc/cpuinfo")) for path in (*tree.files, *tree.listed)):
@@ -49,14 +54,8 @@ def record(root: str | os.PathLike[str]) -> tuple[dict[str, bytes], set[str]]:
             f"there is nothing to save: this system has neither /{CPU_DIR} nor /proc/cpuinfo. "
             "Send the output of `aiocpu topology --json` instead."
         )
-    own = (own_pid(tree) or "").encode()
-    files = {}
-    for path, content in tree.files.items():
-        if not path.endswith("/cgroup.procs"):
-            files[path] = _redact(path, content)
-        elif own in content.split():  # The search for our cgroup passes by other people's.
-            files[path] = own
-    return files, tree.listed
+    files = anonymize(source, tree.files)
+    return {path: _redact(path, content) for path, content in files.items()}, tree.listed
 
 
 def _redact(path: str, content: bytes) -> bytes:
@@ -66,12 +65,6 @@ def _redact(path: str, content: bytes) -> bytes:
 
     if path == "proc/cpuinfo":
         return _S390_SERIAL.sub(rb"\g<1>0", _IDENTIFYING.sub(rb"\1 0", content))
-    if path == "proc/self/mountinfo":
-        return lines_matching(" - (cgroup2?|cpuset) ")
-    if path == "proc/mounts":
-        return lines_matching(r"^\S+ \S+ (cgroup2?|cpuset) ")
-    if path == "proc/self/status":
-        return lines_matching("^(Cpus_allowed_list|Pid|NSpid):")
     if path.endswith("meminfo"):
         return lines_matching("MemTotal:")
     if path.endswith("build.prop"):

@@ -1,0 +1,42 @@
+"""Counts that outlast a batcher's close and a runtime's restart, for systems that scrape them."""
+
+import threading
+from collections import Counter
+
+from .._system.locking import call_locked
+from .._workers.stats import BatcherStats, Stats
+
+Counts = Counter[tuple[str, str]]  # by what is counted, and by priority or batcher
+
+_MAX_COUNTS = 3000  # Functions can be made with endless names.
+
+
+def counts_in(stats: Stats) -> Counts:
+    counts = Counts({("rejected", name): queue.rejected for name, queue in stats.queues.items()})
+    for batcher in stats.batchers:
+        counts.update(_counts_of(batcher, batcher.name))
+    return counts
+
+
+def _counts_of(batcher: BatcherStats, name: str) -> Counts:
+    fields = ("rejected", "batches", "items")
+    return Counts({(f"batcher_{field}", name): getattr(batcher, field) for field in fields})
+
+
+class Totals:
+    """Of what has ended. Each thing is added once `Runtime.stats` no longer shows it."""
+
+    def __init__(self) -> None:
+        self.counts = Counts()  # It is replaced whole, so reading needs no lock.
+        self._lock = threading.RLock()
+
+    def add_batcher(self, batcher: BatcherStats) -> None:
+        has_room = len(self.counts) < _MAX_COUNTS or ("batcher_items", batcher.name) in self.counts
+        self.add(_counts_of(batcher, batcher.name if has_room else "other"))
+
+    def add(self, counts: Counts) -> None:
+        def replace() -> None:
+            counts.update(self.counts)
+            self.counts = counts
+
+        call_locked(self._lock, replace)
