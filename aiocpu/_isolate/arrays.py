@@ -33,6 +33,17 @@ def reduce_array(array: Any, refer_to: Callable[[mmap.mmap], object], *, is_resu
     return _array_on, (refer_to(base), type(array), *layout, facts)
 
 
+def reduce_masked_array(array: Any) -> Any:
+    """Its own recipe copies its data and its mask, either of which may be shared."""
+    return _masked, (array.data, array.mask, array.fill_value, array.hardmask)
+
+
+def _masked(data: Any, mask: Any, fill_value: Any, is_hard: bool) -> Any:
+    import numpy as np
+
+    return np.ma.MaskedArray(data, mask, fill_value=fill_value, hard_mask=is_hard)
+
+
 def _array_on(
     mapping: mmap.mmap,
     kind: Any,

@@ -57,6 +57,8 @@ class IsolatedBatches:
             exchange.run([items[at] for at in sent], Style.BATCH)
         results = [None] * len(items)
         if len(out) == len(sent):
+            if error := self._shipment.aftermath.final_error():
+                raise error
             errors |= failed
             for at, result in zip(sent, out, strict=True):
                 results[at] = result

@@ -12,7 +12,6 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 from time import monotonic
-from typing import cast
 
 from .._system import get_mask, set_mask
 from .._system.children import IS_LIKE_A_THREAD, start_tracker
@@ -38,7 +37,7 @@ _NATIVE_VARIABLES = (
 
 
 class Companion:
-    """The parent's side of one. Its worker uses it, unless a method says otherwise."""
+    """The parent's side of one. Whoever holds `in_use` uses it, unless a method says otherwise."""
 
     def __init__(self, shared: Shared, *, is_low: bool) -> None:
         exit_if_misplaced()
@@ -54,8 +53,12 @@ class Companion:
         environment = self.surroundings.environment | variables
         self._process, self.link, self.board = launch(environment, is_low=is_low)
         self.channel = Channel(self.link, is_parent=True)
+        self.kind = id(shared), is_low  # Those of a kind can stand in for each other.
+        self.has_worker = False  # whether it is some worker's own
+        self.residents: weakref.WeakSet[object] = weakref.WeakSet()  # stages, whose home it is
+        self.in_use = threading.Lock()  # held by the worker whose chunk it runs
         self.talking = threading.Lock()  # held by whoever uses the channel
-        self.has_answered = self.is_killed = self._is_closed = self._is_forgetting_due = False
+        self.has_answered = self.is_killed = self.is_closed = self._is_forgetting_due = False
         self._placement: Placement | None = None
         self._mask: frozenset[int] | None = None
         self._layout: object = None
@@ -68,14 +71,6 @@ class Companion:
     def pid(self) -> int:
         """Of the interpreter itself, unless `multiprocessing.set_executable` named a launcher."""
         return self._process.popen.pid
-
-    @staticmethod
-    def of(worker: LocalHost) -> Companion:
-        """The worker's companion, started on first use."""
-        if worker.companion is None:
-            is_low = worker.grant.permit.lane.name == "low"
-            worker.companion = Companion(worker.shared, is_low=is_low)
-        return cast(Companion, worker.companion)
 
     def place(self, worker: LocalHost, *, sizes_libraries: bool) -> Placement | None:
         """Move it to the worker's cores. Return what it has to be told, if anything."""
@@ -140,7 +135,7 @@ class Companion:
             return
         try:
             # One message at a time, or a stopped companion's link could fill up and block us.
-            if self._is_closed or self.board.words[IS_FORGETTING]:
+            if self.is_closed or self.board.words[IS_FORGETTING]:
                 self._unanswered += 1
             else:
                 self.board.words[IS_FORGETTING], self._unanswered = 1, 0
@@ -148,7 +143,7 @@ class Companion:
                     self.channel.send((Kind.FORGET, [pickle.dumps(self.take_forgotten())]))
         finally:
             self.talking.release()
-        if not self._is_closed and self._unanswered < _MAX_UNANSWERED:
+        if not self.is_closed and self._unanswered < _MAX_UNANSWERED:
             self.forget_soon()
 
     # Its end
@@ -167,11 +162,17 @@ class Companion:
         self.is_killed = True
         return self._process.bury()
 
+    def close_when_free(self) -> None:
+        """For the thread that launched it."""
+        with self.in_use:
+            if not self.is_closed:
+                self.close()
+
     def close(self) -> None:
         """Let it exit, and kill it if it takes too long. Its threads may take any time."""
         with self.talking:
             self.link.close()
-            self._is_closed = True
+            self.is_closed = True
             self._anchors.clear()
         began = monotonic()
         while monotonic() - began < (GRACE_SECONDS if self._shared.is_abandoned else _EXIT_SECONDS):
@@ -187,7 +188,9 @@ class Companion:
 
     def disown(self) -> None:
         """In a forked child: the process is the parent's, and so is the connection to it."""
-        self._process.popen.returncode = 0
+        if self.is_closed:
+            return
+        self.is_closed, self._process.popen.returncode = True, 0
         self._anchors.clear()
         self.link.disown()
         self.board.close()

@@ -5,7 +5,9 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import gc
+import itertools
 import os
+import pickle
 import sys
 import threading
 from collections.abc import Callable
@@ -14,6 +16,7 @@ from typing import Any, NamedTuple
 from .._system import children, lower_priority
 from .._workers.worker import this_thread
 from . import kept
+from .aftermath import Report
 from .board import (
     AT_FUNCTION,
     AT_ITEMS,
@@ -25,7 +28,8 @@ from .board import (
     STAGE,
     Board,
 )
-from .draws import DrawWatch
+from .draws import Clones, Imports
+from .fingerprints import Watched, can_change
 from .journal import Journal
 from .kept import KEPT
 from .pickling import Parts, size_of, unpack, unpack_result
@@ -45,7 +49,8 @@ _PAUSE_SECONDS = 0.1
 
 class _Function(NamedTuple):
     fn: Callable[..., Any]
-    draws: DrawWatch
+    clones: Clones
+    watched: Watched | None
     size: int
     of_main: dict[str, Any]
 
@@ -55,6 +60,7 @@ class _Server:
         self._link, self._channel, self._board = link, Channel(link, is_parent=False), board
         self._host = this_thread.host = RemoteHost(board, is_low=is_low)
         self._follower = Follower()
+        self._imports = Imports()
         self._dropped_bytes = 0
         link.on_silence = self._collect
 
@@ -117,12 +123,16 @@ class _Server:
             return Kind.BAD_FUNCTION, pack_error(error)
         function_parts.clear()
         words[STAGE] = AT_ITEMS
-        journal = Journal(self._board, self._channel, is_timed=request.is_timed)
+        journal = Journal(
+            self._board, self._channel, self._follower.new_context, is_timed=request.is_timed
+        )
         journal.start_clock()
         try:
             OF_MAIN.update(function.of_main)  # Another job may have brought other copies.
-            items, repeated, _ = unpack(item_parts, self._host.off_the_clock)
-            repeats = DrawWatch(repeated)
+            items, generators, _ = unpack(item_parts, self._host.off_the_clock)
+            words[CLOCK] = 0
+            self._imports.look()
+            lent, watched = Clones(generators), _watch_items(request, items)
         except BaseException as error:
             return Kind.BAD_ITEMS, pack_error(error)
         finally:
@@ -132,20 +142,51 @@ class _Server:
             journal.call_batch(function.fn, items)
         else:
             journal.call_each(function.fn, items, star=request.style == Style.ARGUMENTS)
-        drawn_from = function.draws.look() or repeats.look()
+        words[CLOCK] = 0
+        report = self._report(request, function, lent, watched, journal.has_results, not items)
         if words[BEGUN]:
             journal.start_clock()  # for the items' finalizers
-        return Kind.DONE, [drawn_from.encode()] if drawn_from else []
+        return Kind.DONE, [pickle.dumps(tuple(report))] if any(report) else []
+
+    def _report(
+        self,
+        request: Request,
+        function: _Function,
+        lent: Clones,
+        items: Watched | None,
+        has_results: bool,
+        is_only_a_look: bool,
+    ) -> Report:
+        is_due = request.watches_function and (request.keeps_state or not has_results)
+        watched = function.watched if is_due else None
+        looks = watched is not None and (is_only_a_look or watched.is_worth_a_look())
+        return Report(
+            has_drawn_from_function=bool(function.clones.drawn_from()),
+            lent_states=lent.drawn_from(),
+            modules_generators=self._imports.drawn_from(),
+            has_changed_function=watched is not None and looks and watched.has_changed(),
+            has_changed_items=items is not None and not has_results and items.has_changed(),
+            is_look_owed=watched is not None and not looks,
+        )
 
     def _load(self, request: Request, parts: Parts) -> _Function:
         size = size_of(parts)
         if not request.token:
             self._dropped_bytes += size
         fn, generators, of_main = unpack(parts, contextlib.nullcontext)
-        function = _Function(fn, DrawWatch(generators), size, of_main)
+        watched = Watched(fn) if request.watches_function else None
+        function = _Function(fn, Clones(generators), watched, size, of_main)
         if request.token:
             KEPT[request.token] = function
         return function
+
+
+def _watch_items(request: Request, items: list[Any]) -> Watched | None:
+    if not request.watches_items:
+        return None
+    values = itertools.chain(*items) if request.style == Style.ARGUMENTS else items
+    # A batch's function may do as it likes with the list itself, which is not the caller's.
+    return Watched(tuple(items)) if can_change(values) else None
 
 
 def main(ends: tuple[Any, ...], parent: int, is_low: bool) -> None:

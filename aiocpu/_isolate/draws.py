@@ -1,91 +1,191 @@
-"""Notice when a function draws from a random generator that was cloned along with it."""
+"""Keep a random generator's draws from repeating, although companions have clones of it.
+
+One that is an item's own argument is *lent*: the state that its clone ends in is given to the
+original. That is right only if nobody else has drawn from that state meanwhile, which the parent
+checks. A draw from any other clone fails the job. Merely holding one, as models do, is no fault.
+"""
 
 from __future__ import annotations
 
-import inspect
+import hashlib
+import pickle
 import random
 import sys
-import warnings
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
-import cloudpickle
+from .._system.locking import lock_between_forks
 
-from .._checks import name_of
-from .._errors import AiocpuWarning
+_KINDS = {
+    "numpy.random": ("Generator", "RandomState", "BitGenerator", "SeedSequence"),
+    "torch": ("Generator",),
+}
+_CURE = "Give each item a generator of its own, as in parallel_map(fn, rng.spawn(n))."
 
-_KINDS = {"numpy.random": ("Generator", "RandomState", "BitGenerator"), "torch": ("Generator",)}
-_warned: dict[Any, Any] = {}  # the registry by which the default filter shows each text once
+_giving_back = lock_between_forks()
+_first_users: dict[bytes, object] = {}  # of modules' generators, by the state that each began in
 
 
-def is_generator_type(kind: type) -> bool:
-    """Whether it is a seeded random generator. This imports no library."""
-    if issubclass(kind, random.Random):
-        return not issubclass(kind, random.SystemRandom)
-    for module_name, names in _KINDS.items():
-        module = sys.modules.get(module_name)
-        if module and issubclass(kind, tuple(getattr(module, name, ()) for name in names)):
-            return True
-    return False
+def generator_types() -> tuple[type, ...]:
+    """Those of the libraries that are loaded."""
+    found = [getattr(sys.modules.get(home), name, None) for home in _KINDS for name in _KINDS[home]]
+    return random.Random, *filter(None, found)
+
+
+def is_generator_type(kind: type, kinds: tuple[type, ...] = ()) -> bool:
+    """Whether it is a seeded random generator. Passing `generator_types` only saves time."""
+    return issubclass(kind, kinds or generator_types()) and not issubclass(
+        kind, random.SystemRandom
+    )
+
+
+def state_of(generator: Any) -> bytes:
+    generator = getattr(generator, "bit_generator", generator)
+    state: object
+    if isinstance(generator, random.Random):
+        state = generator.getstate()
+    elif hasattr(generator, "n_children_spawned"):
+        state = generator.entropy, generator.spawn_key, generator.n_children_spawned
+    elif hasattr(generator, "manual_seed"):
+        state = bytes(generator.get_state().tolist())
+    else:
+        state = generator.state if hasattr(generator, "state") else generator.get_state(False)
+    return pickle.dumps(state)
+
+
+def _set_state(generator: Any, pickled: bytes) -> None:
+    generator, state = getattr(generator, "bit_generator", generator), pickle.loads(pickled)
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "n_children_spawned"):  # That is read-only.
+        generator.spawn(state[-1] - generator.n_children_spawned)
+    elif hasattr(generator, "manual_seed"):
+        generator.set_state(generator.get_state().new_tensor(list(state)))
+    elif hasattr(generator, "state"):
+        generator.state = state
+    else:
+        generator.set_state(state)
 
 
 def reduce_generator(generator: object) -> Any:
     """``from random import random`` captures the process's own, and the receiver has one too."""
-    if generator is _process_generator("random"):
-        return _process_generator, ("random",)
-    if "numpy.random" in sys.modules and generator is _process_generator("numpy"):
-        return _process_generator, ("numpy",)
+    for library in ("random", "numpy.random", "torch"):
+        if library in sys.modules and generator is _process_generator(library):
+            return _process_generator, (library,)
     return NotImplemented
 
 
 def _process_generator(library: str) -> object:
     if library == "random":
         return vars(random)["_inst"]
+    if library == "torch":
+        return __import__("torch").default_generator
     import numpy.random
 
     return vars(numpy.random.mtrand)["_rand"]
 
 
-class DrawWatch:
-    """In a companion. Models often hold a generator that they never use, and that does no harm."""
+# In a companion
 
+
+class Clones:
     def __init__(self, generators: list[Any]) -> None:
-        self._states = [(each, cloudpickle.dumps(each)) for each in generators]
-        self._chunks = 0
+        self._generators = generators
+        self._states = list(map(state_of, generators))
 
-    def look(self) -> str | None:
-        """After a chunk: name a generator that has been drawn from, once."""
-        self._chunks += 1
-        if self._chunks.bit_count() == 1:  # Ever more rarely, as there may be many.
-            for generator, state in self._states:
-                if cloudpickle.dumps(generator) != state:
-                    self._states = []
-                    return type(generator).__name__
-        return None
+    def drawn_from(self) -> dict[int, bytes]:
+        """The new states of those that have been since the last look, by position."""
+        before, self._states = self._states, list(map(state_of, self._generators))
+        return {at: state for at, state in enumerate(self._states) if state != before[at]}
+
+
+class ModuleGenerator(NamedTuple):
+    module: str
+    name: str
+    beginning: bytes  # a digest of its state after the import
+
+
+class Imports:
+    """A module that seeds a generator as it is imported does so alike in every companion."""
+
+    def __init__(self) -> None:
+        self._modules = set(sys.modules)
+        self._count = len(sys.modules)
+        self._found: dict[int, tuple[ModuleGenerator, Clones]] = {}
+
+    def look(self) -> None:
+        """Seed the libraries' own generators afresh, and note those that new modules hold."""
+        if len(sys.modules) == self._count:
+            return
+        modules, kinds = sys.modules.copy(), generator_types()
+        for module in modules.keys() - self._modules:
+            for name, value in _globals_of(modules[module]).items():
+                if (
+                    is_generator_type(type(value), kinds)
+                    and reduce_generator(value) is NotImplemented
+                ):
+                    where = ModuleGenerator(module, name, _digest(value))
+                    self._found.setdefault(id(value), (where, Clones([value])))
+        self._modules, self._count = set(modules), len(modules)
+        for library in ("random", "numpy.random"):
+            if library in modules:
+                modules[library].seed()
+        if "torch" in modules:
+            modules["torch"].default_generator.seed()
+
+    def drawn_from(self) -> list[ModuleGenerator]:
+        return [where for where, clones in self._found.values() if clones.drawn_from()]
+
+
+def _globals_of(module: object) -> dict[str, Any]:
+    """Asked in the usual way, a lazy module would load."""
+    is_module = issubclass(type(module), ModuleType)
+    return dict(object.__getattribute__(module, "__dict__")) if is_module else {}
+
+
+def _digest(generator: object) -> bytes:
+    return hashlib.sha256(state_of(generator)).digest()
+
+
+# In the parent
 
 
 class Repeats:
-    """In the parent: find a generator that comes with several of a job's chunks."""
+    """Find a generator that comes with several of a job's chunks."""
 
     def __init__(self) -> None:
         self._last: tuple[range, dict[int, object]] = range(0), {}
 
-    def among(self, span: range | None, generators: list[object]) -> list[object]:
-        """Those of this chunk's generators that the last chunk had too."""
-        if span is None:
-            return []
-        (before, seen), self._last = self._last, (span, {id(each): each for each in generators})
+    def among(self, span: range | None, lent: list[tuple[object, bytes]]) -> set[int]:
+        """The positions of those of this chunk's generators that the last chunk had too."""
+        if span is None or not lent:
+            return set()
+        (before, seen), self._last = self._last, (span, {id(each): each for each, _ in lent})
         # What a chunk does not reach is sent again, in one that overlaps it.
         is_apart = span.start not in before and before.start not in span
-        return [each for each in generators if is_apart and id(each) in seen]
+        return {at for at, (each, _) in enumerate(lent) if is_apart and id(each) in seen}
 
 
-def warn_of_draws(fn: Any, kind: str) -> None:
-    """The warning points at the function's definition."""
-    message = (
-        f"{name_of(fn)} draws from a random {kind} that it captured, or that its items share. "
-        "isolate=True clones that for each job and companion, so the draws repeat. Make the items "
-        "seeds or generators of their own: parallel_map(fn, rng.spawn(n))."
+def give_back(lent: list[tuple[object, bytes]], states: dict[int, bytes]) -> bool:
+    """``lent`` has each generator's state as it was sent. Return False if one has moved on."""
+    with _giving_back:
+        if any(state_of(lent[at][0]) != lent[at][1] for at in states):
+            return False
+        for at, state in states.items():
+            _set_state(lent[at][0], state)
+    return True
+
+
+def is_repeated(generator: ModuleGenerator, companion: object) -> bool:
+    """Whether another process has one in the same state, which only a seed can bring about."""
+    ours = getattr(sys.modules.get(generator.module), generator.name, None)
+    if is_generator_type(type(ours)) and _digest(ours) == generator.beginning:
+        return True
+    return _first_users.setdefault(generator.beginning, companion) != companion
+
+
+def repeats_error(name: str, which: str) -> ValueError:
+    return ValueError(
+        f"{name} draws from a random generator that {which}. isolate=True clones that for each "
+        f"process, so the draws repeat. {_CURE}"
     )
-    code = getattr(inspect.unwrap(fn), "__code__", None)
-    file, line = ("aiocpu", 0) if code is None else (code.co_filename, code.co_firstlineno)
-    warnings.warn_explicit(message, AiocpuWarning, file, line, registry=_warned)

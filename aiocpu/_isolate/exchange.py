@@ -5,7 +5,6 @@ from __future__ import annotations
 import pickle
 import sys
 from collections.abc import Callable
-from functools import partial
 from time import monotonic, perf_counter_ns
 from typing import Any
 
@@ -15,9 +14,10 @@ from .._sched import Slot
 from .._system import ctrl_c
 from .._system.children import describe_exit
 from .._workers.local import LocalHost
+from .aftermath import Report
 from .board import AT_ITEMS, BEGUN, CLOCK, MARK, NOT_RECEIVED, STAGE, STOP, Board
+from .choosing import take_companion
 from .companion import GRACE_SECONDS, Companion
-from .draws import warn_of_draws
 from .launch import NO_FREEZE_SUPPORT
 from .pickling import OverBudget, Parcel, Parts, pack, size_of, unpack_result
 from .remote_errors import unpack_error
@@ -64,12 +64,14 @@ class Exchange:
         self.must_yield: Callable[[], bool] | None = None  # is asked often, and cuts it if so
         self.budget: int | None = None  # Items that take more bytes are not sent.
         self.bytes_sent = 0
+        self.is_look_owed = False  # A request without items has the companion take it.
         self._began = ctrl_c.moment()
         self._kill_at: float | None = None
         self._busy: Companion | None = None
         # Of the present request
         self._answered = self._read = self._seen = 0  # outcomes; two values of MARK
         self._was_stopped = self._has_timed_out = False
+        self._shared_generators: set[int] = set()
 
     # From any thread
 
@@ -93,15 +95,16 @@ class Exchange:
         Any error but `Undelivered` is the whole job's.
         """
         function = self._shipment.parcel()
-        repeated = partial(self._shipment.repeats.among, getattr(self._slot, "span", None))
         try:
-            parcel = pack(items, repeated, self.budget)
+            parcel = pack(items, self.budget)
         except OverBudget:
             self.bytes_sent += self.budget or 0
             return 0
         except Exception as error:
             raise Undelivered(unpicklable(self._name("the item for"), error)) from None
         self.bytes_sent += size_of(parcel.parts)
+        span = getattr(self._slot, "span", None)
+        self._shared_generators = self._shipment.aftermath.repeats.among(span, parcel.generators)
         self._worker.watch_for_cancel(self._slot.job, self._on_cancel)
         try:
             for deaths_left in reversed(range(_MAX_DEATHS)):
@@ -125,7 +128,34 @@ class Exchange:
         self, function: Parcel, parcel: Parcel, style: Style, count: int, deaths_left: int
     ) -> int | None:
         """None means that the companion died before any item began, and another may do better."""
-        companion = Companion.of(self._worker)
+        worker, aftermath, first = self._worker, self._shipment.aftermath, len(self._out)
+        companion = take_companion(
+            worker,
+            self._shipment.home,
+            is_broadcast=self._slot.route.seat is not None,
+            is_unwanted=lambda: self.is_cut,
+        )
+        if companion is None:
+            return 0
+        own, worker.companion = worker.companion, companion
+        try:
+            return self._try_in(companion, function, parcel, style, count, deaths_left)
+        finally:
+            worker.companion = own
+            companion.in_use.release()
+            if not aftermath.has_results and any(each is not None for each in self._out[first:]):
+                aftermath.has_results = True
+
+    def _try_in(
+        self,
+        companion: Companion,
+        function: Parcel,
+        parcel: Parcel,
+        style: Style,
+        count: int,
+        deaths_left: int,
+    ) -> int | None:
+        first = len(self._out)
         self._answered = self._read = self._seen = 0
         self._was_stopped = self._has_timed_out = self.is_up_to_date = False
         is_sound = False
@@ -149,15 +179,24 @@ class Exchange:
             else:  # It may have left part of a message in the link.
                 companion.bury()
                 companion.close()
-                self._worker.companion = None
         self._conclude(companion, kind, parts)
+        if parts[0]:
+            report = Report(*unpack_result(parts))
+            self.is_look_owed = report.is_look_owed
+            try:
+                self._shipment.aftermath.take(
+                    report, parcel, self._shared_generators, companion.pid
+                )
+            except ValueError:
+                del self._out[first:]  # Nobody may use those draws.
+                raise
         return self._answered
 
     def _converse(
         self, companion: Companion, function: Parcel, parcel: Parcel, style: Style
     ) -> tuple[int, Parts]:
         channel, board = companion.channel, companion.board
-        slot, token = self._slot, self._shipment.token
+        slot, token, aftermath = self._slot, self._shipment.token, self._shipment.aftermath
         sends_function, is_timed = not companion.keeps(token), self._terms.timeout is not None
         request = Request(
             *(token, sends_function, int(style), is_timed, slot.index, slot.count),
@@ -165,6 +204,9 @@ class Exchange:
             placement=companion.place(self._worker, sizes_libraries=slot.route.sizes_libraries),
             changes=companion.surroundings.changes(slot.job.context),
             is_broadcast=slot.route.seat is not None,
+            watches_items=aftermath.watches_items,
+            watches_function=aftermath.watches_function,
+            keeps_state=aftermath.keeps_state,
         )
         parcels = (function, parcel) if sends_function else (parcel,)
         for each in parcels:
@@ -196,10 +238,6 @@ class Exchange:
         if kind == Kind.BAD_ITEMS:
             what = self._name("what was given to")
             raise Undelivered(_unloadable(unpack_error(parts), what, "its companion"))
-        if parts[0] and not shipment.has_warned:
-            shipment.has_warned = True
-            generator = str(parts[0], "utf-8")  # type: ignore[arg-type]
-            self._slot.job.context.copy().run(warn_of_draws, shipment.fn, generator)
 
     # Outcomes
 

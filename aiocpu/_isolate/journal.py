@@ -23,15 +23,19 @@ _MAX_PLAIN_TEXT = 16 * 1024
 class Journal:
     """Of one request."""
 
-    def __init__(self, board: Board, channel: Channel, *, is_timed: bool) -> None:
+    def __init__(
+        self, board: Board, channel: Channel, new_context: Callable[[], Context], *, is_timed: bool
+    ) -> None:
         self._words, self._journal = board.words, board.journal
         self._channel, self._is_timed = channel, is_timed
+        self._new_context = new_context
+        self.has_results = False  # whether an item has returned anything but None
         self._pack = ResultPacker().pack
 
     def call_each(self, fn: Callable[..., Any], items: list[Any], *, star: bool) -> None:
         """Call ``fn`` on each item, until STOP is set."""
         words, journal, is_timed = self._words, self._journal, self._is_timed
-        mark = start = 0
+        new_context, mark, start = self._new_context, 0, 0
         for number, item in enumerate(items, 1):
             if words[STOP]:
                 return
@@ -39,11 +43,13 @@ class Journal:
             if is_timed:
                 words[CLOCK] = perf_counter_ns()
             try:
-                result = Context().run(fn, *item) if star else Context().run(fn, item)
+                result = new_context().run(fn, *item) if star else new_context().run(fn, item)
             except BaseException as error:
                 self._send(Kind.RAISED, pack_error(error))
                 mark = start = 0
             else:
+                if result is not None:
+                    self.has_results = True
                 if type(result) in _NUMBERS and (
                     (end := start + len(data := dumps(result, MARSHAL_VERSION))) <= JOURNAL_BYTES
                 ):  # This is `_record`, unrolled.
@@ -65,10 +71,11 @@ class Journal:
         words[BEGUN] = len(items)
         self.start_clock()
         try:
-            results, errors = Context().run(fn, items)
+            results, errors = self._new_context().run(fn, items)
         except BaseException as error:
             self._send(Kind.RAISED, pack_error(error))
             return
+        self.has_results = any(result is not None for result in results)
         for at, result in enumerate(results):
             if at in errors:
                 self._send(Kind.RAISED, pack_error(errors[at]))

@@ -88,6 +88,16 @@ def is_borrowed_or_nameless(mapping: mmap.mmap) -> bool:
     )
 
 
+def is_in_a_known_map(address: int) -> bool:
+    """Whether that is in a writable map which has crossed, or which `share` has made."""
+    return any(
+        region.is_writable
+        and not mapping.closed
+        and 0 <= address - address_of(mapping) < region.length
+        for region, mapping in list(_maps.items())
+    )
+
+
 def open_file(mapping: mmap.mmap) -> tuple[int, Region]:
     """A new descriptor for a map that `can_cross`."""
     source = _sources.get(mapping)

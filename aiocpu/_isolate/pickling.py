@@ -18,8 +18,9 @@ import cloudpickle
 
 from .._workers.instances import PerWorker
 from . import draws, script_objects
-from .arrays import reduce_array
+from .arrays import reduce_array, reduce_masked_array
 from .kept import token_of
+from .shared_memory import CTYPES, SharedMemoryGuard
 
 # The pickle, and then what it refers to. An error stands for a map that could not be passed on.
 Parts = list[bytes | bytearray | memoryview | mmap.mmap | OSError]
@@ -40,6 +41,7 @@ class Parcel(NamedTuple):
 
     parts: Parts
     anchors: list[object]  # for which the companion will keep something
+    generators: list[tuple[object, bytes]]  # the random ones in it, each with its state
 
 
 def _sent_class(number: int) -> type:
@@ -121,7 +123,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.by_value: list[tuple[int, type]] = []
         self.of_main: dict[str, object] = {}
         self.anchors: list[object] = []
-        self.generators: list[object] = []
+        self.generators: list[tuple[object, bytes]] = []
+        self.guard = SharedMemoryGuard() if is_outbound else None
         self._output, self._is_outbound = output, is_outbound
         self._reducers: dict[type, Callable[[_Pickler, Any], Any] | None] = {}
         self._named: dict[int, tuple[Any, object]] = {}  # Each result would look them up again.
@@ -170,11 +173,20 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reduce_array(self, array: Any) -> Any:
         if array.base is None or self._output.copies_all:
             return NotImplemented
-        return reduce_array(array, self._output.refer_to, is_result=not self._is_outbound)
+        recipe = reduce_array(array, self._output.refer_to, is_result=not self._is_outbound)
+        if recipe is NotImplemented and self.guard is not None:
+            self.guard.check(array)
+        return recipe
+
+    def check_memory(self, obj: Any) -> Any:
+        """Of something that is always copied."""
+        if self.guard is not None:
+            self.guard.check(obj)
+        return NotImplemented
 
     def reduce_generator(self, generator: object) -> Any:
         if (recipe := draws.reduce_generator(generator)) is NotImplemented and self._is_outbound:
-            self.generators.append(generator)
+            self.generators.append((generator, draws.state_of(generator)))
         return recipe
 
     def refuse_connection(self, connection: object) -> Any:
@@ -203,32 +215,32 @@ def _reducer_for(kind: Any) -> Callable[[_Pickler, Any], Any] | None:
         is_plain = all(
             getattr(kind, m) is getattr(ndarray, m) for m in ("__reduce__", "__reduce_ex__")
         )
-        return _Pickler.reduce_array if is_plain else None
+        if kind is getattr(sys.modules.get("numpy.ma"), "MaskedArray", None):
+            return lambda pickler, array: reduce_masked_array(array)
+        return _Pickler.reduce_array if is_plain else _Pickler.check_memory
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    if issubclass(kind, (CTYPES, memoryview, tensor)):
+        return _Pickler.check_memory
     if issubclass(kind, _ConnectionBase):
         return _Pickler.refuse_connection
     return _Pickler.reduce_generator if draws.is_generator_type(kind) else None
 
 
-def pack(
-    obj: object, to_watch: Callable[[list[object]], list[object]] = list, budget: int | None = None
-) -> Parcel:
-    """``to_watch`` picks the random generators whose draws are to be reported.
-
-    Past ``budget`` bytes it raises `OverBudget`, early.
-    """
+def pack(obj: object, budget: int | None = None) -> Parcel:
+    """Past ``budget`` bytes it raises `OverBudget`, early."""
     output = _Output(_OUTBOUND_COPY_BYTES, budget)
     pickler = _Pickler(output, is_outbound=True)
     pickler.dump(obj)
-    generators = pickler.generators and to_watch(pickler.generators)
+    generators = [generator for generator, _ in pickler.generators]
     if pickler.by_value or pickler.of_main or generators:
         _sent_classes.update(pickler.by_value)
-        pickler.dump((list(pickler.by_value), dict(pickler.of_main), list(generators)))
+        pickler.dump((list(pickler.by_value), dict(pickler.of_main), generators))
     parts = output.take()
     if budget is not None and size_of(parts) > budget:
         raise OverBudget
     if len(parts) > 1:
         pickler.anchors += [part for part in parts if isinstance(part, mmap.mmap)]
-    return Parcel(parts, pickler.anchors)
+    return Parcel(parts, pickler.anchors, pickler.generators)
 
 
 def size_of(parts: Parts) -> int:

@@ -42,3 +42,6 @@ class Request(NamedTuple):
     placement: Placement | None  # None if it is unchanged
     changes: dict[str, Any]
     is_broadcast: bool
+    watches_items: bool  # for changes; `aftermath` says why
+    watches_function: bool
+    keeps_state: bool  # whether a change of the function matters even if it has results

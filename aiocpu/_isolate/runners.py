@@ -12,6 +12,7 @@ from .._reporting import glimpse
 from .._sched import Call, SplitSlot
 from .._workers.local import LocalHost
 from .._workers.runners import CallRunner, ItemJob, ItemRunner
+from .draws import is_generator_type
 from .exchange import TURN_SECONDS, Exchange, Undelivered
 from .pickling import can_pack
 from .request import Style
@@ -36,7 +37,8 @@ class IsolatedCallRunner(CallRunner):
         """Return 1 if the call has an outcome, and 0 if it was stopped first."""
         if call.is_cancelled():
             return 0
-        shipment = Shipment(call.fn, is_reused=False)
+        fn, args = _with_generators_as_arguments(call.fn, call.args)
+        shipment = Shipment(fn, is_reused=False)
         out: list[Any] = []
 
         def fail(error: BaseException) -> bool:
@@ -48,15 +50,33 @@ class IsolatedCallRunner(CallRunner):
 
         exchange = Exchange(worker, call, shipment, self._terms, out, fail, name_arguments)
         try:
-            while not (exchange.run([call.args], Style.ARGUMENTS) or exchange.is_cut):
+            while not (exchange.run([args], Style.ARGUMENTS) or exchange.is_cut):
                 pass  # A cut that was meant for the worker's last chunk has stopped it.
         except Undelivered as undelivered:
             exchange.fail(_blame_argument(call, undelivered.error))
         finally:
             shipment.release()
+        if out and (error := shipment.aftermath.final_error()):
+            raise error
         if out:
             call.result = out[0]
         return int(bool(out) or exchange.is_over)
+
+
+def _with_generators_as_arguments(fn: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """Keywords come bound to the function, but a generator among them is the call's own."""
+    bound = (*fn.args, *fn.keywords.values()) if type(fn) is partial else ()
+    if not any(is_generator_type(type(each)) for each in bound):
+        return fn, args
+    return _Unbound(fn.func), ((*fn.args, *args), fn.keywords)
+
+
+class _Unbound:
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self.__wrapped__, self.__name__ = fn, name_of(fn)
+
+    def __call__(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        return self.__wrapped__(*args, **keywords)
 
 
 def _blame_argument(call: Call, error: BaseException) -> BaseException:
@@ -79,9 +99,12 @@ class IsolatedItemRunner(ItemRunner):
     is_isolated = True
     chunk_seconds = TURN_SECONDS
 
-    def __init__(self, fn: Callable[..., Any], terms: Isolation, *, star: bool = False) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], terms: Isolation, *, star: bool, keeps_state: bool
+    ) -> None:
         super().__init__(star=star)
-        self._shipment, self._terms = Shipment(fn, is_reused=True), terms
+        self._shipment = Shipment(fn, is_reused=True, keeps_state=keeps_state)
+        self._terms = terms
         self._busy: dict[SplitSlot, Exchange] = {}
         self._suspects: list[range] = []  # Loading one of these items has cost a companion's life.
         self._is_light = True  # Once false it stays so, since items of a size tend to recur.
@@ -113,6 +136,8 @@ class IsolatedItemRunner(ItemRunner):
         finally:
             del self._busy[slot]
             chunk.clear()
+        if exchange.is_look_owed and not (job.unclaimed or job.is_open or job.stopped):
+            Exchange(worker, slot, self._shipment, self._terms, [], bool, str).run([], Style.ITEM)
         if exchange.bytes_sent >= _LIGHT_BYTES:
             self._is_light = False
         self.is_bold = may_be_bold and self._is_light and not is_contested()
@@ -146,6 +171,9 @@ class IsolatedItemRunner(ItemRunner):
             for suspects in self._suspects
             if suspects.start < numbers.stop and numbers.start < suspects.stop
         )
+
+    def final_error(self) -> Exception | None:
+        return self._shipment.aftermath.final_error()
 
     def is_up_to_date(self, slot: SplitSlot) -> bool:
         """Whether at most one item after the slot's results may have begun."""

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import sys
-import warnings
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from .._checks import brief
-from .._errors import AiocpuWarning
 from . import kept
 
 if TYPE_CHECKING:
@@ -49,23 +47,21 @@ def share(array: Any, /) -> Any:
             "use per_worker."
         )
     is_fortran = source.flags.f_contiguous and not source.flags.c_contiguous
-    _warn_if_imported_again()
+    _refuse_if_imported_again()
     mapping = new_memory(max(source.nbytes, 1))
     shared = np.ndarray(source.shape, source.dtype, mapping, order="F" if is_fortran else "C")
     shared[...] = source
     return shared
 
 
-def _warn_if_imported_again() -> None:
+def _refuse_if_imported_again() -> None:
     """Handing it the parent's array would let the rest of the module initialise that again."""
     frame = sys._getframe() if kept.is_companion else None
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     if frame is not None and getattr(frame.f_globals.get("__spec__"), "_initializing", False):
-        warnings.warn(
+        raise RuntimeError(
             f"module {frame.f_globals['__name__']!r} calls share() as it is imported, so each "
-            "companion makes an array of its own, whose writes nobody else sees. Call share() in "
-            "your main function or a server's lifespan, and pass the array as an argument.",
-            AiocpuWarning,
-            stacklevel=3,
+            "companion would make an array of its own, whose writes nobody else sees. Call share() "
+            "in your main function or a server's lifespan, and pass the array as an argument."
         )

@@ -9,9 +9,12 @@ from collections.abc import Callable
 from typing import Any
 
 from .._checks import name_of
+from .aftermath import Aftermath
+from .choosing import Home
 from .draws import Repeats
 from .kept import token_of
 from .pickling import Parcel, can_pack, pack
+from .shared_memory import NotShareable
 
 
 class _Lease:
@@ -21,13 +24,15 @@ class _Lease:
 class Shipment:
     """With ``is_reused``, companions keep the function until `release`."""
 
-    def __init__(self, fn: Callable[..., Any], *, is_reused: bool) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], *, is_reused: bool, keeps_state: bool = False
+    ) -> None:
         self.fn = fn
         self.name = name_of(fn)
         self.lease = _Lease() if is_reused else None
         self.token = 0 if self.lease is None else token_of(self.lease)
-        self.repeats = Repeats()
-        self.has_warned = False
+        self.aftermath = Aftermath(self.name, keeps_state=keeps_state)
+        self.home = Home(self.name, self.aftermath) if keeps_state else None
         self._parcel: Parcel | None = None
         self._lock = threading.Lock()
 
@@ -44,11 +49,15 @@ class Shipment:
     def release(self) -> None:
         """Let go of the function, here and so in the companions."""
         self.fn, self.lease, self._parcel = int, None, None
-        self.repeats = Repeats()
+        self.aftermath.repeats = Repeats()
+        if self.home is not None:
+            self.home.leave()
 
 
 def unpicklable(what: str, error: BaseException) -> TypeError:
     """The error that says so of ``what``, with a cure."""
+    if isinstance(error, NotShareable):
+        return TypeError(f"{what} {error}")
     cure = "Create such objects inside the function or with per_worker, and return plain data"
     if "through inheritance" in str(error) or "multiprocessing" in str(error):
         cure = "Use the queues and locks of a multiprocessing.Manager"

@@ -9,13 +9,17 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import os
+import pickle
 import sys
 import tempfile
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
+import cloudpickle
+
 from .._system.children import Folder, identify_folder
+from .number_settings import Settings, context_maker, read_settings
 
 Changes = dict[str, Any]
 
@@ -30,11 +34,12 @@ class Surroundings:
         self._told: dict[str, Any] = {}
 
     def changes(self, context: contextvars.Context) -> Changes:
-        """Since the last call. ``context`` is the job's, which may have warning filters."""
+        """Since the last call. ``context`` is the job's, which has settings of its own."""
         now = {
             "folder": identify_folder(),
             "path": sys.path[:],
             "filters": _filters_in(context)[:],
+            "numbers": context.copy().run(read_settings),
             "limits": (sys.getrecursionlimit(), sys.get_int_max_str_digits()),
         }
         changes: Changes = {}
@@ -89,6 +94,7 @@ _TO_SEND: dict[str, Any] = {
     "folder": _name_folder,
     "path": lambda path: list(map(str, path)),
     "filters": _name_categories,
+    "numbers": cloudpickle.dumps,  # NumPy's may hold the caller's functions.
     "limits": tuple,
 }
 
@@ -105,6 +111,8 @@ class Follower:
 
     def __init__(self) -> None:
         self._parents_filters: list[Any] = list(warnings.filters)
+        self._numbers: Settings = {}
+        self.new_context: Callable[[], contextvars.Context] = contextvars.Context
         self.folder = Folder()
 
     def follow(self, changes: Changes) -> None:
@@ -121,6 +129,10 @@ class Follower:
         if "limits" in changes:
             sys.setrecursionlimit(changes["limits"][0])
             sys.set_int_max_str_digits(changes["limits"][1])
+        former = self._numbers
+        if "numbers" in changes:
+            self._numbers = pickle.loads(changes["numbers"])
+        self.new_context = context_maker(self._numbers, former)  # Anew, as items can change it.
         if "folder" in changes:
             _enter(changes["folder"])
             self.folder.stay()

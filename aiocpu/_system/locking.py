@@ -13,12 +13,18 @@ T = TypeVar("T")
 # The longest wait without a look for Ctrl-C, which wakes no thread on Windows or in a notebook.
 SIGNAL_SECONDS = 0.1
 
-_no_fork = threading.RLock()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_no_fork.acquire, after_in_parent=_no_fork.release, after_in_child=_no_fork.release
-    )
+def lock_between_forks() -> "threading.RLock":
+    """A lock for which a fork waits, so that no child finds it held by a thread that it lacks."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
+
+
+_no_fork = lock_between_forks()
 
 
 @functools.cache

@@ -64,6 +64,11 @@ class MapJob(ItemJob):
 
     @property
     def outcome(self) -> list[Any]:
+        """Once it has finished without an error."""
+        assert isinstance(self.runner, ItemRunner)
+        if error := self.runner.final_error():
+            self.release()
+            raise error
         return self.results
 
     async def run(self, abandon: bool) -> list[Any]:
@@ -71,7 +76,7 @@ class MapJob(ItemJob):
         waiter = self._waiter = StoppingWaiter(loop=self.sink.loop)
         waiter.job, self.receipt = self, self.receipt or waiter
         await submit_and_wait(self, self.sink, waiter, abandon)
-        results = self.results
+        results = self.outcome
         self.release()
         return results
 

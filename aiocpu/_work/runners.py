@@ -16,11 +16,18 @@ def call_runner(*, isolate: Isolation | None) -> CallRunner:
     return _isolated().IsolatedCallRunner(isolate) if isolate else CALL_HERE
 
 
-def item_runner(fn: Any, *, isolate: Isolation | None, star: bool = False) -> ItemRunner:
-    """For a job that calls ``fn`` on each item; with ``star``, on its elements."""
+def item_runner(
+    fn: Any, *, isolate: Isolation | None, star: bool = False, keeps_state: bool = False
+) -> ItemRunner:
+    """For a job that calls ``fn`` on each item; with ``star``, on its elements.
+
+    With ``keeps_state``, every call reaches the same copy of ``fn``.
+    """
     if isolate is None:
         return ItemRunner(star=star)
-    runner: ItemRunner = _isolated().IsolatedItemRunner(fn, isolate, star=star)
+    runner: ItemRunner = _isolated().IsolatedItemRunner(
+        fn, isolate, star=star, keeps_state=keeps_state
+    )
     return runner
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Protocol
@@ -38,10 +38,16 @@ class Shared:
 
 
 class Companion(Protocol):
+    is_closed: bool
+
+    @property
+    def residents(self) -> Sized:
+        """The stages whose state it holds."""
+
     @property
     def pid(self) -> int: ...
 
-    def close(self) -> None: ...
+    def close_when_free(self) -> None: ...
 
     def disown(self) -> None: ...
 
@@ -50,7 +56,8 @@ class LocalHost(Host):
     """One of a pool's threads, or a job nested in its chunk. Only that thread writes its fields."""
 
     grant: Grant
-    companion: Companion | None
+    companion: Companion | None  # its own; during a chunk, the one that runs that
+    launched: list[Companion]  # by its thread, which closes them
     is_ready: bool
 
     def __init__(self, shared: Shared, permit: Permit, pin: Pin, name: str) -> None:

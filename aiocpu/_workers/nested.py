@@ -24,7 +24,7 @@ class NestedWorker(LocalHost):
         self._guest.wake = wake
         super().__init__(outer.shared, self._guest, outer.pin, outer.name)
         self._guest.on_cancel = self.on_job_cancelled
-        self.grant = outer.grant
+        self.grant, self.launched = outer.grant, outer.launched
         self._outer, self._job = outer, job
         self._outer_job = None if outer.current is None else outer.current.job
 

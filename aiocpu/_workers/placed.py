@@ -10,7 +10,7 @@ from .._reporting import log
 from .._sched import Permit, Request, Route, Slot
 from .._system import cpu_seconds, is_running
 from .grants import Grant
-from .local import LocalHost, Shared
+from .local import Companion, LocalHost, Shared
 from .pinning import Pin
 from .strays import SWEEPER
 
@@ -29,7 +29,7 @@ class PlacedThread(LocalHost):
         # Written by its own thread.
         self.is_ready = False
         self._native_id: int | None = None  # The pin has it only after the initializer.
-        self.companion = None
+        self.companion, self.launched = None, []
         delegate = self._delegate if self.is_low else None
         self.grant = Grant(self, shared.scheduler, shared.ask_for_sweeps, delegate)
 
@@ -95,8 +95,8 @@ class PlacedThread(LocalHost):
         with self.pin.lock:
             self.pin.thread_id = self._native_id = None
         self.workspace.clear()
-        if self.companion is not None:
-            self.companion.close()
+        for companion in self.launched:
+            companion.close_when_free()
         SWEEPER.owners.discard(self)
 
     def after_import(self) -> None:
@@ -124,18 +124,22 @@ class PlacedThread(LocalHost):
         raise NotImplementedError
 
     def own_ids(self) -> list[int]:
-        companion = self.companion
-        ids = (self.pin.thread_id, companion and companion.pid, *self.grant.team.members.copy())
+        companions = [each.pid for each in self.launched.copy() if not each.is_closed]
+        ids = (self.pin.thread_id, *companions, *self.grant.team.members.copy())
         return [each for each in ids if isinstance(each, int)]
 
+    def _live_companion(self) -> Companion | None:
+        companion = self.companion
+        return None if companion is None or companion.is_closed else companion
+
     def cpu_seconds(self) -> float:
-        thread_id, companion = self._native_id, self.companion
+        thread_id, companion = self._native_id, self._live_companion()
         own = cpu_seconds(thread_id, is_process=False) if thread_id else 0.0
         return own + (cpu_seconds(companion.pid, is_process=True) if companion else 0.0)
 
     def is_running(self) -> bool:
         """Whether it, or its companion, is on a core or waits for one."""
-        thread_id, companion = self._native_id, self.companion
+        thread_id, companion = self._native_id, self._live_companion()
         return (
             not thread_id or is_running(thread_id) or bool(companion and is_running(companion.pid))
         )

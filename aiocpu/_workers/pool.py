@@ -313,8 +313,8 @@ def _disown_after_fork() -> None:
         pool.stop_diagnosing()
         pool.scheduler.refuse_after_fork(_FORKED)
         for worker in (*pool.workers.values(), *pool._borrowers.threads):
-            if worker.companion is not None:
-                worker.companion.disown()
+            for companion in worker.launched:
+                companion.disown()
     open_pools.clear()
 
 

@@ -45,7 +45,10 @@ class ReliefThread(WorkerThread):
         try:
             self._bell.get(timeout=max(0.0, self.permit.took_at + IDLE_SECONDS - perf_counter()))
         except queue.Empty:
-            self.shared.scheduler.dismiss(self.permit)
+            if any(each.residents for each in self.launched):  # Their state would end with it.
+                self.permit.took_at = perf_counter()
+            else:
+                self.shared.scheduler.dismiss(self.permit)
 
     def _prepare(self, slot: Slot) -> None:
         super()._prepare(slot)

@@ -125,6 +125,10 @@ class ItemRunner:
         if slot.index in self._sharing:  # That loop tests nothing, so only its end can leave it.
             slot.cut()
 
+    def final_error(self) -> Exception | None:
+        """Once every item has run: what fails the job even so."""
+        return None
+
     def is_up_to_date(self, slot: SplitSlot) -> bool:
         return True
 

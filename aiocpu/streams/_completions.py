@@ -216,7 +216,10 @@ class _CompletionReader(Reader[T]):
 
     def _take_error(self) -> BaseException | None:
         job = self._job
-        return None if job.error is None or self._arrived == job.count else job.take_error()
+        if self._arrived < job.count:
+            return None if job.error is None else job.take_error()
+        assert isinstance(job.runner, ItemRunner)
+        return job.runner.final_error()
 
     def _arrival(self) -> asyncio.Future[None]:
         return self._changed.wait()

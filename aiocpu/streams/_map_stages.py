@@ -132,11 +132,13 @@ class ThreadedStage(_MapStage):
     def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:
         spec = self._spec
         self.route = self._session.modes.for_job(spec.power)
+        is_serial = min(spec.concurrency, self.route.at_once) == 1
+        self._runner = item_runner(spec.fn, isolate=spec.isolate, keeps_state=is_serial)
         self.job = FeedJob(
             spec.fn,
             self.route,
             outbox,
-            item_runner(spec.fn, isolate=spec.isolate),
+            self._runner,
             concurrency=spec.concurrency,
             skip=spec.skip,
             earlier=[stage.job for stage in earlier if isinstance(stage, ThreadedStage)],
@@ -157,6 +159,8 @@ class ThreadedStage(_MapStage):
                 if upstream.ready and (room := self._room()):
                     job.feed(upstream.take(room))
                 if upstream.is_exhausted and not self._inputs:
+                    if upstream.error is None and (error := self._runner.final_error()):
+                        raise self.blame(error)
                     return
                 await self.pause(self._idle_reason())
         finally:

@@ -29,6 +29,7 @@ IS_LIKE_A_THREAD = _system.IS_LIKE_A_THREAD
 
 die_with = _system.die_with
 open_mapped_file = _system.open_mapped_file
+shared_address_test = _system.shared_address_test
 
 Folder = _family.Folder
 describe_exit = _family.describe_exit

@@ -5,9 +5,11 @@ import ctypes
 import errno
 import fcntl
 import os
+import re
 import signal
 import stat
 import sys
+from collections.abc import Callable
 from typing import IO
 
 from . import _posix
@@ -47,6 +49,16 @@ def open_mapped_file(address: int, flags: int) -> tuple[int, int, str | None] | 
         if is_settled:
             break
     return None
+
+
+def shared_address_test() -> Callable[[int], bool] | None:
+    try:
+        with open("/proc/self/maps", "rb") as file:
+            spans = re.findall(rb"(?m)^(\w+)-(\w+) .w.s", file.read())
+    except (FileNotFoundError, PermissionError):
+        return None
+    shared = [range(int(start, 16), int(stop, 16)) for start, stop in spans]
+    return lambda address: any(address in span for span in shared)
 
 
 def _mapped_at(address: int) -> tuple[bytes, int, int] | None:

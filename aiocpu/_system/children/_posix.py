@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import sys
+from collections.abc import Callable
 from multiprocessing import resource_tracker
 from typing import IO
 
@@ -43,6 +44,11 @@ def open_mapped_file(address: int, flags: int) -> tuple[int, int, str | None] | 
     None if the map is private, or has no file. It raises NotImplementedError if it cannot tell.
     """
     raise NotImplementedError
+
+
+def shared_address_test() -> Callable[[int], bool] | None:
+    """A test of whether an address is now in a writable shared map. None if it cannot tell."""
+    return None
 
 
 def die_with(parent: int) -> None:

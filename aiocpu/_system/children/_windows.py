@@ -6,7 +6,8 @@ import msvcrt
 import os
 import sys
 import threading
-from ctypes import c_void_p, c_wchar_p
+from collections.abc import Callable
+from ctypes import Structure, byref, c_size_t, c_void_p, c_wchar_p, sizeof
 
 from ..kernel32 import DWORD, HANDLE, declare, last_error
 
@@ -81,6 +82,27 @@ def identify_file(descriptor: int, path: str | None) -> tuple[int, int]:
 def open_mapped_file(address: int, flags: int) -> tuple[int, int, str | None] | None:
     """Windows does not tell at which offset a map begins."""
     raise NotImplementedError
+
+
+class _MemoryFacts(Structure):
+    """MEMORY_BASIC_INFORMATION. On 64 bits, alignment skips its PartitionId."""
+
+    _fields_ = (
+        *(("base", c_void_p), ("allocation_base", c_void_p), ("allocation_protection", DWORD)),
+        *(("size", c_size_t), ("state", DWORD), ("protection", DWORD), ("type", DWORD)),
+    )
+
+
+_query_memory = declare("VirtualQuery", c_size_t, c_void_p, c_void_p, c_size_t, keeps_gil=True)
+_MEM_MAPPED, _PAGE_READWRITE = 0x40000, 0x4
+
+
+def shared_address_test() -> Callable[[int], bool] | None:
+    def is_shared(address: int) -> bool:
+        _query_memory(address, byref(facts := _MemoryFacts()), sizeof(facts))
+        return bool((facts.type, facts.allocation_protection) == (_MEM_MAPPED, _PAGE_READWRITE))
+
+    return is_shared
 
 
 def die_with(parent: int) -> None:
