@@ -197,16 +197,14 @@ class Blocking:
         chunk_size: int | None = None,
         halo: int = 0,
         progress: Callable[[int], object] | None = None,
+        check: bool = True,
         **options: Unpack[SplitOptions],
     ) -> Any:
-        """Return the concatenation along ``axis`` of ``fn`` over slices of ``arrays``.
-
-        The slices must be independent. See `Runtime.map_array`.
-        """
+        """Return ``fn(*arrays)``, computed in slices along ``axis``. See `Runtime.map_array`."""
         how = check_split_options("blocking.map_array", options)
         refuse_isolate(how.isolate, "map_array")
         require_sync(fn)
-        tiles = tiling()(fn, arrays, axis, out, chunk_size, halo, progress)
+        tiles = tiling()(fn, arrays, axis, out, chunk_size, halo, progress, check)
         route, sink = self._locate(how)
         sink.run(tiles.job(route, sink))
         return tiles.result()

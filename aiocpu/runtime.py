@@ -54,7 +54,7 @@ from ._work.executor import RuntimeExecutor
 from ._work.inputs import is_in_memory, snapshot
 from ._work.kernels import Kernel, WindowLike, refuse_isolate
 from ._work.maps import broadcast_job, check_map, map_job
-from ._work.reading import snapshot_without_blocking
+from ._work.reading import on_a_thread, snapshot_without_blocking
 from ._work.runners import call_runner
 from ._work.schedule import KernelJob
 from ._work.steps.chain import chain_job
@@ -610,13 +610,15 @@ class Runtime:
         chunk_size: int | None = None,
         halo: int = 0,
         progress: Callable[[int], object] | None = None,
+        check: bool = True,
         **options: Unpack[SplitOptions],
     ) -> Any:
-        """Return the concatenation along ``axis`` of ``fn`` over cache-sized slices of ``arrays``.
+        """Return ``fn(*arrays)``, computed in cache-sized slices along ``axis``.
 
-        The slices must be independent: a step's result may depend only on that step, and on the
-        ``halo`` steps to each side of it. ``axis`` and ``mode`` go to the runtime, never to ``fn``;
-        bind its own with ``functools.partial``.
+        That works if a step's result depends only on that step, and on the ``halo`` steps to each
+        side of it. Further calls on a few steps ``check`` that. If it is not so, ``fn`` is called
+        on the whole, or ValueError is raised if an input has been overwritten. ``axis`` and
+        ``mode`` go to the runtime, never to ``fn``; bind its own with ``functools.partial``.
 
         ``fn`` returns an array of its slice's length, or a tuple of them. A ufunc's inputs
         broadcast. ``progress(n)`` is called on the loop with the number of steps newly done.
@@ -626,7 +628,10 @@ class Runtime:
         power, isolate, abandon = check_split_options("map_array", options)
         refuse_isolate(isolate, "map_array")
         require_sync(fn)
-        tiles = tiling()(fn, arrays, axis, out, chunk_size, halo, progress)
+        make = functools.partial(tiling(), fn, arrays, axis, out, chunk_size, halo, progress, check)
+        # Turning any other object into an array may load it.
+        is_plain = all(is_in_memory(each) or not hasattr(each, "__array__") for each in arrays)
+        tiles = make() if is_plain else await on_a_thread(lambda _: make())
         if self._session.needs_start:
             await self._session.start(for_a_call=True)
         return await tiles.run(*self._session.locate(power), abandon)

@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import subprocess
@@ -10,7 +11,7 @@ from aiocpu import Topology
 from aiocpu._cli import demo, main, timeline
 from aiocpu.topology._linux.files import Tree
 
-from .support import PROJECT, linux_only
+from .support import MACHINES, PROJECT, linux_only, posix_only
 from .topology.desktops import FOUR_AND_TWO, hybrid, mac
 from .topology.machines import mhz, present, write
 from .topology.test_cgroups import HOSTS_MOUNT
@@ -179,3 +180,78 @@ def test_the_demo_notices_a_wrong_answer(tmp_path, capsys, monkeypatch):
 def test_the_timeline_shades_each_slice_by_its_busy_share():
     bars = [timeline.Bar(0, began, ended, 1) for began, ended in ((0, 1.5), (3, 4))]
     assert timeline.draw(bars, 0, 4, 4, timeline.BLOCKS) == "█▄ █"
+
+
+def test_a_snapshot_names_no_cgroup(tmp_path, capsys):
+    group = "lxc.SECRET/pod SECRET/docker-SECRET.scope"
+    files = present(8) | {
+        "proc/self/cgroup": f"3:name=SECRET:/SECRET\n2:cpu,cpuacct:/{group}\n0::/{group}",
+        "proc/self/status": "Name:\tSECRET\nPid:\t77777",
+        "proc/self/mountinfo": (
+            "1 0 0:1 /lxc.SECRET /run/SECRET/cpu rw - cgroup SECRET rw,cpu,release_agent=/SECRET\n"
+            "2 0 0:2 / /sys/fs/cgroup rw - cgroup2 SECRET rw"
+        ),
+        "run/SECRET/cpu/pod SECRET/cpu.cfs_quota_us": "150000",
+        "run/SECRET/cpu/pod SECRET/cpu.cfs_period_us": "100000",
+        f"sys/fs/cgroup/{group}/cpuset.cpus.effective": "2-5",
+    }
+    saved = tmp_path / "SECRET.tar.gz"
+    output_of(capsys, "snapshot", saved, "--root", write(tmp_path / "root", files))
+    topology = Topology.read(saved)
+    assert (topology.quota, topology.allowed) == (1.5, (2, 3, 4, 5))
+    everything = saved.read_bytes() + gzip.decompress(saved.read_bytes())
+    assert b"SECRET" not in everything and b"77777" not in everything
+
+
+def test_a_snapshot_replaces_only_a_snapshot(tmp_path, capsys):
+    root, saved = write(tmp_path / "root", FULL), tmp_path / "saved.tar.gz"
+    with tarfile.open(backup := tmp_path / "backup.tar.gz", "w:gz") as archive:
+        archive.add(root, "")
+    for other in (root / "proc/cpuinfo", backup):
+        before = other.read_bytes()
+        assert main(["snapshot", str(other)]) == 2
+        assert "not a snapshot" in capsys.readouterr().err and other.read_bytes() == before
+    saved.touch()
+    for source in ("/", root):
+        output_of(capsys, "snapshot", saved, "--root", source)
+        assert Topology.read(saved) == Topology.read(source)
+
+
+@pytest.mark.parametrize(
+    "files", [FULL, {"sysctl.txt": FOUR_AND_TWO}, {"processors.bin": hybrid()}]
+)
+@pytest.mark.parametrize("top", ["", ".", "folder"])
+def test_a_root_may_be_an_archive(tmp_path, capsys, files, top):
+    root = write(tmp_path / "root", files)
+    with tarfile.open(packed := tmp_path / "packed.tgz", "w:gz") as archive:
+        archive.add(root, top)
+    for command in ("topology", "plan"):
+        assert output_of(capsys, command, "--root", packed) == output_of(
+            capsys, command, "--root", root
+        )
+    assert Topology.read(snapshot_of(capsys, packed, tmp_path / "copy")) == Topology.read(root)
+
+
+def test_real_machines_read_the_same_packed(dumps):
+    for name, (root, _) in list(dumps.items())[::7]:
+        assert Topology.read(MACHINES / f"{name}.tar.gz") == Topology.read(root)
+
+
+def test_a_damaged_archive_says_so(tmp_path, capsys):
+    output_of(capsys, "snapshot", saved := tmp_path / "saved.tar.gz")
+    saved.write_bytes(saved.read_bytes()[:200])
+    assert main(["topology", "--root", str(saved)]) == 2
+    assert "no snapshot" in capsys.readouterr().err
+
+
+@posix_only
+def test_names_reach_the_terminal_as_text(tmp_path, capsys):
+    folder = write(tmp_path / ":smile:[b]\x1b[2J", {"sysctl.txt": FOUR_AND_TWO})
+    with open(folder / "sysctl.txt", "a") as file:
+        file.write("\nmachdep.cpu.brand_string: A\x1b[2JB")
+    assert r"A\x1b[2JB" in output_of(capsys, "topology", "--root", folder)
+    for args in (["demo", folder], ["snapshot", folder / "saved.tar.gz"]):
+        assert r":smile:[b]\x1b[2J" in output_of(capsys, *args)
+    (folder / "sysctl.txt").write_text("nothing")
+    assert main(["topology", "--root", str(folder)]) == 2
+    assert "\x1b" not in capsys.readouterr().err

@@ -76,7 +76,9 @@ def _owner_of(value: Any) -> Any:
             kept = value._objects  # type: ignore[attr-defined]
             views = [*kept.values()] if isinstance(kept, dict) else [kept]
             base = value._b_base_  # type: ignore[attr-defined]
-            if base is None and not value._b_needsfree_:  # type: ignore[attr-defined]
+            if isinstance(base, ctypes._Pointer):  # It owns an address, and not what is there.
+                base = None
+            elif base is None and not value._b_needsfree_:  # type: ignore[attr-defined]
                 base = next((each for each in views if isinstance(each, memoryview)), None)
         else:
             base = getattr(value, "base", None)

@@ -41,6 +41,7 @@ class SplitOptions(PowerOptions, IsolationOptions, total=False):
 
 class ArrayOptions(SplitOptions, total=False):
     axis: int
+    check: bool
     chunk_size: int | None
     halo: int
     progress: Callable[[int], object] | None

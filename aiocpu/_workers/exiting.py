@@ -22,6 +22,10 @@ from .control import OwnThread
 from .pool import open_pools
 
 _POLL_SECONDS = 0.005
+_EXITING = (
+    "this runtime has been closed, as the program is exiting. Register an exit handler that needs "
+    "it after importing aiocpu."
+)
 
 
 class Exit:
@@ -79,7 +83,7 @@ class Exit:
         for pool in pools:
             pool.start()
             pool.shared.is_abandoned |= self._was_interrupted
-            pool.abort(spare=lambda job: self._is_owed(job, is_closing=True))
+            pool.abort(lambda job: self._is_owed(job, is_closing=True), _EXITING)
         for pool in pools:
             pool.control.thread.join()
 

@@ -276,10 +276,10 @@ class Pool:
         self.shared.is_abandoned = True
         self.abort(spare=lambda job: False)
 
-    def abort(self, spare: Callable[[Job], bool]) -> None:
+    def abort(self, spare: Callable[[Job], bool], refusal: str = CLOSED) -> None:
         """Close, and fail the accepted jobs after their running chunks."""
         self.control.post(self._borrowers.begin_closing)
-        self.scheduler.abort(CLOSED, spare)
+        self.scheduler.abort(refusal, spare)
 
 
 def _start(workers: list[WorkerThread]) -> None:

@@ -5,7 +5,7 @@ import pytest
 
 import aiocpu
 
-from ..support import cores, own_threads, require, run_script, started, until
+from ..support import cores, own_threads, require, run_script, same, started, until
 
 
 @pytest.fixture
@@ -130,3 +130,37 @@ def test_it_defaults_to_the_global_registry_and_is_imported_only_on_request(prom
 def test_what_is_not_a_runtime_is_refused(instrument):
     with pytest.raises(TypeError, match="default_runtime"):
         instrument(aiocpu)
+
+
+async def test_what_happens_between_a_scrape_and_a_close_is_counted(instrument, scrape, gate):
+    runtime = one_core(max_pending=0)
+    instrument(runtime)
+    for _ in range(2):
+        gate.__init__()
+        async with runtime:
+            async with runtime.batcher(same) as first, runtime.batcher(same) as second:
+                await asyncio.gather(first(1), second(2), second(3))
+            busy = await started(runtime.run(gate))
+            await asyncio.gather(runtime.run(int), return_exceptions=True)
+            gate.open()
+            await busy
+    assert (scrape("batcher_items_total"), scrape("rejected_total")["normal"]) == ({"same": 6}, 2)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_multiprocess_mode_has_each_series_once(prometheus, tmp_path, monkeypatch, order):
+    source = f"""
+        import aiocpu.integrations.prometheus, prometheus_client.multiprocess
+        registry, runtime = prometheus_client.CollectorRegistry(), aiocpu.default_runtime()
+        for step in (
+            lambda: prometheus_client.multiprocess.MultiProcessCollector(registry),
+            lambda: aiocpu.integrations.prometheus.instrument(runtime, registry),
+        )[::{order}]:
+            step()
+        runtime.blocking.run(int)
+        print(prometheus_client.generate_latest(registry).decode())
+    """
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
+    lines = run_script(source).splitlines()
+    assert len(lines) == len(set(lines))
+    assert 'aiocpu_run_seconds_count{priority="normal"} 1.0' in lines

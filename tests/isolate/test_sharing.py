@@ -1,9 +1,11 @@
 """Shared arrays and memory maps cross by reference, and companions let go of what is over."""
 
 import asyncio
+import ctypes
 import functools
 import gc
 import mmap
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -19,7 +21,7 @@ import aiocpu
 from aiocpu._isolate import mapped_files
 from aiocpu._system import children
 
-from ..support import child, linux_only, run_script, script, until
+from ..support import child, linux_only, require, run_script, script, until
 from . import ways
 from .systems import posix_only
 from .ways import add_one
@@ -112,13 +114,13 @@ def test_a_running_call_and_its_caller_see_each_others_writes():
         assert future.result() == 7
 
 
-def test_a_module_that_shares_as_it_is_imported_is_warned_of(blocking, tmp_path, monkeypatch):
+def test_a_module_that_shares_as_it_is_imported_is_refused(blocking, tmp_path, monkeypatch):
     (tmp_path / "shared_tables.py").write_text(
         "import aiocpu\nTABLE = aiocpu.share([0, 0])\ndef put(): TABLE[0] = 1\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     module = __import__("shared_tables")
-    with pytest.raises(aiocpu.AiocpuWarning, match=r"'shared_tables'.*as an argument"):
+    with pytest.raises(RuntimeError, match=r"'shared_tables'.*as an argument"):
         blocking.run(module.put, isolate=True)
     del sys.modules["shared_tables"]
 
@@ -240,13 +242,82 @@ def test_what_is_read_only_stays_so_and_what_is_private_is_copied(blocking, tmp_
     for array in (np.load(path, mmap_mode="r"), np.broadcast_to(aiocpu.share([1.0]), (3,))):
         with pytest.raises(ValueError, match="read-only"):
             blocking.run(add_one, array, isolate=True)
-    for private in (np.load(path, mmap_mode="c"), np.frombuffer(mmap.mmap(-1, 24))):
+    copy_on_write = mmap.mmap(-1, 24, access=mmap.ACCESS_COPY)
+    for private in (np.load(path, mmap_mode="c"), np.frombuffer(copy_on_write)):
         private[:] = 5
         assert blocking.run(add_one, private, isolate=True).tolist() == [6] * 3
         assert private.tolist() == [5] * 3
     masked = np.ma.masked_array(aiocpu.share([1, 2]), [True, False])
     assert blocking.run(np.ma.sum, masked, isolate=True) == 2
+    assert blocking.run(add_one, masked, isolate=True).tolist() == masked.tolist() == [None, 3]
     assert not np.load(path).any()
+
+
+def at_address(array):
+    return np.ctypeslib.as_array(
+        ctypes.cast(array.ctypes.data, ctypes.POINTER(ctypes.c_double)), [4]
+    )
+
+
+def test_shared_memory_that_cannot_cross_is_refused(blocking):
+    raw, anonymous, ours = (
+        multiprocessing.RawArray("d", 4),
+        mmap.mmap(-1, 32),
+        aiocpu.share([0.0] * 4),
+    )
+    for memory in (
+        *(raw, multiprocessing.RawValue("d"), np.frombuffer(raw), np.ctypeslib.as_array(raw)[1:]),
+        *(np.frombuffer(anonymous), memoryview(anonymous), at_address(ours)),
+    ):
+        with pytest.raises(
+            TypeError, match=r"argument 1 of bool .*made for sharing.*aiocpu\.share"
+        ):
+            blocking.run(bool, [memory], isolate=True)
+    with pytest.raises(TypeError, match=r"variable 'raw'.*made for sharing"):
+        blocking.run(lambda: raw[0], isolate=True)
+    private = np.ones(4)
+    for memory in (
+        at_address(private),
+        memoryview(private),
+        np.frombuffer(bytes(8)),
+        ctypes.c_int(1),
+    ):
+        assert blocking.run(bool, [memory], isolate=True)
+
+
+def test_an_array_on_shared_memory_is_written_through_or_refused(blocking):
+    block = SharedMemory(create=True, size=32)
+    try:
+        array = np.ndarray(4, "f8", block.buf)
+        if children.CAN_FIND_MAPS:
+            blocking.run(lambda a: add_one(a).sum(), array, isolate=True)
+            assert array.sum() == 4
+        else:
+            with pytest.raises(TypeError, match="made for sharing"):
+                blocking.run(len, array, isolate=True)
+    finally:
+        block.unlink()
+
+
+def test_a_tensor_is_refused_if_its_memory_is_shared_and_watched_if_not():
+    require("torch")
+    source = """
+        import aiocpu, numpy as np, pytest, torch
+        with aiocpu.Runtime(threads=1) as runtime:
+            run = lambda fn, *args: runtime.blocking.run(fn, *args, isolate=True)
+            shared, ours = torch.zeros(3).share_memory_(), aiocpu.share(np.zeros(3))
+            for each in (shared, shared.numpy(), torch.from_numpy(ours)[1:]):
+                with pytest.raises(TypeError, match="made for sharing"):
+                    run(len, each)
+            assert run(len, torch.from_numpy(np.zeros(3))) == run(len, shared.clone()) == 3
+            run(lambda model: model(torch.ones(3)) is None or None, torch.nn.Linear(3, 1))
+            with pytest.raises(ValueError, match="change is lost"):
+                run(lambda x: x.add_(1) is None or None, torch.zeros(3))
+            generator = torch.Generator().manual_seed(0)
+            draw = lambda own: torch.rand(1, generator=own).item()
+            assert run(draw, generator) != run(draw, generator)
+    """
+    run_script(source)
 
 
 @posix_only("Windows does not let a mapped file shrink")

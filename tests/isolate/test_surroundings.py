@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import multiprocessing
 import os
-import random
 import shutil
 import subprocess
 import sys
@@ -14,7 +13,6 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
 
 import aiocpu
@@ -336,36 +334,6 @@ def test_a_modules_per_worker_has_one_instance_however_it_is_reached(tmp_path):
             print(len({runtime.blocking.run(fn, isolate=True) for fn in users}))
     """
     assert run_file(tmp_path, source) == "1"
-
-
-@pytest.mark.parametrize(
-    "make", [random.Random, np.random.default_rng, np.random.RandomState], ids=lambda f: f.__name__
-)
-def test_drawing_from_a_captured_generator_warns(blocking, make):
-    generator = make(1)
-    assert blocking.run(lambda: bool(generator), isolate=True)  # Holding one is no fault.
-    assert blocking.run(lambda own: own.random(), generator, isolate=True) == make(1).random()
-    with pytest.warns(aiocpu.AiocpuWarning, match="draws repeat") as caught:
-        blocking.parallel_map(lambda _: generator.random(), range(9), chunk_size=1, isolate=True)
-    assert [Path(warning.filename) for warning in caught] == [Path(__file__)]
-    with pytest.raises(aiocpu.AiocpuWarning):
-        blocking.run(generator.random, isolate=True)
-
-
-def test_a_generator_that_items_share_warns_and_one_for_each_does_not(blocking):
-    def draw(generator):
-        return generator.random() if generator else os._exit(1)
-
-    generators = np.random.default_rng(0).spawn(6)
-    options = {"isolate": True, "chunk_size": 4, "return_exceptions": True}
-    assert len(set(blocking.parallel_map(draw, [None, *generators], **options))) == 7
-    with pytest.warns(aiocpu.AiocpuWarning, match="draws repeat"):
-        blocking.parallel_map(draw, generators[:1] * 6, **options)
-
-
-def test_a_librarys_own_generator_is_not_cloned(blocking):
-    for draw in (random.random, np.random.rand):
-        assert blocking.run(draw, isolate=True) != blocking.run(draw, isolate=True)
 
 
 def test_a_frozen_app_does_not_run_itself_again(tmp_path):

@@ -137,7 +137,7 @@ async def test_scipys_gaussian_with_the_documented_halo(runtime):
 @pytest.mark.parametrize(("halo", "most"), [(100, 1.3), (10**6, 1)])
 async def test_a_wide_halo_does_not_multiply_the_work(runtime, halo, most):
     lengths, x = [], np.zeros((4000, 1000))
-    await runtime.map_array(lambda x: lengths.append(len(x)) or x, x, halo=halo)
+    await runtime.map_array(lambda x: lengths.append(len(x)) or x, x, halo=halo, check=False)
     assert sum(lengths) <= most * len(x)
 
 
@@ -257,42 +257,24 @@ async def test_units_are_refused(runtime):
             await runtime.map_array(np.negative, x)
 
 
-def test_a_tensor_is_converted_with_a_warning():
+def test_a_tensor_is_refused():
     require("torch")  # in another process, since its pools would change what other tests see
     source = """
-        import asyncio, aiocpu, pytest, torch
-        async def main():
-            async with aiocpu.Runtime() as runtime:
-                with pytest.warns(aiocpu.AiocpuWarning, match="Tensor"):
-                    print(repr(await runtime.map_array(abs, torch.arange(3))))
-        asyncio.run(main())
+        import aiocpu, pytest, torch
+        with aiocpu.Runtime() as runtime, pytest.raises(TypeError, match="Tensor.*np.asarray"):
+            runtime.blocking.map_array(abs, torch.arange(3))
     """
-    assert run_script(source) == "array([0, 1, 2])"
-
-
-async def test_labels_are_dropped_with_a_warning_at_the_callers_line(runtime):
-    series = library("pandas").Series([1.0, 2, 3], index=list("abc"))
-    for x in (series, series.to_frame(), series.to_xarray()):
-        with pytest.warns(aiocpu.AiocpuWarning, match="labels") as caught:
-            same_as(await runtime.map_array(np.add, x, x, chunk_size=2), np.asarray(x + x))
-        assert [warning.filename for warning in caught] == [__file__]
+    run_script(source)
 
 
 @pytest.mark.parametrize("fn", [np.add, lambda a, b: a + b], ids=["ufunc", "lambda"])
-async def test_labels_that_disagree_are_refused(runtime, fn):
-    frame = library("pandas").DataFrame(np.eye(2), index=["a", "b"], columns=["a", "b"])
-    grid = library("xarray").DataArray(frame, dims=["y", "x"])
-    for a, b in [
-        (frame["a"], frame["a"][::-1]),
-        (frame, frame[::-1]),
-        (frame, frame[["b", "a"]]),
-        (frame, frame["a"][::-1]),
-        (grid, grid.T),
-        (grid, grid[::-1]),
-        (grid[0], grid[:, 0]),
-    ]:
-        with pytest.raises(ValueError, match="different labels"):
-            await runtime.map_array(fn, a, b)
+async def test_labelled_inputs_are_refused(runtime, fn):
+    series = library("pandas").Series([1.0, 2, 3], index=list("abc"))
+    library("xarray")
+    for x in (series, series.to_frame(), series.to_xarray(), series.index, [series] * 3):
+        with pytest.raises(TypeError, match=r"input 2 .*labels.*np\.asarray"):
+            await runtime.map_array(fn, np.ones(3), x)
+    same_as(await runtime.map_array(fn, np.ones(3), np.asarray(series)), np.arange(2.0, 5))
 
 
 class Recorded:
@@ -338,16 +320,27 @@ async def test_stored_arrays_are_read_on_the_workers_in_whole_blocks(runtime, st
     assert (len(stored.reads) > 1) == (rows > 3)
 
 
-async def test_a_lazy_xarray_is_read_on_the_workers(runtime):
+async def test_a_lazy_xarrays_data_is_read_on_the_workers(runtime):
     library("dask")
     stored = Recorded(np.arange(12.0).reshape(6, 2))
     stored.ndim = 2
     lazy = pytest.importorskip("dask.array").from_array(stored, (2, 2), meta=stored.source[:0])
     stored.reads.clear()
-    call = runtime.map_array(np.negative, library("xarray").DataArray(lazy), chunk_size=2)
-    with pytest.warns(aiocpu.AiocpuWarning), library("dask").config.set(scheduler="sync"):
+    call = runtime.map_array(np.negative, library("xarray").DataArray(lazy).data, chunk_size=2)
+    with library("dask").config.set(scheduler="sync"):
         same_as(await call, -stored.source)
     assert {thread[:6] for _, thread in stored.reads} == {"aiocpu"}
+
+
+async def test_an_input_that_loads_itself_leaves_the_loop_running(runtime, gate):
+    class Lazy:
+        def __array__(self, dtype=None, copy=None):
+            return gate(np.arange(3))
+
+    task = await started(runtime.map_array(np.negative, Lazy()))
+    await gate.reached()
+    gate.open()
+    same_as(await task, -np.arange(3))
 
 
 async def test_a_stored_array_with_missing_values_is_refused(runtime):

@@ -79,7 +79,8 @@ async def test_a_result_in_scratch_space_is_copied_out(runtime):
 async def test_tiles_follow_the_cache(pair, l2):
     sizes = []
     async with aiocpu.Runtime(topology=pair.override(l2=l2)) as runtime:
-        await runtime.map_array(lambda x: sizes.append(x.nbytes) or x, np.zeros(32 << 20, "u1"))
+        x = np.zeros(32 << 20, "u1")
+        await runtime.map_array(lambda x: sizes.append(x.nbytes) or x, x, check=False)
     assert l2 // 2 <= min(sizes) <= max(sizes) <= l2
 
 
@@ -87,7 +88,8 @@ async def test_tiles_take_a_cores_share_of_a_shared_cache(pair):
     sizes = []
     cpus = {i: dataclasses.replace(cpu, l2=3 << 20, l2_cores=6) for i, cpu in pair.cpus.items()}
     async with aiocpu.Runtime(topology=dataclasses.replace(pair, cpus=cpus)) as runtime:
-        await runtime.map_array(lambda x: sizes.append(x.nbytes) or x, np.zeros(8 << 20, "u1"))
+        x = np.zeros(8 << 20, "u1")
+        await runtime.map_array(lambda x: sizes.append(x.nbytes) or x, x, check=False)
     assert set(sizes) == {512 << 10}
 
 
@@ -102,7 +104,7 @@ async def test_a_stalled_workers_tiles_go_to_the_other(runtime):
             rest_ran.set()
         return -x
 
-    result = await runtime.map_array(work, np.arange(20), chunk_size=1)
+    result = await runtime.map_array(work, np.arange(20), chunk_size=1, check=False)
     assert (result.tolist(), len(done)) == (list(range(0, -20, -1)), 20)
 
 

@@ -1,5 +1,5 @@
 import asyncio
-import contextvars
+import contextlib
 
 import pytest
 
@@ -52,11 +52,43 @@ async def test_a_block_reaches_child_tasks_but_no_other_task_or_runtime(duo, run
     assert await own_child is PowerMode.LOW
 
 
-async def test_leaving_from_another_context_warns(duo):
-    block = duo.power("low")
-    contextvars.copy_context().run(block.__enter__)
-    with pytest.warns(aiocpu.AiocpuWarning, match="mode="):
-        block.__exit__(None, None, None)
+async def in_blocks(runtime, *modes):
+    with contextlib.ExitStack() as blocks:
+        for mode in modes:
+            blocks.enter_context(runtime.power(mode))
+        yield
+
+
+@pytest.mark.parametrize("outer", [None, "high"])
+@pytest.mark.parametrize("modes", [["low"], ["no_bind", "low"]])
+async def test_an_abandoned_generator_leaves_no_mode_behind(duo, outer, modes):
+    async with duo.power(outer) as plan:
+        generator = in_blocks(duo, *modes)
+        await anext(generator)
+        assert await duo.run(cpu) == duo.topology.little[0]
+        await asyncio.ensure_future(generator.aclose())  # in another task, as asyncio does it
+        assert duo.plan == plan
+        assert await duo.run(cpu) == (await duo.parallel_map(cpu, [0]))[0] == plan.cpus[0]
+    assert duo.plan.requested is PowerMode.FULL
+
+
+async def test_a_generators_block_and_its_readers_may_end_in_either_order(duo):
+    first, second = in_blocks(duo, "low"), in_blocks(duo, "low")
+    await anext(first)
+    async with duo.power("high"):
+        await first.aclose()
+        assert duo.plan.requested is PowerMode.HIGH
+        await anext(second)
+    assert duo.plan.requested is PowerMode.FULL
+    await second.aclose()
+    assert duo.plan.requested is PowerMode.FULL
+
+
+async def test_abandoned_generators_do_not_pile_up(duo):
+    for _ in range(100):
+        await anext(generator := in_blocks(duo, "low"))
+        await asyncio.ensure_future(generator.aclose())
+    assert duo._modes.entered.get().outer is None
 
 
 async def test_cpus_outside_the_pool_are_refused(duo):

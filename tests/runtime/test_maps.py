@@ -142,14 +142,51 @@ async def test_context_reaches_the_function_and_writes_do_not_leak(runtime):
     assert variable.get() == "caller"
 
 
-async def test_items_that_begin_to_write_the_context_late_get_their_own_copies_again(solo):
-    def work(i):
+@pytest.mark.parametrize("callers", ["unset", []], ids=["new", "replaced by its equal"])
+@pytest.mark.parametrize("columns", [1, 2])
+async def test_no_tiny_item_sees_what_another_has_set(solo, callers, columns):
+    def work(i, _=None):
         before = variable.get()
-        if i >= 100_000:
-            variable.set(i)
-        return before
+        if i % 40_000 == 39_999:
+            variable.set([])
+        return before is callers
 
-    assert set((await solo.parallel_map(work, range(300_000)))[200_000:]) == {"unset"}
+    callers = variable.get() if callers else callers
+    if not callers:
+        variable.set(callers)
+    assert all(await solo.parallel_map(work, *[range(100_000)] * columns))
+
+
+async def test_a_write_that_cannot_be_noticed_in_time_is_an_error(solo, monkeypatch):
+    def work(i):
+        if i == 5000:
+            kept.append(contextvars.copy_context())
+            variable.set(i)
+        return variable.get()
+
+    kept = []
+    monkeypatch.setattr("aiocpu._workers.runners._TINY_SECONDS", PATIENCE)
+    with pytest.raises(RuntimeError, match="other items may have seen"):
+        await solo.parallel_map(work, range(10_000))
+
+
+@pytest.mark.parametrize("stage", ["map", "flat_map"])
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_no_item_of_a_stage_sees_what_another_has_set(solo, stage, is_async):
+    def swap(value):
+        before = variable.get()
+        variable.set(value)
+        return [before]
+
+    async def swap_async(value):
+        return swap(value)
+
+    async def swap_and_yield(value):
+        yield swap(value)[0]
+
+    fn = {"map": swap_async, "flat_map": swap_and_yield}[stage] if is_async else swap
+    async with getattr(solo.pipeline(range(200)), stage)(fn) as results:
+        assert {str(each).strip("[']") async for each in results} == {"unset"}
 
 
 async def test_concurrent_callers_each_see_their_own_context(runtime):

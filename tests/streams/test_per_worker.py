@@ -6,7 +6,7 @@ import pytest
 
 import aiocpu
 
-from ..support import mask, needs_pins, run_script, until
+from ..support import PATIENCE, mask, needs_pins, run_script, until
 from .helpers import collect
 
 
@@ -88,3 +88,30 @@ def test_mistakes_are_named():
         aiocpu.per_worker(lambda: (yield))
     with pytest.raises(RuntimeError, match=r"per_worker\(Model\).*outside"):
         aiocpu.per_worker(Model)()
+
+
+@pytest.mark.parametrize("kind", ["factory", "initializer"])
+async def test_set_up_code_runs_one_at_a_time(pair, kind):
+    def load():
+        loading.append(1)
+        others.append(len(loading) - 1)
+        # A second load could begin meanwhile. It must not, so only time can end this wait.
+        second_has_begun.set() if len(loading) > 1 else second_has_begun.wait(0.05)
+        loading.pop()
+
+    loading, others, second_has_begun = [], [], threading.Event()
+    models = [aiocpu.per_worker(load) for _ in range(2)]
+    async with aiocpu.Runtime(topology=pair, initializer=load if kind != "factory" else None) as rt:
+        if kind == "factory":
+            await rt.broadcast(lambda: models[aiocpu.current_worker().index]())
+    assert others == [0, 0]
+
+
+async def test_a_factory_may_wait_for_work_that_needs_other_set_up(runtime):
+    both, inner = threading.Barrier(2), aiocpu.per_worker(threading.get_ident)
+
+    def load():
+        with aiocpu.Runtime(threads=1, initializer=int):
+            return runtime.blocking.parallel_map(lambda _: (both.wait(PATIENCE), inner())[1], "ab")
+
+    assert len(set(await runtime.run(aiocpu.per_worker(load)))) == 2

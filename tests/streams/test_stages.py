@@ -1,6 +1,7 @@
 """filter, flat_map and transform, and unbatching what runs code."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 import queue
@@ -191,21 +192,40 @@ async def test_a_transform_that_returns_stops_the_stages_before_it(runtime):
 
 
 @pytest.mark.parametrize("fn", [triples, triples_async])
-async def test_an_earlier_error_comes_after_the_flush(runtime, fn):
-    async with runtime.pipeline([1, 1, 0]).map(lambda i: 1 // i).transform(fn) as results:
-        assert await anext(results) == [1, 1]
+async def test_an_earlier_error_reaches_a_transform_in_place_of_the_end(runtime, fn, caplog):
+    pipeline = runtime.pipeline([1, 1, 1, 1, 0]).map(lambda i: 1 // i).transform(fn).transform(fn)
+    with pytest.raises(ZeroDivisionError) as caught:
+        async with pipeline as results:
+            await anext(results)
+    assert len(caught.value.__notes__) == 1
+    assert [stage.items for stage in pipeline.stats().stages[2:]] == [1, 0]
+    assert not caplog.text
+
+
+async def test_a_transform_may_catch_it_to_flush_and_it_still_reaches_the_consumer(runtime):
+    def total(items):
+        held = 0
+        with contextlib.suppress(ZeroDivisionError):
+            for item in items:
+                held += item
+        yield held
+
+    async with runtime.pipeline([1, 1, 0]).map(lambda i: 1 // i).transform(total) as results:
+        assert await anext(results) == 2
         with pytest.raises(ZeroDivisionError):
             await anext(results)
 
 
-async def test_an_error_in_the_flush_does_not_hide_the_one_that_caused_it(runtime, caplog):
+async def test_a_transform_may_raise_another_error_for_it(runtime):
     def parse(items):
-        _first, _second = items
-        yield
+        try:
+            yield from items
+        except ZeroDivisionError as error:
+            raise KeyError from error
 
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(KeyError) as caught:
         await collect(runtime.pipeline([1, 0]).map(lambda i: 1 / i).transform(parse))
-    assert "not enough values" in caplog.text
+    assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 
 async def test_a_transform_that_returns_early_does_not_fail_for_unread_items(runtime, gate):

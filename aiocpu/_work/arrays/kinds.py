@@ -20,8 +20,9 @@ _ARITHMETIC = frozenset(
     + ["__array_ufunc__", "__array_function__"]
     + ["sum", "prod", "mean", "std", "var", "min", "max", "cumsum", "cumprod", "dot", "round"]
 )
-LABELLED = frozenset({"pandas", "xarray", "polars"})
-_KNOWN = LABELLED | {"dask", "torch", "h5py", "zarr"}
+# Their objects have labels, or methods whose numbers differ from NumPy's: they skip NaN, say.
+_UNLIKE_NUMPY = frozenset({"pandas", "xarray", "polars", "pyarrow", "torch"})
+_KNOWN = _UNLIKE_NUMPY | {"dask", "h5py", "zarr"}
 
 _one_reader = threading.RLock()  # for other libraries' stored arrays; netCDF's would crash
 _ANY_READER = contextlib.nullcontext()
@@ -53,8 +54,6 @@ class Stored:
     def __getitem__(self, index: tuple[slice, ...]) -> NDArray[Any]:
         with self._reading:
             part = self._source[index]
-        if home_of(type(part)) == "xarray":
-            part = part.data
         if home_of(type(part)) == "dask":  # `asarray` would hide a mask or units.
             part = part.compute()
         if isinstance(part, np.ma.MaskedArray) and not np.ma.is_masked(part):  # as from netCDF
@@ -73,16 +72,9 @@ def sliceable(given: Any, number: int) -> NDArray[Any] | Stored:
     kind, which = type(given), f"input {number}"
     for each in {kind, *(map(type, given) if isinstance(given, list | tuple) else ())}:
         refuse_own_arithmetic(each, which)
-    home = home_of(kind)
-    if home == "xarray" and hasattr(given, "dtype"):
-        variable = getattr(given, "variable", given)
-        refuse_own_arithmetic(type(getattr(variable, "_data", None)), which)  # `data` would load it
-        if given.ndim and not getattr(variable, "_in_memory", False):
-            return Stored(variable)
-        return sliceable(variable.data, number)
     if isinstance(given, np.ndarray):
         return np.asarray(given) if isinstance(given, np.memmap) else given
-    is_in_memory = home in LABELLED or hasattr(given, "__array_interface__")
+    is_in_memory = hasattr(given, "__array_interface__")
     has_dtype = isinstance(getattr(given, "dtype", None), np.dtype)
     has_shape = hasattr(kind, "shape") or "shape" in getattr(given, "__dict__", ())
     if has_dtype and has_shape and not is_in_memory and hasattr(kind, "__getitem__"):
@@ -109,6 +101,14 @@ def refuse_own_arithmetic(kind: type, which: str) -> None:
     if issubclass(kind, np.ma.MaskedArray):
         raise TypeError(
             f"{which} is a masked array, and would lose its mask. Pass .data and .mask as two."
+        )
+    if home_of(kind) in _UNLIKE_NUMPY or kind.__module__.startswith(
+        ("dask.dataframe", "dask_expr")
+    ):
+        raise TypeError(
+            f"{which} is a {kind.__name__}, whose labels and own arithmetic (its std, say) would "
+            "be lost in slices. Pass np.asarray() of it if fn is meant for NumPy arrays, or its "
+            ".data if that is a Dask array; or call fn whole with runtime.run."
         )
     if has_own_arithmetic(kind):
         raise TypeError(

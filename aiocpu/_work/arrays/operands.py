@@ -22,7 +22,7 @@ _ALL = slice(None)
 class Operands:
     """`leading` has each input's index up to its sliced axis, or None if it is passed whole."""
 
-    _broadcast_bytes = 0
+    _bytes = _broadcast_bytes = 0
 
     def __init__(self, fn: Callable[..., Any], given: Sequence[Any], axis: int) -> None:
         if not given:
@@ -30,13 +30,15 @@ class Operands:
         ufunc = None if type(fn) is FunctionType else _ufunc_of(fn)
         self.broadcasts = ufunc is not None
         self.arrays: list[Any] = list(given)
-        self.are_plain = self.may_split = True
+        self.are_in_memory = self.may_split = True
         self.length: int | None  # along the axis; None if only a call of all of it can tell
         self.leading: list[tuple[slice, ...] | None] = []
         for position, each in enumerate(given):
             # A Python number stays one, since an array of it would widen the result's dtype.
             if type(each) is not np.ndarray and not (ufunc and isinstance(each, _NUMBERS)):
-                self.arrays[position], self.are_plain = sliceable(each, position + 1), False
+                self.arrays[position] = sliceable(each, position + 1)
+                self.are_in_memory &= not isinstance(self.arrays[position], Stored)
+            self._bytes += getattr(self.arrays[position], "nbytes", 0)
         if ufunc is None:
             self._line_up(given, axis)
         elif getattr(ufunc, "excludes", False):
@@ -107,10 +109,7 @@ class Operands:
 
     def bytes_to_read(self) -> int:
         """Or those that a ufunc writes, if its inputs broadcast to more."""
-        total = 0
-        for array in self.arrays:
-            total += getattr(array, "nbytes", 0)
-        return max(total, self._broadcast_bytes)
+        return max(self._bytes, self._broadcast_bytes)
 
     def sliced(self) -> list[tuple[Any, int]]:
         """The inputs that are, each with its axis."""

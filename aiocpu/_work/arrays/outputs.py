@@ -25,6 +25,7 @@ class Outputs:
         self._operands, self._axis = operands, axis
         self._lock = threading.Lock()
         self._given = out
+        self.overwrite_an_input = False
         self._arrays: list[Any] | None = None
         self._kind: type | None = None  # of the tuple, if that is what fn returns
         if out is not None:
@@ -49,6 +50,7 @@ class Outputs:
             if not isinstance(array, np.ndarray):
                 continue
             is_same = _is_same_view(array, out)
+            self.overwrite_an_input |= is_same
             if not is_same and _overlaps(array, out):
                 raise ValueError(
                     f"out overlaps input {number} without being exactly it, so one tile would "
@@ -66,6 +68,20 @@ class Outputs:
             return self._arrays[0]
         return getattr(self._kind, "_make", tuple)(self._arrays)
 
+    def arrays(self) -> list[NDArray[Any]]:
+        assert self._arrays is not None
+        return self._arrays
+
+    def start_again(self) -> None:
+        self._arrays = None
+
+    def checked(self, name: str, returned: Any, length: int) -> list[NDArray[Any]]:
+        """The arrays that a call on a slice of that length has returned."""
+        results = list(returned) if isinstance(returned, tuple) and returned else [returned]
+        for result in results:
+            self._check(name, result, length)
+        return results
+
     def put(self, name: str, returned: Any, read: slice, span: slice, *, is_all: bool) -> None:
         """``returned`` is for the steps in ``read``, of which those in ``span`` are wanted."""
         is_plain = is_all and type(returned) is np.ndarray and self._given is None
@@ -74,13 +90,10 @@ class Outputs:
             self._arrays = [returned]
             return
         kind = type(returned) if isinstance(returned, tuple) and returned else None
-        results = [returned] if kind is None else list(returned)
-        has_length = self._operands.length is not None
-        for position, result in enumerate(results):
-            if has_length:
-                self._check(name, result, read.stop - read.start)
-            else:
-                results[position] = np.asarray(result)
+        if self._operands.length is None:
+            results = list(map(np.asarray, [returned] if kind is None else returned))
+        else:
+            results = self.checked(name, returned, read.stop - read.start)
         if self._arrays is None:
             with self._lock:
                 if self._arrays is None:

@@ -1,0 +1,225 @@
+"""Accepted work is done, however its block, its loop or its program ends."""
+
+import asyncio
+import contextlib
+import gc
+import itertools
+import os
+import threading
+
+import pytest
+
+import aiocpu
+
+from ..support import (
+    PATIENCE,
+    cancelled,
+    cores,
+    own_threads,
+    posix_only,
+    run_script,
+    same,
+    started,
+    until,
+)
+
+ASYNCIOS_THREADS = min(32, os.cpu_count() + 4)
+
+# Blocks
+
+
+async def test_a_runtime_stays_open_until_its_last_block_is_left(pair):
+    runtime = aiocpu.Runtime(topology=pair)
+    async with runtime:
+        async with runtime:
+            pass
+        with contextlib.suppress(KeyboardInterrupt), runtime:
+            raise KeyboardInterrupt
+        assert await runtime.run(same, 1) == 1
+        await runtime.aclose()
+        assert not own_threads()
+    async with runtime:
+        assert await runtime.run(same, 1) == 1
+    assert not own_threads()
+
+
+async def test_a_block_may_begin_while_the_last_one_is_still_closing(pair, gate):
+    async def use(fn):
+        async with runtime:
+            return await runtime.run(fn)
+
+    async def leave_a_call():
+        async with runtime:
+            calls.append(await started(runtime.run(gate, 1)))
+
+    runtime, calls = aiocpu.Runtime(topology=pair), []
+    first = await started(leave_a_call())
+    await gate.reached()
+    await until(lambda: runtime._session._closed)
+    second = await started(use(int))
+    gate.open()
+    assert await asyncio.gather(first, second, *calls) == [None, 0, 1]
+    assert not own_threads()
+
+
+@pytest.mark.parametrize("count", [1, 2])
+async def test_cancelling_one_entry_leaves_the_start_to_the_other(pair, gate, count):
+    async def use():
+        async with runtime:
+            return await runtime.run(same, 1)
+
+    runtime = aiocpu.Runtime(topology=pair, initializer=gate)
+    tasks = [await started(use()) for _ in range(2)]
+    await gate.reached()
+    for task in tasks[:count]:
+        task.cancel()
+        await asyncio.sleep(0)
+    gate.open()
+    await cancelled(tasks[0])
+    assert await tasks[1] == 1 if count == 1 else await cancelled(tasks[1]) is None
+    assert not own_threads()
+
+
+BLOCKS = {
+    "stream": lambda runtime: runtime.stream(itertools.count),
+    "pipeline": lambda runtime: runtime.pipeline(itertools.count()).map(abs).transform(iter),
+    "as_completed": lambda runtime: runtime.as_completed(abs, range(9999)),
+    "schedule": lambda runtime: runtime.schedule(id, 9999, chunk_size=1),
+    "batcher": lambda runtime: runtime.batcher(same),
+    "runtime": lambda runtime: aiocpu.Runtime(threads=1),
+}
+
+
+@pytest.mark.parametrize("block", BLOCKS.values(), ids=BLOCKS)
+async def test_a_generator_that_the_collector_finds_runs_its_clean_up(solo, block, caplog):
+    async def lines():
+        try:
+            async with block(solo) as entered:
+                yield await anext(aiter(entered)) if hasattr(entered, "__aiter__") else None
+        finally:
+            is_clean.set()
+
+    is_clean, cycle = asyncio.Event(), [lines()]
+    cycle.append(cycle)
+    await anext(cycle[0])
+    await until(lambda: not solo.stats().running)
+    del cycle
+    gc.collect()
+    await asyncio.wait_for(is_clean.wait(), PATIENCE)
+    assert (solo.stats().streams, caplog.text) == (0, "")
+
+
+# Loops
+
+
+@pytest.mark.parametrize("is_warm", [False, True], ids=["first use", "later"])
+def test_the_end_of_a_loop_runs_the_calls_that_asyncio_would_have_started(new_loop, is_warm):
+    def save(number):
+        assert is_ending.wait(PATIENCE)
+        saved[number] = aiocpu.current_worker().cancelled
+
+    async def notice_the_end():
+        try:
+            yield
+        finally:
+            is_ending.set()
+
+    async def main():
+        await anext(kept[0])
+        kept.extend(asyncio.create_task(aiocpu.to_thread(save, n)) for n in range(100))
+        await asyncio.sleep(0)
+
+    is_ending, saved, kept = threading.Event(), {}, [notice_the_end()]
+    one_core = aiocpu.Topology.synthetic(big=cores(1))
+    runtime = aiocpu.Runtime(topology=one_core, initializer=None if is_warm else is_ending.wait)
+    aiocpu.set_default_runtime(runtime)
+    with runtime if is_warm else contextlib.nullcontext():
+        with asyncio.Runner(loop_factory=new_loop) as runner:
+            runner.run(main())
+        assert saved == dict.fromkeys(range(ASYNCIOS_THREADS), True)
+    with runtime:
+        aiocpu.set_default_runtime(None)
+
+
+async def test_a_call_that_is_cancelled_before_it_starts_still_never_runs(solo, default, gate):
+    aiocpu.set_default_runtime(solo)
+    running, waiting = [await started(aiocpu.to_thread(gate, n)) for n in range(2)]
+    waiting.cancel()
+    gate.open()
+    await cancelled(waiting)
+    await running
+    await solo.run(int)
+    assert gate.arrived == [0]
+
+
+# Programs
+
+START = """
+import asyncio, atexit, multiprocessing, os, threading, time, warnings
+def submit(fn=lambda: save()):
+    aiocpu.default_runtime().executor().submit(fn)
+def save(file=None):
+    time.sleep(0.1)
+    print("saved", file=file, flush=True)
+def in_a_child(fn):
+    warnings.filterwarnings("ignore", ".*multi-threaded")
+    (child := multiprocessing.get_context("fork").Process(target=fn)).start()
+    child.join()
+def after_the_main_thread():
+    threading.Thread(target=lambda: (threading.main_thread().join(), submit())).start()
+"""
+ENDINGS = {
+    "a future, before exit handlers": """
+import aiocpu
+atexit.register((file := open(os.dup(1), "w")).close)
+submit(lambda: save(file))
+""",
+    "a future from an exit handler that comes after ours": """
+atexit.register(submit)
+import aiocpu
+""",
+    "a first call on a loop that is only stopped": """
+import aiocpu
+loop = asyncio.new_event_loop()
+task = loop.create_task(aiocpu.to_thread(save))
+loop.run_until_complete(asyncio.sleep(0))
+atexit.register(os._exit, 0)
+""",
+    "a thread that a call starts": """
+import aiocpu
+with aiocpu.Runtime() as runtime:
+    runtime.blocking.run(lambda: threading.Thread(target=save).start())
+""",
+}
+FORKED_ENDINGS = {
+    "a future in a child": "import aiocpu; in_a_child(submit)",
+    "a late future in a child": """
+import aiocpu
+in_a_child(lambda: (aiocpu.default_runtime().blocking.run(int), after_the_main_thread()))
+""",
+}
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        *ENDINGS.values(),
+        *(pytest.param(each, marks=posix_only) for each in FORKED_ENDINGS.values()),
+    ],
+    ids=[*ENDINGS, *FORKED_ENDINGS],
+)
+def test_a_program_ends_after(ending):
+    assert run_script(START + ending) == "saved"
+
+
+async def test_no_thread_that_users_code_starts_is_a_daemon_by_default(pair):
+    def note(*_):
+        daemons.append(threading.Thread().daemon)
+        return ()
+
+    daemons = []
+    async with aiocpu.Runtime(topology=pair, initializer=note) as runtime:
+        await runtime.parallel_map(note, map(note, [0]))
+        async with runtime.pipeline(map(note, [0])).flat_map(note) as results:
+            assert [item async for item in results] == []
+    assert len(daemons) >= 6 and not any(daemons)
