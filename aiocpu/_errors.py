@@ -25,7 +25,7 @@ class WorkerCrashed(AiocpuError):
 
 
 class TopologyError(AiocpuError):
-    """A ``root`` folder or a stored dict does not describe a machine."""
+    """A ``root`` or a stored dict does not describe a machine."""
 
 
 class AiocpuWarning(RuntimeWarning):

@@ -173,7 +173,8 @@ class Check:
         room = max(2, self._length // (_MAX_TRIAL_SHARE * found[0].length))
         by_row = {sample.rows[0]: sample for sample in found}
         sample = Sample.joined(list(by_row.values())[:room], self._axes)
-        for each in filter(None, [sample.with_far_rows(self._axes), sample]):
+        others = sample if self.trials[0].has_written else self.trials[0].sample
+        for each in filter(None, [sample.with_far_rows(others, self._axes), sample]):
             self.trials.append(trial := Trial(self._fn, each))
             if trial.results is not None:  # It may have refused the rows that are made up.
                 break

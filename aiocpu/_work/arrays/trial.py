@@ -54,18 +54,18 @@ class Sample(NamedTuple):
         arrays = [_join([each.arrays[i] for each in samples], axis) for i, axis in enumerate(axes)]
         return Sample(rows, positions, length, arrays)
 
-    def with_far_rows(self, axes: Sequence[int]) -> Sample | None:
+    def with_far_rows(self, others: Sample, axes: Sequence[int]) -> Sample | None:
         """Long rows all have much the same mean and spread, so company changes them little.
 
-        Rows that are made of each column's greatest or least value change them a lot. It is None
+        Rows made of each column's greatest or least in ``others`` change them a lot. It is None
         where real rows do as well, or where such rows may not be valid, as with indexes.
         """
         is_wide = all(a.dtype.kind == "f" and a.size >= 8 * self.length for a in self.arrays)
         if not is_wide or self.length != len(self.rows):
             return None
-        count, arrays = max(2, self.length // 2), []
-        for array, axis in zip(self.arrays, axes, strict=True):
-            far = [way.reduce(array, axis, keepdims=True) for way in (np.fmax, np.fmin)]
+        count, arrays = max(3, self.length // 2), []
+        for array, other, axis in zip(self.arrays, others.arrays, axes, strict=True):
+            far = [way.reduce(other, axis, keepdims=True) for way in (np.fmax, np.fmin)]
             arrays.append(_join([array, *(far[i % 3 == 1] for i in range(count))], axis))
         return Sample(self.rows, self.positions, self.length + count, arrays)
 
