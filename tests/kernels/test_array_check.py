@@ -105,7 +105,7 @@ def test_it_raises_where_the_input_has_been_overwritten(blocking):
     same_as(blocking.map_array(lambda x: x * 2, x, out=x, chunk_size=64), X * 2)
     for fn, out in ((centre, None), (lambda x: x - x.mean(), x)):
         x[:] = X
-        with pytest.raises(ValueError, match=r"now holds wrong values.*check=False"):
+        with pytest.raises(ValueError, match=r"may now hold wrong values.*check=False"):
             blocking.map_array(fn, x, out=out, chunk_size=64)
 
 
@@ -113,3 +113,47 @@ def test_without_the_check_each_row_is_seen_once(blocking):
     lengths = []
     blocking.map_array(lambda x: lengths.append(len(x)) or x - x[0], X, chunk_size=100, check=False)
     assert lengths == [100] * 4
+
+
+def test_a_function_that_has_written_to_rare_elements_is_not_called_again(blocking):
+    def fill_and_centre(x):
+        x[np.isnan(x)] = np.nanmean(x)
+        return x - x.mean()
+
+    x = np.linspace(0, 100, 40_000)
+    x[[11, 17_003]] = np.nan
+    with pytest.raises(ValueError, match="may now hold wrong values"):
+        blocking.map_array(fill_and_centre, x, chunk_size=20_000)
+
+
+def test_a_row_that_was_cleaned_in_place_raises_no_alarm(blocking):
+    def clean_and_flag(x):
+        if (is_bad := x > 2).any():
+            x[is_bad] = 0
+        return is_bad
+
+    x = np.random.default_rng(0).random(40_000)
+    x[[11, 17_003]] = 9
+    wanted = x > 2
+    same_as(blocking.map_array(clean_and_flag, x, chunk_size=20_000), wanted)
+
+
+@pytest.mark.parametrize(
+    ("fn", "x"),
+    [
+        (np.maximum.accumulate, 1.7e9 + X.ravel()),
+        (lambda x: 1.7e9 + np.arange(len(x)) / 48_000, X),
+        (lambda x: x - x.mean() + np.float32(288), (288 + X).astype("f4")),
+    ],
+)
+def test_a_large_offset_hides_no_difference(blocking, fn, x):
+    assert np.array_equal(blocking.map_array(fn, x, chunk_size=64), fn(x))
+
+
+def test_a_trial_keeps_the_memory_layout(blocking):
+    x = np.asfortranarray(X.T[:8])
+    wanted = x * np.resize([1, -1], (8, 1))
+    blocking.map_array(
+        lambda p: p.T.view(complex).conj().view(float).T, x, axis=1, out=x, chunk_size=64
+    )
+    same_as(x, wanted)

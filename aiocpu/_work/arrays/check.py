@@ -25,7 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .operands import Operands
-from .trial import Sample, Trial
+from .trial import Sample, Trial, tries_to_write
 
 _TRIAL_BYTES = 24 * 1024  # A call on less takes hardly less time.
 _FEWEST_ROWS, _MOST_ROWS = 6, 256
@@ -57,7 +57,8 @@ class Check:
         self._extremes: dict[tuple[int, bool], tuple[Any, Sample]] = {}  # by input, and end
         self._backgrounds: list[tuple[int, int | None, Any]] | None = None
         self._returns_input = False  # If so it may have changed that, and removed what was rare.
-        self._taken_after: set[int] = set()  # the rows that were sampled after their tile's call
+        self._taken_after: dict[int, Tile] = {}  # the rows that were sampled after their call
+        self._is_input_changed = False
         self.trials: list[Trial] = []
         # Workers that queued for the lock would start late. But a memory map may wait for its disk.
         if operands.are_in_memory and all(array.base is None for array in operands.arrays):
@@ -98,35 +99,38 @@ class Check:
         is_sampled = tile.number % -(-tile.out_of // _STORED_TILES) == 0 or stop == self._length
         if is_sampled and not self._operands.are_in_memory:
             for row in {start, (start + stop) // 2, stop - 1}:
-                self._first += self._sample(row, tile)
-        if self._returns_input:
-            self._search(tile, True, is_after=False)
-            self._search(tile, False, is_after=False)
+                self._first += self._sample(row, tile, is_after=False)
+        # A search for the greatest finds NaNs too, so the other gets only what is left over.
+        ends = [True, False]
+        self._search_while_due(tile, ends, is_after=False)
         began = perf_counter()
         returned = self._fn(*tile.parts)
         self._seconds += perf_counter() - began
         self._returns_input |= _may_hold(returned, tile.parts)
-        cost = _SEARCH_SECONDS_PER_BYTE * sum(part.nbytes for part in tile.parts)
-        for is_greatest in (True, False) if not self._returns_input else ():
-            # A search for the greatest finds NaNs too, so the other gets only what is left over.
-            due = self._search_seconds + cost * (1 if is_greatest else 2)
-            if due < _SEARCH_SHARE * self._seconds:
-                self._search_seconds += cost
-                self._search(tile, is_greatest, is_after=True)
+        if not self._returns_input:
+            self._search_while_due(tile, ends, is_after=True)
         return returned
+
+    def _search_while_due(self, tile: Tile, ends: list[bool], *, is_after: bool) -> None:
+        """Before the call is better, as that may write. But the first has yet to earn the time."""
+        cost = _SEARCH_SECONDS_PER_BYTE * sum(part.nbytes for part in tile.parts)
+        while ends and (
+            self._returns_input
+            or self._search_seconds + cost * (1 if ends[0] else 2) < _SEARCH_SHARE * self._seconds
+        ):
+            self._search_seconds += cost
+            self._search(tile, ends.pop(0), is_after=is_after)
 
     def _search(self, tile: Tile, is_greatest: bool, *, is_after: bool) -> None:
         for number, part in enumerate(tile.parts):
             if not part.size or part.dtype.kind not in "fiumM":
                 continue
             row, value = _find(part, self._axes[number], is_greatest)
-            if is_after:
-                self._taken_after.add(tile.first + row)
             best = self._extremes.get((number, is_greatest))
             if value != value:  # Either search gives the first NaN, if there is one.
-                self._add_rare("NaN", tile.first + row, tile)
+                self._add_rare("NaN", tile.first + row, tile, is_after=is_after)
             elif best is None or (value > best[0] if is_greatest else value < best[0]):
-                for sample in self._sample(tile.first + row, tile):
+                for sample in self._sample(tile.first + row, tile, is_after=is_after):
                     self._extremes[number, is_greatest] = value, sample
 
     def wants_results(self) -> bool:
@@ -141,33 +145,70 @@ class Check:
             marks = results[number] != (constant if part is None else tile.parts[part])
             row, is_marked = _find(marks, axis % marks.ndim, True)
             if is_marked:
-                self._taken_after.add(tile.first + row)
-                self._add_rare("touched", tile.first + row, tile)
+                self._add_rare("touched", tile.first + row, tile, is_after=True)
 
-    def _add_rare(self, kind: str, row: int, tile: Tile) -> None:
+    def _add_rare(self, kind: str, row: int, tile: Tile, *, is_after: bool) -> None:
         if len(self._rare[kind]) < _MAX_RARE:
-            self._rare[kind] += self._sample(row, tile)
+            self._rare[kind] += self._sample(row, tile, is_after=is_after)
 
-    def _sample(self, row: int, tile: Tile) -> list[Sample]:
+    def _sample(self, row: int, tile: Tile, *, is_after: bool) -> list[Sample]:
         """None near an end of the array, as such a row only works at that end of a trial."""
         halo, length = self._halo, self._length
         if tile.span.start <= row < tile.span.stop and (
             halo <= row < length - halo or row in (0, length - 1)
         ):
+            if is_after:
+                self._taken_after[row] = tile
             return [Sample.of([row], halo, tile.parts, self._axes, tile.first)]
         return []
 
-    def passes(self, outputs: Sequence[NDArray[Any]], axis: int) -> bool:
+    def passes(self, outputs: Sequence[NDArray[Any]], axis: int, *, is_in_place: bool) -> bool:
         """Once every tile has been stored."""
         if not self.trials:
             self.trials.append(Trial(self._fn, Sample.joined(self._first, self._axes)))
         if not self.trials[0].agrees_with(outputs, axis):
             return False
+        found = self._found()
+        if self._agree(found, outputs, axis):
+            return True
+        # A row that was copied after the function had written to it is no evidence.
+        changed = {
+            row
+            for row, tile in self._taken_after.items()
+            if any(row == sample.rows[0] for sample in found)
+            and (self._has_written() if is_in_place else not self._repeats(tile, outputs, axis))
+        }
+        self._is_input_changed = bool(changed)
+        return bool(changed) and self._agree(
+            [sample for sample in found if sample.rows[0] not in changed], outputs, axis
+        )
+
+    def _found(self) -> list[Sample]:
         found = [sample for samples in self._rare.values() for sample in samples]
         if found or self._returns_input or self._seconds > _WORTH_A_TRIAL_SECONDS:
             found += [sample for _, sample in self._extremes.values()]
-        if self.trials[0].has_written:
-            found = [sample for sample in found if sample.rows[0] not in self._taken_after]
+        return found
+
+    def _repeats(self, tile: Tile, outputs: Sequence[NDArray[Any]], axis: int) -> bool:
+        """Whether a tile, as it is now, gives the result that it gave."""
+        rows = range(tile.span.start, tile.span.stop, 1)
+        positions = range(rows.start - tile.first, rows.stop - tile.first, 1)
+        parts = [part.copy("K") for part in tile.parts]
+        sample = Sample(rows, positions, parts[0].shape[self._axes[0]], parts)
+        return Trial(self._fn, sample).agrees_with(outputs, axis)
+
+    def may_have_changed_input(self) -> bool:
+        """Once it has failed."""
+        if len(self.trials) == 1 and (found := self._found()):
+            self.trials.append(Trial(self._fn, Sample.joined(found, self._axes)))
+        return self._is_input_changed or self._has_written()
+
+    def _has_written(self) -> bool:
+        return any(trial.has_written for trial in self.trials) or (
+            not self._halo and tries_to_write(self._fn, self.trials[0].sample)
+        )
+
+    def _agree(self, found: list[Sample], outputs: Sequence[NDArray[Any]], axis: int) -> bool:
         if not found:
             return True
         room = max(2, self._length // (_MAX_TRIAL_SHARE * found[0].length))

@@ -10,8 +10,6 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ..._checks import flag, name_of, optional_number, require_sync, whole_number
 from ..._loop.outbox import Outbox
 from ..._loop.waiting import submit_and_wait
@@ -27,6 +25,7 @@ from .cutting import MIN_SPLIT_BYTES, Cut, keep_temporaries_mapped
 from .kinds import Stored
 from .operands import Operands
 from .outputs import Outputs
+from .trial import read_only
 
 _MAX_MEMORY_SHARE = 0.25  # for inputs that have to be read, to call the function whole
 
@@ -113,8 +112,10 @@ class Tiling:
         elif check is not None:  # This worker would else be idle, while the others finish.
             check.run_first_trial()
         is_last = next(self._ended) == self._turns and not worker.cancelled
-        if is_last and check is not None and not check.passes(self._outputs.arrays(), self._axis):
-            self._start_again(check)
+        if is_last and check is not None:
+            is_in_place = self._outputs.overwrite_an_input
+            if not check.passes(self._outputs.arrays(), self._axis, is_in_place=is_in_place):
+                self._start_again(check)
         return steps
 
     def _do_a_tile(self, number: int, span: slice, count: int) -> int:
@@ -147,7 +148,8 @@ class Tiling:
 
     def _read(self, span: slice) -> list[Any]:
         parts = self._operands.slices(span)
-        return list(map(_read_only, parts)) if self._halo else parts
+        # Slices with halos overlap, so a write to one would reach its neighbour's call.
+        return list(map(read_only, parts)) if self._halo else parts
 
     def _name_the_slice(self, error: BaseException, span: slice) -> None:
         where = f"the slice {span.start}:{span.stop} along axis {self._axis}"
@@ -155,8 +157,8 @@ class Tiling:
 
     def _start_again(self, check: Check) -> None:
         fault = f"{self.__name__}'s result for a row depends on other rows, or on chance"
-        if self._outputs.overwrite_an_input or any(trial.has_written for trial in check.trials):
-            raise ValueError(f"{fault}, and its input now holds wrong values. {_CURE}")
+        if self._outputs.overwrite_an_input or check.may_have_changed_input():
+            raise ValueError(f"{fault}, and its input may now hold wrong values. {_CURE}")
         to_read = sum(array.nbytes for array in self._operands.arrays if isinstance(array, Stored))
         if self._memory and to_read > self._memory * _MAX_MEMORY_SHARE:
             raise ValueError(f"{fault}, and its input is too large to read whole. {_CURE}")
@@ -167,11 +169,3 @@ class Tiling:
 
 def _unnamed(turn: int) -> None:
     """A turn is not a tile, so `Tiling` adds the note itself."""
-
-
-def _read_only(part: Any) -> Any:
-    """Slices with halos overlap, so a write to one would reach its neighbour's call."""
-    if isinstance(part, np.ndarray):
-        part = part.view()
-        part.flags.writeable = False
-    return part

@@ -6,11 +6,15 @@ its halo, then the row gives the same result in any company. A trial gives it ot
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+_SPREAD_ROWS = 32
+_ROUNDINGS = 64  # that may add up, in a result that is far from zero
 
 
 class Sample(NamedTuple):
@@ -39,7 +43,7 @@ class Sample(NamedTuple):
     def evenly(rows: range, arrays: list[Any], axes: Sequence[int]) -> Sample:
         """`of`, for rows without a halo, in a third of the time."""
         cut = _as_index(rows)
-        taken = [a[(*(slice(None),) * axis, cut)].copy() for a, axis in zip(arrays, axes)]  # noqa: B905
+        taken = [a[(*(slice(None),) * axis, cut)].copy("K") for a, axis in zip(arrays, axes)]  # noqa: B905
         return Sample(rows, range(len(rows)), len(rows), taken)
 
     @staticmethod
@@ -108,11 +112,27 @@ class Trial:
             found = result
             if len(sample.rows) < sample.length:
                 found = result[(*leading, _as_index(sample.positions))]
-            if not _agree(
-                found, output[(*leading, _as_index(sample.rows))], len(leading), sample.arrays
-            ):
+            wanted = output[(*leading, _as_index(sample.rows))]
+            if not _agree(found, wanted, output, len(leading), sample.arrays):
                 return False
         return True
+
+
+def read_only(part: Any) -> Any:
+    if isinstance(part, np.ndarray):
+        part = part.view()
+        part.flags.writeable = False
+    return part
+
+
+def tries_to_write(fn: Callable[..., Any], sample: Sample) -> bool:
+    """``x[x < 0] = 0`` changes nothing in most rows, but NumPy refuses it on any read-only ones."""
+    try:
+        with np.errstate(all="ignore"):
+            fn(*map(read_only, sample.arrays))
+    except Exception as error:  # Cython asks for a writable "source" even if it only reads that.
+        return bool(re.search("read-?only", str(error))) and "source" not in str(error)
+    return False
 
 
 def _bytes_of(array: NDArray[Any]) -> object:
@@ -120,13 +140,15 @@ def _bytes_of(array: NDArray[Any]) -> object:
     return array.tolist() if array.dtype.kind == "T" else array.tobytes()  # "T" holds pointers.
 
 
-def _agree(found: NDArray[Any], wanted: NDArray[Any], axis: int, inputs: list[Any]) -> bool:
+def _agree(
+    found: NDArray[Any], wanted: NDArray[Any], output: NDArray[Any], axis: int, inputs: list[Any]
+) -> bool:
     if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
         return False
     if _bytes_of(found) == _bytes_of(wanted):
         return True
     if names := found.dtype.names:
-        return all(_agree(found[name], wanted[name], axis, inputs) for name in names)
+        return all(_agree(found[n], wanted[n], output[n], axis, inputs) for n in names)
     if found.dtype.kind == "O":
         return all(map(_are_equal_objects, found.flat, wanted.flat))
     if found.dtype.kind not in "fc":
@@ -134,15 +156,21 @@ def _agree(found: NDArray[Any], wanted: NDArray[Any], axis: int, inputs: list[An
     # A matrix product's last bits depend on its shape. So allow half of the digits to differ, of
     # the least precise type and of the column's usual size: a sum may happen to cancel out.
     kinds = [each.dtype for each in (found, *inputs) if each.dtype.kind in "fc"]
-    tolerance = max(float(np.finfo(kind).eps) for kind in kinds) ** 0.5
-    found, wanted = (a.swapaxes(0, axis).reshape(a.shape[axis], -1) for a in (found, wanted))
+    rounding = max(float(np.finfo(kind).eps) for kind in kinds)
+    others = output.swapaxes(0, axis)[:: -(-output.shape[axis] // _SPREAD_ROWS)]
+    found, wanted = found.swapaxes(0, axis), wanted.swapaxes(0, axis)
     with np.errstate(all="ignore"):
         gaps, sizes = np.abs(found - wanted), np.abs(wanted)
         is_same = (found == wanted) | ((found != found) & (wanted != wanted))
-        is_far = ~(is_same | (gaps < tolerance * sizes))
-        columns = is_far.any(axis=0)
-        usual = _median_above_zero(sizes[:, columns])
-        return bool(np.all(gaps[:, columns] <= tolerance * usual, where=is_far[:, columns]))
+        is_far = ~(is_same | (gaps < _ROUNDINGS * rounding * sizes))
+        if not is_far.any():
+            return True
+        allowed = rounding**0.5 * np.fmax(sizes, _median_above_zero(sizes))
+        # But timestamps and temperatures differ only in their last digits, so go by the spread too.
+        spread = np.fmax.reduce(np.abs(np.concatenate([others, wanted]) - wanted[:1]), initial=0)
+        noise = _ROUNDINGS * rounding * np.fmax.reduce(sizes, axis=None)
+        allowed = np.fmin(allowed, rounding**0.5 * spread + noise)
+        return bool(np.all(np.isfinite(gaps) & (gaps <= allowed), where=is_far))
 
 
 def _median_above_zero(sizes: NDArray[Any]) -> NDArray[Any]:
