@@ -3,7 +3,7 @@
 Usually it is the worker's own. But a stage that makes one call at a time may keep state in its
 function, so it has a *home*: the companion that has its one copy. Whichever worker runs the stage
 then borrows that companion. Its usual worker meanwhile takes another, so as not to wait for a core
-that it already has.
+that it already has. Once the state has changed, other jobs keep out, since they may crash.
 
 A companion must end before the thread that launched it, since Linux would kill it then. So that
 thread closes it as it leaves, and whoever else used it finds it closed.
@@ -33,27 +33,36 @@ class Home:
     def companion(self, worker: LocalHost, own: Companion) -> Companion:
         if self._companion is not None and not self._companion.is_closed:
             return self._companion
-        if self._companion is not None and self._aftermath.has_changed_function:
+        if self._companion is not None and self.has_state:
             raise WorkerCrashed(
                 f"the process that held the state of {self._name} has ended, by a crash, a kill or "
                 "a change of cores, so the stage cannot go on. Run the pipeline again."
             )
         # Two stages in one process would take turns, though each had a core.
         peers = _peers_of(own)
-        chosen = min([own, *peers], key=lambda each: len(each.residents))
-        if chosen.residents and len(peers) < len(worker.shared.scheduler.router.main):
-            chosen = _launch(worker)
-        chosen.residents.add(self)
+        homes = [each for each in peers if each.residents]
+        if len(homes) >= len(worker.shared.scheduler.router.main):
+            chosen = min(homes, key=lambda each: len(each.residents))
+        else:
+            free = (each for each in (own, *peers) if not each.residents)
+            chosen = next(free, None) or _launch(worker)
+        with _choosing:
+            chosen.residents.add(self)
         self._companion = chosen
         return chosen
 
+    @property
+    def has_state(self) -> bool:
+        return self._aftermath.has_changed_function
+
     def leave(self) -> None:
         if self._companion is not None:
-            self._companion.residents.discard(self)
+            with _choosing:
+                self._companion.residents.discard(self)
 
 
 _living: weakref.WeakSet[Companion] = weakref.WeakSet()
-_choosing = lock_between_forks()  # for `_living`, and for `Companion.has_worker`
+_choosing = lock_between_forks()  # for `_living`, and for `has_worker` and `residents`
 
 
 def _peers_of(companion: Companion) -> list[Companion]:
@@ -69,16 +78,28 @@ def _launch(worker: LocalHost) -> Companion:
     return companion
 
 
-def _own_companion(worker: LocalHost) -> Companion:
-    """It is started on first use, unless a stage has had one started that no worker owns."""
-    own = worker.companion
-    if isinstance(own, Companion) and not own.is_closed:
-        return own
+def _holds_state(companion: Companion) -> bool:
+    if not companion.residents:
+        return False
+    with _choosing:
+        return any(isinstance(home, Home) and home.has_state for home in companion.residents)
+
+
+def _own_companion(worker: LocalHost, *, spares_state: bool) -> Companion:
+    """It is started on first use, unless a stage has left one that no worker owns."""
+
+    def will_do(companion: Companion) -> bool:
+        return not (companion.is_closed or (spares_state and _holds_state(companion)))
+
+    if isinstance(own := worker.companion, Companion):
+        if will_do(own):
+            return own
+        own.has_worker, worker.companion = False, None
     kind = id(worker.shared), worker.grant.permit.lane.name == "low"
     while True:
         with _choosing:
             for each in _living:
-                if each.kind == kind and not (each.has_worker or each.is_closed):
+                if each.kind == kind and not each.has_worker and will_do(each):
                     each.has_worker, worker.companion = True, each
                     return each
         _launch(worker)
@@ -89,12 +110,12 @@ def take_companion(
 ) -> Companion | None:
     """Return one whose `in_use` lock the caller then holds, or None if it has stopped waiting."""
     while not is_unwanted():
-        own = _own_companion(worker)
+        own = _own_companion(worker, spares_state=home is None)
         wanted = own if home is None else home.companion(worker, own)
         if _take(wanted, 0):
             return wanted
         for other in _peers_of(own) if home is None and not is_broadcast else ():
-            if _take(other, 0):
+            if not _holds_state(other) and _take(other, 0):
                 return other
         if _take(wanted, _LOOK_SECONDS):
             return wanted

@@ -7,6 +7,7 @@ checks. A draw from any other clone fails the job. Merely holding one, as models
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import pickle
 import random
@@ -18,6 +19,7 @@ from .._system.locking import lock_between_forks
 
 _KINDS = {
     "numpy.random": ("Generator", "RandomState", "BitGenerator", "SeedSequence"),
+    "scipy.stats.qmc": ("QMCEngine",),
     "torch": ("Generator",),
 }
 _CURE = "Give each item a generator of its own, as in parallel_map(fn, rng.spawn(n))."
@@ -46,6 +48,8 @@ def state_of(generator: Any) -> bytes:
         state = generator.getstate()
     elif hasattr(generator, "n_children_spawned"):
         state = generator.entropy, generator.spawn_key, generator.n_children_spawned
+    elif hasattr(generator, "num_generated"):
+        state = generator.num_generated
     elif hasattr(generator, "manual_seed"):
         state = bytes(generator.get_state().tolist())
     else:
@@ -59,6 +63,8 @@ def _set_state(generator: Any, pickled: bytes) -> None:
         generator.setstate(state)
     elif hasattr(generator, "n_children_spawned"):  # That is read-only.
         generator.spawn(state[-1] - generator.n_children_spawned)
+    elif hasattr(generator, "num_generated"):
+        generator.fast_forward(max(0, state - generator.num_generated))
     elif hasattr(generator, "manual_seed"):
         generator.set_state(generator.get_state().new_tensor(list(state)))
     elif hasattr(generator, "state"):
@@ -124,8 +130,9 @@ class Imports:
                     is_generator_type(type(value), kinds)
                     and reduce_generator(value) is NotImplemented
                 ):
-                    where = ModuleGenerator(module, name, _digest(value))
-                    self._found.setdefault(id(value), (where, Clones([value])))
+                    with contextlib.suppress(Exception):  # A subclass may have no state to read.
+                        where = ModuleGenerator(module, name, _digest(value))
+                        self._found.setdefault(id(value), (where, Clones([value])))
         self._modules, self._count = set(modules), len(modules)
         for library in ("random", "numpy.random"):
             if library in modules:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
+import threading
 from collections.abc import Callable
 from time import monotonic, perf_counter_ns
 from typing import Any
@@ -39,6 +40,10 @@ class Undelivered(Exception):
         self.was_costly = was_costly  # It took a companion's life.
 
 
+class MustGoAlone(Exception):
+    """Items lend generators, whose new states a later item's crash would take with it."""
+
+
 class Exchange:
     """One chunk's dealings with its worker's companion.
 
@@ -68,10 +73,12 @@ class Exchange:
         self._began = ctrl_c.moment()
         self._kill_at: float | None = None
         self._busy: Companion | None = None
+        self._killing = threading.RLock()  # A late kill would hit the companion's next job.
         # Of the present request
         self._answered = self._read = self._seen = 0  # outcomes; two values of MARK
         self._was_stopped = self._has_timed_out = False
         self._shared_generators: set[int] = set()
+        self._failed: set[int] = set()  # positions in `out`
 
     # From any thread
 
@@ -84,15 +91,17 @@ class Exchange:
     def _on_cancel(self) -> None:
         self.cut()
         ctrl_c.note(sys.exception())
-        if self._terms.kills_on_cancel and (busy := self._busy) is not None:
-            busy.kill()
+        if self._terms.kills_on_cancel:
+            with self._killing:
+                if (busy := self._busy) is not None:
+                    busy.kill()
 
     # On the worker
 
     def run(self, items: list[Any], style: Style) -> int:
         """Return how many of the items have an outcome. The others have not begun.
 
-        Any error but `Undelivered` is the whole job's.
+        Any error but `Undelivered` and `MustGoAlone` is the whole job's.
         """
         function = self._shipment.parcel()
         try:
@@ -102,6 +111,8 @@ class Exchange:
             return 0
         except Exception as error:
             raise Undelivered(unpicklable(self._name("the item for"), error)) from None
+        if parcel.generators and len(items) > 1 and style != Style.BATCH:
+            raise MustGoAlone
         self.bytes_sent += size_of(parcel.parts)
         span = getattr(self._slot, "span", None)
         self._shared_generators = self._shipment.aftermath.repeats.among(span, parcel.generators)
@@ -120,6 +131,7 @@ class Exchange:
     def fail(self, error: BaseException) -> None:
         """The next item's outcome is an error."""
         self._answered += 1
+        self._failed.add(len(self._out))
         if not self.is_over and not self._on_error(error):
             self.is_over = True
             self.cut()
@@ -143,8 +155,10 @@ class Exchange:
         finally:
             worker.companion = own
             companion.in_use.release()
-            if not aftermath.has_results and any(each is not None for each in self._out[first:]):
-                aftermath.has_results = True
+            if not aftermath.has_results:
+                outcomes = enumerate(self._out[first:], first)
+                if any(each is not None and at not in self._failed for at, each in outcomes):
+                    aftermath.has_results = True
 
     def _try_in(
         self,
@@ -170,7 +184,8 @@ class Exchange:
                     kind, parts = self._converse(companion, function, parcel, style)
                     is_sound = True
                 finally:
-                    self._busy, companion.link.on_silence = None, int
+                    with self._killing:
+                        self._busy, companion.link.on_silence = None, int
         except EOFError:
             return self._after_death(companion, count, deaths_left)
         finally:

@@ -2,6 +2,9 @@
 
 A fingerprint is a checksum of an object's pickle, which is never loaded. So whatever is no copy, or
 cannot change, stands for itself there by its id.
+
+Merely reading a data frame or a sparse matrix fills its caches, which is no change. So of a
+library's private attributes, only those count that held something at the first look.
 """
 
 from __future__ import annotations
@@ -45,6 +48,8 @@ class _Checksum:
 class _Pickler(pickle.Pickler):
     dispatch_table = cloudpickle.Pickler.dispatch_table
     generator_types: tuple[type, ...]
+    held: set[tuple[type, str]]  # those private attributes
+    is_first_look: bool
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is _stand_in:
@@ -53,8 +58,7 @@ class _Pickler(pickle.Pickler):
         if kind is FunctionType:
             return _stand_in, (id(obj),), _variables_of(obj)
         if issubclass(kind, type):
-            is_of_script = obj.__module__ == "__main__" or "<locals>" in obj.__qualname__
-            return _stand_in, (id(obj),), _data_of(obj) if is_of_script else None
+            return _stand_in, (id(obj),), _data_of(obj) if _is_of_script(obj) else None
         if (
             issubclass(kind, _OPAQUE)
             or draws.is_generator_type(kind, self.generator_types)
@@ -64,7 +68,33 @@ class _Pickler(pickle.Pickler):
         if (storage := storage_of(obj)) is not None:  # Its own pickle is ten times as slow.
             memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
             return _stand_in, (zlib.crc32(memory),)
-        return NotImplemented
+        has_attributes = kind.__dictoffset__ or hasattr(kind, "__slots__")
+        if not has_attributes or kind in self.dispatch_table:
+            return NotImplemented
+        recipe = obj.__reduce_ex__(5)
+        if isinstance(recipe, str):
+            return recipe
+        state = recipe[2] if len(recipe) > 2 else None
+        parts = state if type(state) is tuple else (state,)  # The second part has the slots.
+        kept = [self._without_caches(kind, part) if type(part) is dict else part for part in parts]
+        kept = [part for part in kept if (part if type(part) is dict else part is not None)]
+        return *recipe[:2], kept, *recipe[3:]
+
+    def _without_caches(self, kind: type, attributes: dict[Any, Any]) -> dict[Any, Any]:
+        kept = {}
+        for name, value in attributes.items():
+            if type(name) is str and name.startswith("_") and not _is_of_script(kind):
+                if self.is_first_look and value is not None and "cache" not in name:
+                    self.held.add((kind, name))
+                if value is None or (kind, name) not in self.held:
+                    continue
+            if type(name) is not str or type(getattr(kind, name, None)) is not cached_property:
+                kept[name] = value
+        return kept
+
+
+def _is_of_script(cls: type) -> bool:
+    return cls.__module__ == "__main__" or "<locals>" in cls.__qualname__
 
 
 def _stand_in(*_: object) -> None:
@@ -99,18 +129,6 @@ def _is_mapped(obj: Any) -> bool:
     return type(obj) is mmap.mmap
 
 
-def fingerprint(obj: object) -> int | None:
-    """None if it cannot be pickled."""
-    checksum = _Checksum()
-    pickler = _Pickler(checksum, 5, buffer_callback=checksum.add_buffer)
-    pickler.generator_types = draws.generator_types()
-    try:
-        pickler.dump(obj)
-    except Exception:
-        return None
-    return checksum.value
-
-
 def can_change(values: Iterable[Any]) -> bool:
     return not _ATOMS.issuperset(map(type, values))
 
@@ -120,12 +138,25 @@ class Watched:
 
     def __init__(self, obj: object) -> None:
         self._obj, began = obj, perf_counter()
-        self._before = fingerprint(obj)
+        self._held: set[tuple[type, str]] = set()
+        self._before = self._fingerprint(is_first_look=True)
         self._seconds, self._looked_at = perf_counter() - began, -float("inf")
 
     def has_changed(self) -> bool:
         self._looked_at = perf_counter()
-        return self._before is not None and fingerprint(self._obj) != self._before
+        return self._before is not None and self._fingerprint() != self._before
+
+    def _fingerprint(self, *, is_first_look: bool = False) -> int | None:
+        """None if it cannot be pickled."""
+        checksum = _Checksum()
+        pickler = _Pickler(checksum, 5, buffer_callback=checksum.add_buffer)
+        pickler.generator_types = draws.generator_types()
+        pickler.held, pickler.is_first_look = self._held, is_first_look
+        try:
+            pickler.dump(self._obj)
+        except Exception:
+            return None
+        return checksum.value
 
     def is_worth_a_look(self) -> bool:
         """A large model would take longer to look at than a chunk takes to run."""

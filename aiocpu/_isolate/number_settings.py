@@ -1,7 +1,7 @@
-"""Carry the caller's `decimal` context, and NumPy's settings for errors and printing.
+"""Carry the caller's `decimal` context, NumPy's error and print settings, and PyTorch's dtype.
 
-They are context variables, so a function on a thread has them, and they change its results. Only
-what differs from a new process's travels, so that a companion imports no library for nothing.
+A function on a thread has them, and they change its results. Only what differs from a new process's
+travels, so that a companion imports no library for nothing.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ Settings = dict[str, Any]
 _DECIMAL = 28, "ROUND_HALF_EVEN", -999_999, 999_999, 1, 0
 _TRAPS = {"InvalidOperation", "DivisionByZero", "Overflow"}
 _ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
+_DTYPE = "torch.float32"
 _PRINTING: dict[str, Any] = {
     "edgeitems": 3,
     "threshold": 1000,
@@ -46,6 +47,9 @@ def read_settings() -> Settings:
         printing = numpy.get_printoptions()
         if changed := {k: value for k, value in printing.items() if value != _PRINTING.get(k)}:
             settings["printing"] = changed
+    get_dtype = getattr(sys.modules.get("torch"), "get_default_dtype", None)
+    if get_dtype and (dtype := str(get_dtype())) != _DTYPE:
+        settings["dtype"] = dtype
     return settings
 
 
@@ -73,3 +77,6 @@ def _apply(settings: Settings, former: Settings) -> None:
         numpy.seterr(**errors)
         numpy.seterrcall(callback)
         numpy.set_printoptions(**_PRINTING | settings.get("printing", {}))
+    if "dtype" in settings or "dtype" in former:
+        torch = __import__("torch")
+        torch.set_default_dtype(getattr(torch, settings.get("dtype", _DTYPE).partition(".")[2]))

@@ -13,7 +13,7 @@ from .._sched import Call, SplitSlot
 from .._workers.local import LocalHost
 from .._workers.runners import CallRunner, ItemJob, ItemRunner
 from .draws import is_generator_type
-from .exchange import TURN_SECONDS, Exchange, Undelivered
+from .exchange import TURN_SECONDS, Exchange, MustGoAlone, Undelivered
 from .pickling import can_pack
 from .request import Style
 from .shipment import Shipment, unpicklable
@@ -107,6 +107,7 @@ class IsolatedItemRunner(ItemRunner):
         self._terms = terms
         self._busy: dict[SplitSlot, Exchange] = {}
         self._suspects: list[range] = []  # Loading one of these items has cost a companion's life.
+        self._go_alone = False
         self._is_light = True  # Once false it stays so, since items of a size tend to recur.
 
     def call_items(
@@ -156,6 +157,8 @@ class IsolatedItemRunner(ItemRunner):
                         return
                     exchange.yield_if_asked()
                     continue
+            except MustGoAlone:
+                self._go_alone = True
             except Undelivered as undelivered:
                 if len(part) == 1:
                     exchange.fail(undelivered.error)
@@ -166,7 +169,7 @@ class IsolatedItemRunner(ItemRunner):
 
     def _may_go_together(self, numbers: range) -> bool:
         """Halving alone would take a companion's life at each step."""
-        return all(
+        return not (self._go_alone and len(numbers) > 1) and all(
             len(numbers) <= max(1, len(suspects) // _PARTS_OF_SUSPECTS)
             for suspects in self._suspects
             if suspects.start < numbers.stop and numbers.start < suspects.stop

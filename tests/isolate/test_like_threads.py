@@ -15,8 +15,9 @@ import pytest
 
 import aiocpu
 
+from ..native.watching import in_fresh_process, same_as
 from ..streams.helpers import collect
-from ..support import PATIENCE, started, until
+from ..support import PATIENCE, require, started, until
 from . import ways
 
 MAKERS = [random.Random, np.random.default_rng, np.random.RandomState]
@@ -96,6 +97,31 @@ def test_a_job_with_results_or_without_changes_is_left_alone(blocking, tmp_path)
     assert shared.all()
 
 
+def test_errors_that_are_returned_are_no_results(blocking):
+    found = []
+    with pytest.raises(ValueError, match="change is lost"):
+        blocking.parallel_map(
+            lambda i: found.append(1 / i), range(4), isolate=True, return_exceptions=True
+        )
+
+
+def test_a_librarys_caches_are_no_change_but_its_data_is(blocking):
+    require("pandas")
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"v": range(5)}, index=pandas.date_range("2020", periods=5))
+
+    class Scale:
+        factor = functools.cached_property(lambda self: 2)
+
+    def read(scale):
+        frame.loc["2020-01-02":].v.resample("2D").sum() * scale.factor
+
+    assert isolated(blocking, read, Scale()) is None
+    for write in (lambda: frame.insert(0, "w", 1), lambda: frame.iloc.__setitem__((0, 0), 7)):
+        with pytest.raises(ValueError, match="change is lost"):
+            isolated(blocking, write)
+
+
 # Random numbers
 
 
@@ -139,6 +165,26 @@ async def test_a_draw_from_an_argument_that_is_used_meanwhile_raises(solo, tmp_p
     (tmp_path / "go").touch()
     with pytest.raises(ValueError, match="other items or calls"):
         await task
+
+
+def test_a_crash_does_not_take_back_earlier_items_draws(blocking):
+    def draw_or_crash(number, generator):
+        return os._exit(1) if number == 2 else generator.random()
+
+    generators = np.random.default_rng(0).spawn(3)
+    drawn = blocking.parallel_map(
+        draw_or_crash, range(3), generators, isolate=True, return_exceptions=True, chunk_size=3
+    )
+    assert drawn[0] != generators[0].random()
+
+
+def test_a_quasi_random_sequence_goes_on(blocking):
+    require("scipy")
+    qmc = pytest.importorskip("scipy.stats.qmc")
+    engine, twin = qmc.Halton(1, seed=0), qmc.Halton(1, seed=0)
+    assert [isolated(blocking, draw, engine) for _ in "ab"] == [twin.random() for _ in "ab"]
+    with pytest.raises(ValueError, match="draws repeat"):
+        isolated(blocking, engine.random)
 
 
 def test_a_seed_sequence_does_not_spawn_the_same_child_twice(blocking):
@@ -190,6 +236,16 @@ def test_numpys_settings_travel_and_do_not_stay(blocking):
     with np.printoptions(precision=2):
         assert isolated(blocking, str, np.array([1 / 3])) == "[0.33]"
     assert isolated(blocking, lambda: str(np.exp([-1000, -1]))) == "[0.         0.36787944]"
+
+
+@in_fresh_process(needs=["torch"])
+async def test_pytorchs_dtype_travels_and_does_not_stay():
+    import torch
+
+    async with aiocpu.Runtime(threads=1) as runtime:
+        for dtype in (torch.float64, torch.float32):
+            torch.set_default_dtype(dtype)
+            same_as((await runtime.run(torch.ones, 1, isolate=True)).dtype, dtype)
 
 
 # A stage's state
@@ -260,17 +316,25 @@ async def test_two_serial_stages_do_not_share_a_process(runtime):
 
 
 @pytest.mark.parametrize("has_state", [False, True])
-async def test_a_stage_fails_if_another_jobs_crash_takes_its_state(solo, has_state):
+async def test_a_stage_outlives_another_jobs_crash(solo, has_state):
     camera = Camera()
     async with solo.pipeline(camera).map(Tracker() if has_state else str, isolate=True) as results:
         await camera.step(results)
         with pytest.raises(aiocpu.WorkerCrashed):
             await solo.run(os._exit, 1, isolate=True)
-        if has_state:
-            with pytest.raises(aiocpu.WorkerCrashed, match="held the state of Tracker"):
-                await camera.step(results)
-        else:
-            assert await camera.step(results) == "None"
+        assert (await camera.step(results))[0] == (2 if has_state else "N")
+
+
+async def test_a_stage_fails_if_its_state_is_lost(solo):
+    track, camera = Tracker(), Camera()
+    pipeline = solo.pipeline(camera).map(
+        lambda dies: os._exit(1) if dies else track(0), isolate=True, on_error="skip"
+    )
+    async with pipeline as results:
+        await camera.step(results)
+        camera.put_nowait(True)
+        with pytest.raises(aiocpu.WorkerCrashed, match="held the state of"):
+            await camera.step(results)
 
 
 def test_closing_waits_for_the_threads_that_a_function_has_started(tmp_path, monkeypatch):
