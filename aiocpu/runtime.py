@@ -498,8 +498,8 @@ class Runtime:
         if all(map(is_in_memory, iterables)):
             inputs = snapshot(iterables)
         else:
-            self._session.refuse_if_closed()
-            inputs = await snapshot_without_blocking(iterables)
+            with self._session.reading():
+                inputs = await snapshot_without_blocking(iterables)
         if self._session.needs_start:
             await self._session.start(for_a_call=True)
         route, outbox = self._session.locate(how.power)
@@ -630,8 +630,11 @@ class Runtime:
         require_sync(fn)
         make = functools.partial(tiling(), fn, arrays, axis, out, chunk_size, halo, progress, check)
         # Turning any other object into an array may load it.
-        is_plain = all(is_in_memory(each) or not hasattr(each, "__array__") for each in arrays)
-        tiles = make() if is_plain else await on_a_thread(lambda _: make())
+        if all(is_in_memory(each) or not hasattr(each, "__array__") for each in arrays):
+            tiles = make()
+        else:
+            with self._session.reading():
+                tiles = await on_a_thread(lambda _: make())
         if self._session.needs_start:
             await self._session.start(for_a_call=True)
         return await tiles.run(*self._session.locate(power), abandon)

@@ -73,8 +73,10 @@ class ThreadCall(Call):
 
     def is_owed_at_exit(self, is_closing: bool) -> bool:
         """asyncio's run, even if their loop has stopped without cancelling them."""
-        if self.outbox.loop.is_running() and not is_closing:  # Another thread still awaits it.
-            return False
+        thread = self.outbox.thread
+        may_resume = thread.is_alive() and not (thread.daemon or thread is threading.main_thread())
+        if (self.outbox.loop.is_running() or may_resume) and not is_closing:
+            return False  # Another thread still awaits it.
         self.keep()
         return True
 

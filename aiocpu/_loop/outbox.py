@@ -17,6 +17,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import sys
+import threading
 import weakref
 from asyncio import Future, InvalidStateError
 from collections.abc import Callable
@@ -51,6 +52,7 @@ class Outbox:
         "run_token",
         "scheduler",
         "stand_in",
+        "thread",
         "thread_calls",
         "watched",
     )
@@ -59,6 +61,7 @@ class Outbox:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, scheduler: Scheduler) -> None:
         self.loop = loop
+        self.thread = threading.current_thread()  # on which the loop first called
         self.scheduler = scheduler
         self._receipts: list[Receipt] = []
         self.run_token: object = _NO_TOKEN

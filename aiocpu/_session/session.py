@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from sys import get_asyncgen_hooks
 from typing import Any
 
@@ -31,6 +32,9 @@ from .options import INHERITED, Power
 from .probing import read_again, read_blocking
 from .totals import Totals, counts_in
 from .watching import Watch, has_stepped_aside, is_live
+
+# A block waits so long for the last one's close, whose accepted work may be waiting for that block.
+_REOPEN_SECONDS = 5.0
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
@@ -105,6 +109,8 @@ class Session:
         self.needs_start = False  # whether the next use is to start it
         self._starts_on_demand = self._closed = self._has_run = False
         self._open_blocks = 0  # of `with` and `async with`
+        self._is_close_owed = False  # A block has left its close to those that are still open.
+        self._readings: set[asyncio.Future[None]] = set()
         self._make_pool = make
         self._lock = threading.RLock()
         self._life: _Life | None = None
@@ -115,10 +121,18 @@ class Session:
     def pool(self) -> Pool:
         return self._started_life().pool
 
-    def refuse_if_closed(self) -> None:
-        """Before something slow, or that uses up an input."""
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """Around reading a job's inputs. The job counts as accepted, so closing waits for it."""
         if not self.needs_start:
-            self.modes.nested(INHERITED)
+            self.modes.nested(INHERITED)  # It refuses, before an input is used up.
+        self._readings.add(ended := running_loop().create_future())
+        try:
+            yield
+        finally:
+            self._readings.discard(ended)
+            if not ended.get_loop().is_closed():
+                ended.set_result(None)
 
     def this_worker(self) -> LocalHost | None:
         """The calling thread, if it is one of the pool's. Its initializer is refused."""
@@ -177,7 +191,7 @@ class Session:
 
         call_locked(self._lock, change)
 
-    async def start(self, *, for_a_call: bool = False) -> None:
+    async def start(self, *, for_a_call: bool = False, own_blocks: int = 0) -> None:
         """A start ``for_a_call`` is everyone's, so cancelling that call does not undo it."""
         running_loop()
         former = self._life
@@ -188,18 +202,20 @@ class Session:
                 await waiter_for(starting)
             self._finish_start(life, starting)
         except BaseException as error:
-            if not isinstance(error, GeneratorExit) and self._is_to_undo(former, for_a_call):
+            if not isinstance(error, GeneratorExit) and self._is_to_undo(
+                former, for_a_call, own_blocks
+            ):
                 await self.close(abort=True)
             raise
 
-    def start_blocking(self, *, for_a_call: bool = False) -> None:
+    def start_blocking(self, *, for_a_call: bool = False, own_blocks: int = 0) -> None:
         former = self._life
         try:
             life, starting = call_locked(self._lock, self._start_once)
             starting.wait()
             self._finish_start(life, starting)
         except BaseException:
-            if self._is_to_undo(former, for_a_call):
+            if self._is_to_undo(former, for_a_call, own_blocks):
                 self.close_blocking(abort=True)
             raise
 
@@ -255,60 +271,65 @@ class Session:
 
         call_locked(self._lock, publish)
 
-    def _is_to_undo(self, former: _Life | None, for_a_call: bool) -> bool:
+    def _is_to_undo(self, former: _Life | None, for_a_call: bool, own_blocks: int) -> bool:
         life = self._life
         if life is None or life.pool.own_worker() is not None:
             return False
         has_failed = life.starting is not None and life.starting.has_failed()
-        return has_failed or not (for_a_call or life is former or self._open_blocks > 1)
+        return has_failed or not (for_a_call or life is former or self._open_blocks > own_blocks)
 
     # Blocks. Each is counted before it starts the runtime, so that no other's end can close that.
 
     async def enter(self) -> None:
         try:
             if (closed := call_locked(self._lock, self._count_block)) is not None:
-                await waiter_for(closed)
-            await self.start()
+                await asyncio.wait([waiter_for(closed)], timeout=_REOPEN_SECONDS)
+            await self.start(own_blocks=1)
         except BaseException as error:
-            if self.leave() and self._is_unpublished() and not isinstance(error, GeneratorExit):
-                await self.close(abort=True, unless_entered=True)
+            if self.leave(has_entered=False) and not isinstance(error, GeneratorExit):
+                await self.close(abort=not self.modes.scheduler, unless_entered=True)
             raise
 
     def enter_blocking(self) -> None:
         try:
             closed = call_locked(self._lock, self._count_block)
             if closed is not None and asyncio._get_running_loop() is None:  # It may need the loop.
-                closed.wait()
-            self.start_blocking()
+                closed.wait(_REOPEN_SECONDS)
+            self.start_blocking(own_blocks=1)
         except BaseException:
-            if self.leave() and self._is_unpublished():
-                self.close_blocking(abort=True, unless_entered=True)
+            if self.leave(has_entered=False):
+                self.close_blocking(abort=not self.modes.scheduler, unless_entered=True)
             raise
 
     def _count_block(self) -> Promise[None] | None:
         """If the last block has just been left, return the end of that close, to wait for."""
-        self._open_blocks += 1
-        if (life := self._life) is None or not self._closed or life.pool.forked:
+        if self._is_own_worker():  # It could not close the runtime, which waits for it anyway.
             return None
-        if life.pool.own_worker() is not None or life.pool.is_calling_back():
+        self._open_blocks += 1
+        life = self._life
+        if life is None or not self._closed or life.pool.forked or life.pool.is_calling_back():
             return None
         life.pool.close()  # in case closing was interrupted
         return life.pool.closed
 
-    def leave(self) -> bool:
-        """Return whether that was the last block."""
+    def leave(self, *, has_entered: bool = True) -> bool:
+        """Return whether the block is to close the runtime."""
 
         def uncount() -> bool:
             self._open_blocks = max(0, self._open_blocks - 1)
-            return not self._open_blocks
+            is_owed = has_entered or self._is_close_owed
+            self._is_close_owed = is_owed and self._open_blocks > 0
+            return not self._open_blocks and (is_owed or self._is_unpublished())
 
-        return call_locked(self._lock, uncount)
+        return not self._is_own_worker() and call_locked(self._lock, uncount)
+
+    def _is_own_worker(self) -> bool:
+        return (life := self._life) is not None and life.pool.own_worker() is not None
 
     def _is_unpublished(self) -> bool:
         """Whether a start is under way that nobody has seen through."""
-        life = self._life
-        is_starting = life is not None and self.modes.scheduler is None and not self._closed
-        return is_starting and not self._starts_on_demand and not (life and life.pool.own_worker())
+        is_starting = self._life is not None and self.modes.scheduler is None and not self._closed
+        return is_starting and not self._starts_on_demand
 
     # Changing
 
@@ -376,7 +397,14 @@ class Session:
 
     async def close(self, *, abort: bool = False, unless_entered: bool = False) -> None:
         if self._life is not None and not self._life.pool.forked:
-            running_loop()
+            loop = running_loop()
+            readings = [each for each in self._readings.copy() if each.get_loop() is loop]
+            try:
+                if readings and not abort:
+                    await asyncio.wait(readings)
+            except asyncio.CancelledError:
+                await self.close(abort=True, unless_entered=unless_entered)
+                raise
         if (life := call_locked(self._lock, lambda: self._mark_closed(unless_entered))) is None:
             return
         pool = life.pool
@@ -434,6 +462,7 @@ class Session:
         self.batchers.clear()
         self.totals = Totals()
         self._open_blocks = 0  # The child need not ever leave its parent's.
+        self._is_close_owed, self._readings = False, set()
         if self._starts_on_demand:
             self.modes.scheduler, self.needs_start = None, True
 

@@ -12,6 +12,7 @@ from .._system import ctrl_c
 from .._system.locking import SIGNAL_SECONDS
 from .._workers.local import LocalHost
 from .._workers.nested import NestedWorker
+from .._workers.setting_up import present_turns
 from .._workers.thread import WorkerThread
 
 
@@ -52,7 +53,11 @@ class BlockedThread:
                 "code."
             )
         try:
-            self._submit_and_wait(job)
+            if self._outer is None and (turns := present_turns()).is_running_here:
+                with turns.standing_aside():
+                    self._submit_and_wait(job)
+            else:
+                self._submit_and_wait(job)
         except BaseException as error:
             ctrl_c.note(error)
             self.scheduler.cancel(job)

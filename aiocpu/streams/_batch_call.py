@@ -99,7 +99,7 @@ def _call(fn: Callable[[list[Any]], Any], items: list[Any]) -> list[Any]:
     if type(results) is not list and not isinstance(results, Mapping):
         require_rows(results, f"{name_of(fn)} returned")
     if _may_be_columns(results, expected):
-        found = f"a tuple of {expected} sequences that are {expected} long, as columns would be,"
+        found = "a tuple that seems to hold columns"
     elif isinstance(results, Iterable) and not isinstance(results, _NOT_RESULTS):
         listed = list(itertools.islice(results, expected + 1))  # It may be endless.
         if len(listed) == expected:
@@ -115,14 +115,25 @@ def _call(fn: Callable[[list[Any]], Any], items: list[Any]) -> list[Any]:
 
 def _may_be_columns(results: object, count: int) -> bool:
     """``return labels, scores`` has the wrong length for any batch but one of two."""
-    return (
-        isinstance(results, tuple)
-        and len(results) == count
-        and all(_length_as_column(each) == count for each in results)
-    )
+    if not isinstance(results, tuple) or len(results) != count:
+        return False
+    are_columns = [_length_as_column(each) == count for each in results]
+    # Items' results are alike, whereas the parts of `(loss, logits)` or `(out, state)` are not.
+    if len(set(map(_kind, results))) > 1:
+        return any(are_columns)
+    return all(are_columns) and not isinstance(results[0], tuple)
 
 
 def _length_as_column(value: object) -> int | None:
-    """Lists and arrays can be columns. Tuples and strings are far more often one item's result."""
-    shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", None)
+    if isinstance(value, list) or (type(value) is tuple and len(set(map(type, value))) == 1):
+        return len(value)
+    shape = getattr(value, "shape", None)
     return shape[0] if isinstance(shape, tuple) and shape else None
+
+
+def _kind(value: object) -> object:
+    return (
+        tuple(map(type, value))
+        if type(value) is tuple
+        else (type(value), getattr(value, "ndim", 0))
+    )

@@ -66,9 +66,9 @@ class Completions(Generic[R_co]):
         """Start the map, and return an async iterator of its ``(index, result)`` pairs."""
         session, options = self._session, self._options
         if self._unread:
-            session.refuse_if_closed()
-            unread, self._unread = self._unread, ()
-            self._inputs = await snapshot_without_blocking(unread)
+            with session.reading():
+                unread, self._unread = self._unread, ()
+                self._inputs = await snapshot_without_blocking(unread)
         if session.needs_start:
             await session.start(for_a_call=True)
         await raise_if_cancelled()

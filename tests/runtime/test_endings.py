@@ -80,6 +80,47 @@ async def test_cancelling_one_entry_leaves_the_start_to_the_other(pair, gate, co
     assert not own_threads()
 
 
+async def test_a_block_that_is_cancelled_as_it_enters_closes_for_one_that_has_left(pair):
+    async def use(fn):
+        async with runtime:
+            fn()
+
+    runtime = aiocpu.Runtime(topology=pair)
+    first = asyncio.create_task(use(lambda: second.cancel()))
+    second = asyncio.create_task(use(int))
+    await first
+    await cancelled(second)
+    assert not own_threads()
+
+
+async def test_a_cancelled_start_is_left_to_a_block_that_is_entering(pair, gate):
+    async def use():
+        async with runtime:
+            return await runtime.run(same, 1)
+
+    runtime = aiocpu.Runtime(topology=pair, initializer=gate)
+    start, block = await started(runtime.start()), await started(use())
+    await gate.reached()
+    start.cancel()
+    await asyncio.sleep(0)
+    gate.open()
+    await cancelled(start)
+    assert await block == 1
+
+
+async def test_a_workers_own_block_is_never_the_last(pair, gate):
+    def use():
+        with runtime:
+            return gate(1)
+
+    async with aiocpu.Runtime(topology=pair) as runtime:
+        call = await started(runtime.run(use))
+        await gate.reached()
+        asyncio.get_running_loop().call_soon(gate.open)
+    assert await call == 1
+    assert not own_threads()
+
+
 BLOCKS = {
     "stream": lambda runtime: runtime.stream(itertools.count),
     "pipeline": lambda runtime: runtime.pipeline(itertools.count()).map(abs).transform(iter),
@@ -184,6 +225,27 @@ loop = asyncio.new_event_loop()
 task = loop.create_task(aiocpu.to_thread(save))
 loop.run_until_complete(asyncio.sleep(0))
 atexit.register(os._exit, 0)
+""",
+    "the error of a call whose loop pauses on another thread": """
+import aiocpu
+def fail():
+    has_begun.set()
+    threading.main_thread().join(0.3)
+    raise KeyError
+def serve():
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(aiocpu.to_thread(fail))
+    loop.run_until_complete(asyncio.to_thread(has_begun.wait))
+    has_paused.set()
+    threading.main_thread().join()
+    try:
+        loop.run_until_complete(task)
+    except KeyError:
+        save()
+    loop.close()
+has_begun, has_paused = threading.Event(), threading.Event()
+threading.Thread(target=serve).start()
+has_paused.wait()
 """,
     "a thread that a call starts": """
 import aiocpu

@@ -77,3 +77,12 @@ async def test_sqlite_which_refuses_other_threads_is_read_between_turns_of_the_l
         async with asyncio.timeout(0.01):
             await solo.parallel_map(sum, connection.execute(endless))
     connection.close()
+
+
+@maps
+async def test_closing_waits_for_a_map_that_is_still_reading(solo, gate, run):
+    task = await started(run(solo, abs, map(gate, [-1])))
+    await gate.reached()
+    closing = await started(solo.aclose())
+    gate.open()
+    assert await asyncio.gather(task, closing) == [[1], None]

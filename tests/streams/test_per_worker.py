@@ -1,3 +1,5 @@
+import asyncio
+import contextvars
 import os
 import threading
 import weakref
@@ -6,7 +8,7 @@ import pytest
 
 import aiocpu
 
-from ..support import PATIENCE, mask, needs_pins, run_script, until
+from ..support import PATIENCE, mask, needs_pins, run_script, same, until
 from .helpers import collect
 
 
@@ -115,3 +117,14 @@ async def test_a_factory_may_wait_for_work_that_needs_other_set_up(runtime):
             return runtime.blocking.parallel_map(lambda _: (both.wait(PATIENCE), inner())[1], "ab")
 
     assert len(set(await runtime.run(aiocpu.per_worker(load)))) == 2
+
+
+async def test_a_factory_may_wait_for_another_runtime_that_needs_set_up(solo):
+    inner = aiocpu.per_worker(int)
+    async with aiocpu.Runtime(threads=1) as other:
+
+        def load():
+            other.executor().submit(contextvars.Context().run, lambda: inner())
+            return other.blocking.run(same, 1)
+
+        assert await asyncio.wait_for(solo.run(aiocpu.per_worker(load)), PATIENCE) == 1

@@ -50,8 +50,18 @@ async def test_nor_is_a_mapping_or_a_named_tuple(solo, split):
 
 
 async def test_a_batchs_tuple_of_columns_is_refused_even_when_its_length_fits(solo):
-    with pytest.raises(ValueError, match="as columns would be"):
-        await batch_of_two(solo, (["a", "b"], np.ones(2)))
+    scores = np.ones(2)
+    for result in (
+        (["a", "b"], scores),
+        (scores, scores),
+        (("a", "b"), (0.1, 0.2)),
+        (scores, None),
+        (np.array(0.5), scores),
+    ):
+        with pytest.raises(ValueError, match="seems to hold columns"):
+            await batch_of_two(solo, result)
+    for rows in ((("a", 0.1), ("b", 0.2)), ((0, 1), (2, 3)), ([0, 1], [2]), (("a", 1), None)):
+        assert await batch_of_two(solo, rows) == list(rows)
 
 
 async def test_a_table_is_refused_as_an_input(solo, frame):
