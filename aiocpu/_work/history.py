@@ -30,12 +30,16 @@ class Record:
 _records: dict[tuple[int, int], Record] = {}
 
 
-def record_of(fn: Any, size: int) -> Record:
+def identity_of(fn: Any) -> int:
     """A closure made anew for each job is known by its code. Nothing is kept alive."""
     while type(fn) is functools.partial:
         fn = fn.func
     fn = fn.__func__ if type(fn) is MethodType else fn
-    key = id(fn.__code__ if type(fn) is FunctionType else fn), size
+    return id(fn.__code__ if type(fn) is FunctionType else fn)
+
+
+def record_of(fn: Any, size: int) -> Record:
+    key = identity_of(fn), size
     record = _records.get(key)
     if record is None:
         if len(_records) >= _MAX_REMEMBERED:

@@ -9,7 +9,7 @@ from functools import partial
 import numba
 import numexpr
 import numpy as np
-from harness import CORES, QUICK, Contender, bounds, race, report, run
+from harness import CORES, QUICK, Contender, bounds, race, report, run, sized
 from numpy.typing import NDArray
 
 import aiocpu
@@ -17,7 +17,7 @@ import aiocpu
 Array = NDArray[np.float32]
 COLUMNS = 1024
 KB, MB = 1 << 10, 1 << 20
-SIZES = [64 * KB, 256 * KB, 512 * KB, MB, 4 * MB, 16 * MB, 64 * MB, 640 * MB]
+SIZES = [64 * KB, 256 * KB, 512 * KB, MB, 2 * MB, 4 * MB, 16 * MB, 64 * MB, 640 * MB]
 
 
 def gelu(x: Array) -> Array:
@@ -150,6 +150,8 @@ async def compare(
         "aiocpu": partial(runtime.map_array, fn, x),
         "one call": partial(offload, fn, x),
         "hand-cut slices": partial(hand_cut, pool, fn, x),
+        "control": partial(hand_cut, pool, fn, x),
+        "unchecked": partial(runtime.map_array, fn, x, check=False),
     }
     is_headline = x.nbytes == 64 * MB or QUICK
     if is_headline:
@@ -157,13 +159,18 @@ async def compare(
         contenders["numexpr"] = partial(offload, FUNCTIONS[fn], x)
         for name, kernel in FUSED[fn].items():
             contenders[name] = partial(as_a_step, runtime, kernel, x)
-    times = max(1, 4 * MB // x.nbytes)
+    times = max(1, sized(16, 1) * MB // x.nbytes)
     contenders = {name: partial(repeated, each, times) for name, each in contenders.items()}
     seconds = await race(contenders, fn(x), 3 if x.nbytes > 64 * MB else 21, agree)
     numexpr_seconds = seconds.pop("numexpr", 0)
+    control, unchecked = seconds.pop("control"), seconds.pop("unchecked")
     fused = {name: seconds.pop(name) for name in FUSED[fn] if is_headline}
     size = f"{x.nbytes // MB} MB" if x.nbytes >= MB else f"{x.nbytes // KB} KB"
     report(f"{fn.__name__} on {size}", seconds, times)
+    print(
+        f"    {unchecked / seconds['aiocpu']:.2f}x check=False; "
+        f"the hand cut against itself {control / seconds['hand-cut slices']:.2f}x"
+    )
     if is_headline:
         numexpr_ms = numexpr_seconds / times * 1e3
         tracemalloc.start()

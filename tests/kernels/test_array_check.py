@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import aiocpu
+from aiocpu._work.arrays.timings import Timings
 
+from ..support import PATIENCE
 from .array_functions import DATA, DEPENDENT, INDEPENDENT
 from .test_array_answers import Recorded, same_as
 
@@ -157,3 +159,28 @@ def test_a_trial_keeps_the_memory_layout(blocking):
         lambda p: p.T.view(complex).conj().view(float).T, x, axis=1, out=x, chunk_size=64
     )
     same_as(x, wanted)
+
+
+@pytest.mark.parametrize(("split", "whole"), [(1, 2), (2, 1), (9, 1)])
+def test_the_quicker_way_is_taken_and_the_other_is_tried_again(split, whole):
+    timings, ways = Timings(), []
+    for call in range(256):
+        ways.append(is_split := timings.is_to_split())
+        was_delayed = call % 4 == 1
+        timings.note((split if is_split else whole) / 1000 + was_delayed, was_split=is_split)
+    if split == 9:  # It takes too long for a split's own cost to matter.
+        assert all(ways)
+    else:
+        assert ways[:8] == ways[128:136] == [True] * 4 + [False] * 4
+        assert set(ways[8:128]) == {split < whole}
+
+
+@pytest.mark.parametrize("check", [True, False])
+def test_only_a_checked_function_is_tried_whole(pair, check, monkeypatch):
+    monkeypatch.setattr("aiocpu._work.arrays.timings._CLEAR_GAIN_SECONDS", PATIENCE)
+    monkeypatch.setattr("aiocpu._work.arrays.tiling.timings_of", lambda *_: timings)
+    x, lengths, timings = np.ones((128, 1024)), [], Timings()
+    with aiocpu.Runtime(topology=pair) as runtime:
+        for _ in range(8):
+            runtime.blocking.map_array(lambda p: lengths.append(len(p)) or -p, x, check=check)
+    assert lengths.count(len(x)) == (4 if check else 0)

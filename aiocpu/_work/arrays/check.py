@@ -17,7 +17,7 @@ from __future__ import annotations
 import math
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -33,7 +33,8 @@ _MAX_TRIAL_SHARE = 16  # It has at most one row in this many, since it runs on o
 _STORED_TILES = 8  # that give rows for the trial, spread evenly
 _MAX_RARE = 4  # rows of each kind
 _GLANCE = 13  # elements, from which to tell what a result mostly is
-_SEARCH_SHARE, _SEARCH_SECONDS_PER_BYTE = 0.04, 0.1e-9
+_SEARCH_SHARE = 0.04
+_SEARCH_SECONDS, _SEARCH_SECONDS_PER_BYTE = 60e-6, 0.1e-9
 _WORTH_A_TRIAL_SECONDS = 0.004  # of the function's time, before mere extremes get a second trial
 
 
@@ -113,7 +114,7 @@ class Check:
 
     def _search_while_due(self, tile: Tile, ends: list[bool], *, is_after: bool) -> None:
         """Before the call is better, as that may write. But the first has yet to earn the time."""
-        cost = _SEARCH_SECONDS_PER_BYTE * sum(part.nbytes for part in tile.parts)
+        cost = _SEARCH_SECONDS + _SEARCH_SECONDS_PER_BYTE * sum(part.nbytes for part in tile.parts)
         while ends and (
             self._returns_input
             or self._search_seconds + cost * (1 if ends[0] else 2) < _SEARCH_SHARE * self._seconds
@@ -237,22 +238,17 @@ def _backgrounds(
     for number, result in enumerate(results):
         if not result.size or result.dtype.kind not in "bfiu":
             continue
-        places = range(0, result.size, result.size // _GLANCE + 1)
-        glance = [result.item(place) for place in places]
+        places = slice(None, None, result.size // _GLANCE + 1)
+        glance = result.flat[places].tolist()
+        most = 3 * len(glance) // 4
         for position, part in enumerate(parts):
             is_alike = part.shape == result.shape and part.dtype.kind in "bfiu"
-            if is_alike and _mostly(map(operator.eq, glance, map(part.item, places))):
+            if is_alike and sum(map(operator.eq, glance, part.flat[places].tolist())) > most:
                 yield number, position, None
                 break
         else:
-            constant = max(glance, key=glance.count)
-            if _mostly(each == constant for each in glance):
+            if glance.count(constant := sorted(glance)[len(glance) // 2]) > most:
                 yield number, None, constant
-
-
-def _mostly(truths: Iterable[bool]) -> bool:
-    counted = list(truths)
-    return 4 * sum(counted) > 3 * len(counted)
 
 
 def _find(part: NDArray[Any], axis: int, is_greatest: bool) -> tuple[int, Any]:

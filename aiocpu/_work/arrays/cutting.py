@@ -23,7 +23,7 @@ _MIN_TILE_BYTES = 32 * 1024
 _AMPLE_TILE_BYTES = 1 << 20
 # Below this, a second worker's wake-up and the copy into the output cost most functions more than
 # they gain.
-MIN_SPLIT_BYTES = 768 * 1024
+MIN_SPLIT_BYTES = 512 * 1024
 # Slices across the fast axis touch memory in runs; shorter ones waste cache lines and prefetch.
 _MIN_RUN_BYTES = 4096
 _HALOS_PER_TILE = 8  # at least, so that a quarter of the work at most is done twice
@@ -57,9 +57,9 @@ class Cut:
         has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
         floor = _MIN_TILE_BYTES_WITH_GIL if has_gil and threads > 1 else _MIN_TILE_BYTES
         tile_bytes = max(floor, min(cache, _AMPLE_TILE_BYTES), cache // 2)
-        keep_temporaries_mapped(tile_bytes)
         if operands.bytes_to_read() <= 2 * threads * _AMPLE_TILE_BYTES:
             tile_bytes = max(tile_bytes, _AMPLE_TILE_BYTES)  # In so short a job, calls cost more.
+        keep_temporaries_mapped(tile_bytes)
         count, grain, sliced = -(-operands.bytes_to_read() // tile_bytes), 1, operands.sliced()
         for array, axis in sliced:
             if isinstance(array, Stored):

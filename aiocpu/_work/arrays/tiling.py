@@ -1,6 +1,6 @@
 """Apply a function to matching, cache-sized slices of arrays, or to all of them at once.
 
-It is called whole if the arrays are small, or if the split turns out to have changed its answer.
+It is called whole if that is quicker, or if the split turns out to have changed its answer.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 from ..._checks import flag, name_of, optional_number, require_sync, whole_number
@@ -25,6 +26,7 @@ from .cutting import MIN_SPLIT_BYTES, Cut, keep_temporaries_mapped
 from .kinds import Stored
 from .operands import Operands
 from .outputs import Outputs
+from .timings import MAX_TIMED_BYTES, Timings, timings_of
 from .trial import read_only
 
 _MAX_MEMORY_SHARE = 0.25  # for inputs that have to be read, to call the function whole
@@ -40,6 +42,7 @@ class Tiling:
 
     _cut: Cut | None = None
     _check: Check | None = None
+    _timing: tuple[Timings, bool, float] | None = None
 
     def __init__(
         self,
@@ -78,8 +81,7 @@ class Tiling:
         """Whoever waits for it sets its receipt."""
         keep_temporaries_mapped(MIN_SPLIT_BYTES)
         operands, count = self._operands, 1
-        is_large = self._steps is not None or operands.bytes_to_read() >= MIN_SPLIT_BYTES
-        if operands.may_split and is_large:
+        if operands.may_split and self._is_to_split(route):
             cut = Cut(operands, route, self._steps, self._halo)
             if cut.count > 1:
                 if self._checks and not operands.broadcasts:  # A ufunc's rows are independent.
@@ -95,7 +97,22 @@ class Tiling:
         report = None if self._progress is None else Progress(self._progress, sum).report
         return MapJob(self, turns, route, sink, ItemRunner(), on_arrival=report, describe=_unnamed)
 
+    def _is_to_split(self, route: Route) -> bool:
+        size = self._operands.bytes_to_read()
+        if self._steps is not None or size < MIN_SPLIT_BYTES:
+            return self._steps is not None
+        # Unchecked, the two ways may give different answers.
+        if size > MAX_TIMED_BYTES or not (self._checks and self._operands.are_in_memory):
+            return True
+        timings = timings_of(self._fn, size, route.plan.threads)
+        is_split = timings.is_to_split()
+        self._timing = timings, is_split, perf_counter()
+        return is_split
+
     def result(self) -> Any:
+        if self._timing is not None:
+            timings, was_split, began = self._timing
+            timings.note(perf_counter() - began, was_split=was_split)
         return self._outputs.result()
 
     # On the workers
