@@ -112,19 +112,14 @@ def take_companion(
     while not is_unwanted():
         own = _own_companion(worker, spares_state=home is None)
         wanted = own if home is None else home.companion(worker, own)
-        if _take(wanted, 0):
-            return wanted
-        for other in _peers_of(own) if home is None and not is_broadcast else ():
-            if not _holds_state(other) and _take(other, 0):
-                return other
-        if _take(wanted, _LOOK_SECONDS):
-            return wanted
+        others = _peers_of(own) if home is None and not is_broadcast else ()
+        for each, seconds in (
+            (wanted, 0),
+            *((other, 0) for other in others),
+            (wanted, _LOOK_SECONDS),
+        ):
+            if each.in_use.acquire(timeout=seconds):
+                if not (each.is_closed or (home is None and _holds_state(each))):
+                    return each
+                each.in_use.release()
     return None
-
-
-def _take(companion: Companion, seconds: float) -> bool:
-    if not companion.in_use.acquire(timeout=seconds):
-        return False
-    if is_closed := companion.is_closed:
-        companion.in_use.release()
-    return not is_closed

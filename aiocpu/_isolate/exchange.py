@@ -14,6 +14,7 @@ from .._reporting import add_note
 from .._sched import Slot
 from .._system import ctrl_c
 from .._system.children import describe_exit
+from .._system.locking import call_locked
 from .._workers.local import LocalHost
 from .aftermath import Report
 from .board import AT_ITEMS, BEGUN, CLOCK, MARK, NOT_RECEIVED, STAGE, STOP, Board
@@ -92,9 +93,11 @@ class Exchange:
         self.cut()
         ctrl_c.note(sys.exception())
         if self._terms.kills_on_cancel:
-            with self._killing:
-                if (busy := self._busy) is not None:
-                    busy.kill()
+            call_locked(self._killing, self._kill_if_busy)
+
+    def _kill_if_busy(self) -> None:
+        if self._busy is not None:
+            self._busy.kill()
 
     # On the worker
 

@@ -15,7 +15,7 @@ import pickle
 import sys
 import zlib
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from time import perf_counter
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -58,7 +58,8 @@ class _Pickler(pickle.Pickler):
         if kind is FunctionType:
             return _stand_in, (id(obj),), _variables_of(obj)
         if issubclass(kind, type):
-            return _stand_in, (id(obj),), _data_of(obj) if _is_of_script(obj) else None
+            is_of_script = obj.__module__ == "__main__" or "<locals>" in obj.__qualname__
+            return _stand_in, (id(obj),), _data_of(obj) if is_of_script else None
         if (
             issubclass(kind, _OPAQUE)
             or draws.is_generator_type(kind, self.generator_types)
@@ -83,7 +84,7 @@ class _Pickler(pickle.Pickler):
     def _without_caches(self, kind: type, attributes: dict[Any, Any]) -> dict[Any, Any]:
         kept = {}
         for name, value in attributes.items():
-            if type(name) is str and name.startswith("_") and not _is_of_script(kind):
+            if type(name) is str and name.startswith("_") and _is_installed(kind.__module__):
                 if self.is_first_look and value is not None and "cache" not in name:
                     self.held.add((kind, name))
                 if value is None or (kind, name) not in self.held:
@@ -93,8 +94,12 @@ class _Pickler(pickle.Pickler):
         return kept
 
 
-def _is_of_script(cls: type) -> bool:
-    return cls.__module__ == "__main__" or "<locals>" in cls.__qualname__
+@cache
+def _is_installed(module: str) -> bool:
+    """The caller's own classes may well keep their state in private attributes."""
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    is_standard = module.partition(".")[0] in sys.stdlib_module_names
+    return is_standard or "site-packages" in file or "dist-packages" in file
 
 
 def _stand_in(*_: object) -> None:

@@ -303,11 +303,10 @@ class Session:
 
     def _count_block(self) -> Promise[None] | None:
         """If the last block has just been left, return the end of that close, to wait for."""
-        if self._is_own_worker():  # It could not close the runtime, which waits for it anyway.
-            return None
         self._open_blocks += 1
-        life = self._life
-        if life is None or not self._closed or life.pool.forked or life.pool.is_calling_back():
+        if (life := self._life) is None or not self._closed or life.pool.forked:
+            return None
+        if self._is_own_worker() or life.pool.is_calling_back():
             return None
         life.pool.close()  # in case closing was interrupted
         return life.pool.closed
@@ -321,7 +320,11 @@ class Session:
             self._is_close_owed = is_owed and self._open_blocks > 0
             return not self._open_blocks and (is_owed or self._is_unpublished())
 
-        return not self._is_own_worker() and call_locked(self._lock, uncount)
+        is_to_close = call_locked(self._lock, uncount)
+        if is_to_close and self._is_own_worker():  # It cannot wait for its own end.
+            self.close_unattended()
+            return False
+        return is_to_close
 
     def _is_own_worker(self) -> bool:
         return (life := self._life) is not None and life.pool.own_worker() is not None
@@ -329,7 +332,7 @@ class Session:
     def _is_unpublished(self) -> bool:
         """Whether a start is under way that nobody has seen through."""
         is_starting = self._life is not None and self.modes.scheduler is None and not self._closed
-        return is_starting and not self._starts_on_demand
+        return is_starting and not self._starts_on_demand and not self._is_own_worker()
 
     # Changing
 

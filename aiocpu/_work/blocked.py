@@ -53,8 +53,8 @@ class BlockedThread:
                 "code."
             )
         try:
-            if self._outer is None and (turns := present_turns()).is_running_here:
-                with turns.standing_aside():
+            if self._outer is None and (turns := present_turns()).is_in_set_up:
+                with turns.waiting_for(self.scheduler):
                     self._submit_and_wait(job)
             else:
                 self._submit_and_wait(job)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from .._checks import is_generator, name_of, require_sync
+from .local import LocalHost
 from .setting_up import present_turns
 from .worker import outside_a_call, this_thread
 
@@ -46,7 +47,8 @@ class PerWorker(Generic[T_co]):
         else:
             return instance
         with host.off_the_clock(), host.lift_pin():
-            instance = self._local.instance = present_turns().run(self._factory)
+            scheduler = host.shared.scheduler if isinstance(host, LocalHost) else None
+            instance = self._local.instance = present_turns().run(self._factory, scheduler)
         this_thread.has_instances = True
         return instance
 

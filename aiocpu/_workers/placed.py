@@ -38,7 +38,7 @@ class PlacedThread(LocalHost):
     def _initialize(self) -> None:
         self._native_id = threading.get_native_id()
         if self.shared.initializer is not None:
-            self.shared.set_up_turns.run(self.shared.initializer)
+            self.shared.set_up_turns.run(self.shared.initializer, self.shared.scheduler)
         self.pin.thread_id = self._native_id
         self.pin.move(self.pin.home)
         self.grant.take_up()

@@ -4,8 +4,8 @@ Its author started no thread, and so has no reason to make it thread-safe. Often
 a model may patch a library's classes for a while, and two loads then leave each other's patches.
 
 Set-up code may itself wait for work that needs set-up on other threads, as by `runtime.blocking`.
-That work inherits its context, where it finds another lock, and takes turns under that one. Another
-runtime's workers may be waiting for their own turns, so it gives up its turn to wait for those.
+That work inherits its context, where it finds another lock, and takes turns under that one. But the
+workers that it waits for may be busy with other work, and waiting for their turns. They use it too.
 """
 
 from __future__ import annotations
@@ -19,41 +19,47 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+_LOOK_SECONDS = 0.02
+
 
 class Turns:
     """The lock for the set-up that one running piece of set-up gives rise to."""
 
     def __init__(self, outer: Turns | None) -> None:
         self._outer = outer
+        self._inner: Turns | None = None  # that of the set-up which has the lock
         self._lock = threading.RLock()
         self._has_ended = False
-        self._thread = threading.get_ident()  # which holds the outer lock, until it has ended
+        self._awaited: list[object] = []  # schedulers
 
-    def run(self, set_up: Callable[[], T]) -> T:
+    def run(self, set_up: Callable[[], T], scheduler: object) -> T:
+        """``scheduler`` is the one whose worker calls this, if any."""
         if self._has_ended and self._outer is not None:  # A copy of its context has outlived it.
-            return self._outer.run(set_up)
-        with self._lock:
-            token = _turns.set(inner := Turns(self))
-            try:
-                return set_up()
-            finally:
-                inner._has_ended = True
-                _turns.reset(token)
+            return self._outer.run(set_up, scheduler)
+        while not self._lock.acquire(timeout=_LOOK_SECONDS):
+            if (holder := self._inner) is not None and scheduler in holder._awaited:
+                return holder.run(set_up, scheduler)
+        former, inner = self._inner, Turns(self)
+        self._inner, token = inner, _turns.set(inner)
+        try:
+            return set_up()
+        finally:
+            inner._has_ended, self._inner = True, former
+            _turns.reset(token)
+            self._lock.release()
 
     @property
-    def is_running_here(self) -> bool:
-        is_open = self._outer is not None and not self._has_ended
-        return is_open and self._thread == threading.get_ident()
+    def is_in_set_up(self) -> bool:
+        return self._outer is not None
 
     @contextlib.contextmanager
-    def standing_aside(self) -> Iterator[None]:
-        """Let go of the turns that this thread holds, and then wait for them again."""
+    def waiting_for(self, scheduler: object) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             turns = self
-            while turns.is_running_here and turns._outer is not None:
+            while turns._outer is not None:
+                turns._awaited.append(scheduler)
+                stack.callback(turns._awaited.remove, scheduler)
                 turns = turns._outer
-                turns._lock.release()
-                stack.callback(turns._lock.acquire)
             yield
 
     def renew_lock(self) -> None:

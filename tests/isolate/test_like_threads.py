@@ -42,6 +42,13 @@ class Tally:
         self.counts[item] += 1
 
 
+class Last:
+    _item = None
+
+    def keep(self, item):
+        self._item = item
+
+
 def writers():
     array, large, results, total = np.zeros(4), np.zeros(1 << 20), [], 0
 
@@ -52,7 +59,8 @@ def writers():
     def write_last(item):
         large[-1] = item == 3
 
-    return [lambda i: array.__setitem__(i, 1), results.append, add_up, Tally().add, write_last]
+    methods = results.append, Tally().add, Last().keep
+    return [lambda i: array.__setitem__(i, 1), add_up, write_last, *methods]
 
 
 def test_a_job_that_only_writes_to_what_it_captured_raises(blocking):

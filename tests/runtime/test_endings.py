@@ -108,7 +108,7 @@ async def test_a_cancelled_start_is_left_to_a_block_that_is_entering(pair, gate)
     assert await block == 1
 
 
-async def test_a_workers_own_block_is_never_the_last(pair, gate):
+async def test_a_workers_own_block_may_be_the_last(pair, gate):
     def use():
         with runtime:
             return gate(1)
@@ -116,9 +116,9 @@ async def test_a_workers_own_block_is_never_the_last(pair, gate):
     async with aiocpu.Runtime(topology=pair) as runtime:
         call = await started(runtime.run(use))
         await gate.reached()
-        asyncio.get_running_loop().call_soon(gate.open)
+    gate.open()
     assert await call == 1
-    assert not own_threads()
+    await until(lambda: not own_threads())
 
 
 BLOCKS = {

@@ -33,7 +33,7 @@ _MAX_TRIAL_SHARE = 16  # It has at most one row in this many, since it runs on o
 _STORED_TILES = 8  # that give rows for the trial, spread evenly
 _MAX_RARE = 4  # rows of each kind
 _GLANCE = 13  # elements, from which to tell what a result mostly is
-_SEARCH_SHARE = 0.04
+_SEARCH_SHARE = 0.025
 _SEARCH_SECONDS, _SEARCH_SECONDS_PER_BYTE = 60e-6, 0.1e-9
 _WORTH_A_TRIAL_SECONDS = 0.004  # of the function's time, before mere extremes get a second trial
 
@@ -58,7 +58,6 @@ class Check:
         self._extremes: dict[tuple[int, bool], tuple[Any, Sample]] = {}  # by input, and end
         self._backgrounds: list[tuple[int, int | None, Any]] | None = None
         self._returns_input = False  # If so it may have changed that, and removed what was rare.
-        self._taken_after: dict[int, Tile] = {}  # the rows that were sampled after their call
         self._is_input_changed = False
         self.trials: list[Trial] = []
         # Workers that queued for the lock would start late. But a memory map may wait for its disk.
@@ -119,8 +118,9 @@ class Check:
             self._returns_input
             or self._search_seconds + cost * (1 if ends[0] else 2) < _SEARCH_SHARE * self._seconds
         ):
-            self._search_seconds += cost
+            began = perf_counter()
             self._search(tile, ends.pop(0), is_after=is_after)
+            self._search_seconds += perf_counter() - began
 
     def _search(self, tile: Tile, is_greatest: bool, *, is_after: bool) -> None:
         for number, part in enumerate(tile.parts):
@@ -158,9 +158,8 @@ class Check:
         if tile.span.start <= row < tile.span.stop and (
             halo <= row < length - halo or row in (0, length - 1)
         ):
-            if is_after:
-                self._taken_after[row] = tile
-            return [Sample.of([row], halo, tile.parts, self._axes, tile.first)]
+            sample = Sample.of([row], halo, tile.parts, self._axes, tile.first)
+            return [sample._replace(taken_after=tile) if is_after else sample]
         return []
 
     def passes(self, outputs: Sequence[NDArray[Any]], axis: int, *, is_in_place: bool) -> bool:
@@ -173,16 +172,14 @@ class Check:
         if self._agree(found, outputs, axis):
             return True
         # A row that was copied after the function had written to it is no evidence.
-        changed = {
-            row
-            for row, tile in self._taken_after.items()
-            if any(row == sample.rows[0] for sample in found)
-            and (self._has_written() if is_in_place else not self._repeats(tile, outputs, axis))
-        }
-        self._is_input_changed = bool(changed)
-        return bool(changed) and self._agree(
-            [sample for sample in found if sample.rows[0] not in changed], outputs, axis
-        )
+        sound = [
+            sample
+            for sample in found
+            if (tile := sample.taken_after) is None
+            or (not self._has_written() if is_in_place else self._repeats(tile, outputs, axis))
+        ]
+        self._is_input_changed = len(sound) < len(found)
+        return self._is_input_changed and self._agree(sound, outputs, axis)
 
     def _found(self) -> list[Sample]:
         found = [sample for samples in self._rare.values() for sample in samples]

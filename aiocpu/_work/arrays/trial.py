@@ -24,6 +24,7 @@ class Sample(NamedTuple):
     positions: Sequence[int]  # of those, in `arrays`
     length: int
     arrays: list[NDArray[Any]]  # for each input
+    taken_after: Any = None  # the tile, if the function had already had it
 
     @staticmethod
     def of(rows: list[int], halo: int, parts: list[Any], axes: Sequence[int], first: int) -> Sample:
