@@ -29,7 +29,7 @@ from .board import (
     Board,
 )
 from .draws import Clones, Imports
-from .fingerprints import Watched, can_change
+from .fingerprints import Watched, can_change, is_a_copy
 from .journal import Journal
 from .kept import KEPT
 from .pickling import Parts, size_of, unpack, unpack_result
@@ -174,7 +174,7 @@ class _Server:
         if not request.token:
             self._dropped_bytes += size
         fn, generators, of_main = unpack(parts, contextlib.nullcontext)
-        watched = Watched(fn) if request.watches_function else None
+        watched = Watched(fn) if request.watches_function and is_a_copy(fn) else None
         function = _Function(fn, Clones(generators), watched, size, of_main)
         if request.token:
             KEPT[request.token] = function

@@ -17,7 +17,7 @@ import zlib
 from collections.abc import Iterable
 from functools import cache, cached_property
 from time import perf_counter
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -56,7 +56,7 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         kind = type(obj)
         if kind is FunctionType:
-            return _stand_in, (id(obj),), _variables_of(obj)
+            return _stand_in, (id(obj),), _variables_of(obj) if is_a_copy(obj) else None
         if issubclass(kind, type):
             is_of_script = obj.__module__ == "__main__" or "<locals>" in obj.__qualname__
             return _stand_in, (id(obj),), _data_of(obj) if is_of_script else None
@@ -106,13 +106,15 @@ def _stand_in(*_: object) -> None:
     """Pickle wants a function to name."""
 
 
-def _variables_of(fn: FunctionType) -> object:
+def is_a_copy(fn: object) -> bool:
     """A module's own functions were imported here, and not copied."""
-    if (
-        getattr(sys.modules.get(fn.__globals__.get("__name__", "")), "__dict__", 0)
-        is fn.__globals__
-    ):
-        return None
+    if type(fn) is FunctionType:
+        home = sys.modules.get(fn.__globals__.get("__name__", ""))
+        return getattr(home, "__dict__", None) is not fn.__globals__
+    return not (type(fn) is BuiltinFunctionType and type(fn.__self__) is ModuleType)
+
+
+def _variables_of(fn: FunctionType) -> object:
     names = {name: value for name, value in fn.__globals__.items() if not name.startswith("__")}
     return names, fn.__closure__, fn.__defaults__, fn.__kwdefaults__, vars(fn)
 
