@@ -109,17 +109,22 @@ def take_companion(
     worker: LocalHost, home: Home | None, *, is_broadcast: bool, is_unwanted: Callable[[], bool]
 ) -> Companion | None:
     """Return one whose `in_use` lock the caller then holds, or None if it has stopped waiting."""
+
+    def take(companion: Companion, seconds: float) -> bool:
+        if not companion.in_use.acquire(timeout=seconds):
+            return False
+        if is_unfit := companion.is_closed or (home is None and _holds_state(companion)):
+            companion.in_use.release()
+        return not is_unfit
+
     while not is_unwanted():
         own = _own_companion(worker, spares_state=home is None)
         wanted = own if home is None else home.companion(worker, own)
-        others = _peers_of(own) if home is None and not is_broadcast else ()
-        for each, seconds in (
-            (wanted, 0),
-            *((other, 0) for other in others),
-            (wanted, _LOOK_SECONDS),
-        ):
-            if each.in_use.acquire(timeout=seconds):
-                if not (each.is_closed or (home is None and _holds_state(each))):
-                    return each
-                each.in_use.release()
+        if take(wanted, 0):
+            return wanted
+        for other in _peers_of(own) if home is None and not is_broadcast else ():
+            if take(other, 0):
+                return other
+        if take(wanted, _LOOK_SECONDS):
+            return wanted
     return None
