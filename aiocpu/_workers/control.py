@@ -26,18 +26,19 @@ class OwnThread(threading.Thread):
     truth to Python and to other threads, and denies it to the code that it runs.
     """
 
-    _is_running_target = False
-
     def run(self) -> None:
-        self._is_running_target = True
+        # Only meanwhile: `start` reads `daemon` at a point where it could not undo a Ctrl-C.
+        self.__class__ = _RunningThread
         try:
             super().run()
         finally:
-            self._is_running_target = False
+            self.__class__ = OwnThread
 
+
+class _RunningThread(OwnThread):
     @property
     def daemon(self) -> bool:  # type: ignore[override]
-        return not (self._is_running_target and threading.get_ident() == self.ident)
+        return threading.get_ident() != self.ident
 
 
 def start_thread(target: Callable[[], object], name: str) -> threading.Thread:
