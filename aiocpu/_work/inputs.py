@@ -151,7 +151,8 @@ def _read_abreast(
     except MemoryError as error:
         if wanted <= _FIRST_BLOCK:  # So few items are not what filled it.
             raise
-        columns.clear()
+        for column in columns.values():  # The traceback holds them too.
+            column.clear()
         raise _maybe_endless(iterators, f"filled the memory with over {wanted // 2:,}") from error
     if known is None and all(len(column) == limit for column in columns.values()):
         columns.clear()
