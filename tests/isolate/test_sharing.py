@@ -63,7 +63,7 @@ def test_share_gives_an_equal_plain_array(source):
     np.testing.assert_array_equal(shared, np.asarray(source), strict=True)
     assert type(shared) is np.ndarray
     assert shared.flags.writeable and not np.shares_memory(shared, source)
-    assert np.isfortran(shared) == np.isfortran(np.asarray(source))
+    assert shared.flags.fnc == np.asarray(source).flags.fnc
 
 
 def test_share_refuses_what_it_would_spoil():
