@@ -1,13 +1,14 @@
 import asyncio
 import json
 import tarfile
+import threading
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 import aiocpu
 
-from .support import MACHINES, Gate, cores, loop_factories
+from .support import IS_WINE, MACHINES, Gate, cores, loop_factories
 
 settings.register_profile(
     "seeded",
@@ -18,6 +19,18 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+if IS_WINE:
+    # A thread wakes a loop by sending it a byte. Wine 8 answers "would block" while another
+    # thread's send is finishing, and asyncio takes that to mean that a byte is still unread. If
+    # it is not, the loop sleeps for ever. So there the senders take turns.
+    _sending, _wake = threading.RLock(), asyncio.ProactorEventLoop._write_to_self
+
+    def _wake_in_turn(loop):
+        with _sending:
+            _wake(loop)
+
+    asyncio.ProactorEventLoop._write_to_self = _wake_in_turn
 
 
 def pytest_asyncio_loop_factories(config, item):

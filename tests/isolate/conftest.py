@@ -2,8 +2,7 @@ import pytest
 
 import aiocpu
 
-from ..support import cores
-from .systems import IS_WINE
+from ..support import IS_WINE, cores
 
 
 @pytest.fixture(scope="module" if IS_WINE else "function")

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 import aiocpu
 from aiocpu._isolate import companion
 
-from ..support import cores, until
+from ..support import IS_WINE, cores, until
 from . import ways
-from .systems import IS_WINE, posix_only
+from .systems import posix_only
 from .ways import DEADLY_WAYS, ENDLESS_WAYS, HARMLESS_WAYS, WAYS
 
 

@@ -11,9 +11,9 @@ import pytest
 import aiocpu
 from aiocpu._isolate import board, exchange, runners
 
-from ..support import PATIENCE, cancelled, child, run_script, script, started, until
+from ..support import IS_WINE, PATIENCE, cancelled, child, run_script, script, started, until
 from . import ways
-from .systems import IS_WINE, posix_only
+from .systems import posix_only
 
 
 async def announced(folder, name="pid"):
