@@ -11,6 +11,7 @@ from aiocpu import _sched
 
 ROOT = Path(aiocpu.__file__).parent
 ROWS = [
+    {"_clock"},
     {"_errors", "_error_copies", "_checks", "_containers", "_cpulist", "_reporting", "window"},
     {"_system"},
     {"topology"},

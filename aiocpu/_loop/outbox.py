@@ -23,9 +23,9 @@ from asyncio import Future, InvalidStateError
 from collections.abc import Callable
 from contextvars import Context
 from math import inf
-from time import perf_counter
 from typing import Any
 
+from .._clock import perf_counter
 from .._reporting import log
 from .._sched import ForkJob, Scheduler
 from .._system import open_bell

@@ -5,7 +5,7 @@ These names are the wall: the rest of the package imports nothing else from here
 
 from .admission import MAX_STREAMS
 from .census import Census
-from .fork import TINY_PIECE_SECONDS, ForkJob, ForkSlot, PhasedJob
+from .fork import ForkJob, ForkSlot, PhasedJob
 from .job import Admission, Call, Job, Reservation, Runner, Sink, Slot, StreamJob
 from .parallel import CHUNK_SECONDS
 from .permits import NestedPermit, Permit
@@ -23,7 +23,6 @@ __all__ = [
     "ONE_CORE_EACH",
     "PRIORITIES",
     "REVIEW_SECONDS",
-    "TINY_PIECE_SECONDS",
     "Admission",
     "Call",
     "Census",

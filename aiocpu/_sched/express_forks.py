@@ -35,7 +35,7 @@ class ForkExpress(Express):
         self._dispatcher.splits[job] = None  # First, so that `repair` knows of it.
         lane.forks.add(job)
         for permit in route.permits:
-            if not dormant or permit in route.faster or (woken and job.is_solo):
+            if not dormant or permit in route.faster:
                 break
             slot: Any = dormant[0]
             if lane.idle & permit.bit:
@@ -68,7 +68,7 @@ class ForkExpress(Express):
             lane.forks.discard(job)
             return False
         job.has_started = True
-        if dormant and not job.is_solo:  # Only a worker that was woken recruits.
+        if dormant:  # Only a worker that was woken recruits.
             lane.short_handed[job] = not woken
             lane.allowance = None
             self._open_lanes(effects)

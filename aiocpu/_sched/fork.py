@@ -4,8 +4,7 @@ A slot holds no piece but the one that it is running. So the job waits for piece
 workers: it finishes with its last piece, and a slot that arrives after that finds nothing to do.
 
 Waking a worker can cost more than a whole job. So only `wakes_at_once` slots start with it, and
-each one that finds pieces left *recruits* as many more. A job that is expected to be tiny goes
-*solo*: it recruits only once it has outlasted that, or a patrol finds it still there.
+each one that finds pieces left *recruits* as many more.
 
 Making a job is a third of a small one's time, so that is written out, without `super`.
 """
@@ -23,9 +22,6 @@ from .parallel import CHUNK_SECONDS, ParallelJob, ParallelSlot
 from .permits import Permit
 from .routes import Route
 from .shares import NO_ACCOUNT
-
-# A piece this short is mostly Python, so a second worker would only wait for the GIL.
-TINY_PIECE_SECONDS = 15e-6
 
 
 class ForkSlot(ParallelSlot):
@@ -64,8 +60,6 @@ class ForkSlot(ParallelSlot):
         job = self.job
         job.running -= 1
         job.reported += items
-        if job.is_solo:
-            job.end_solo()
         return bool(job.dormant)
 
 
@@ -73,7 +67,6 @@ class ForkJob(ParallelJob):
     """A subclass has the `runner` and the cursor. Its owner sets `receipt`."""
 
     wakes_at_once = 2
-    is_solo = False  # whether it has one worker for now, by its own wish
     slots: Sequence[ForkSlot]
 
     def __init__(self, fn: Callable[..., Any], route: Route, sink: Sink, widest: int) -> None:
@@ -91,9 +84,6 @@ class ForkJob(ParallelJob):
             slots.append(ForkSlot(self, index, width, route))
         self.slots = slots
         self.dormant = slots.copy()
-
-    def end_solo(self) -> None:
-        self.wakes_at_once, self.is_solo = ForkJob.wakes_at_once, False
 
     def has_work_for(self, slot: ForkSlot) -> bool:
         raise NotImplementedError
@@ -153,9 +143,6 @@ class PhasedJob(ForkJob):
         self.phase = Phase(0, counts)  # The worker that ends its last piece replaces it.
         ForkJob.__init__(self, fn, route, sink, max(counts))
 
-    def go_solo(self) -> None:
-        self.wakes_at_once, self.is_solo = 1, True
-
     def take_pieces(
         self, slot: ForkSlot, permit: Permit, scheduler: Recruiter
     ) -> Iterator[tuple[int, int]]:
@@ -167,7 +154,7 @@ class PhasedJob(ForkJob):
                 phase = self.phase
                 if phase is not slot.phase:
                     slot.phase, slot.pieces_run = phase, 0
-                if self.dormant and not self.is_solo and phase.count - phase.taken > 1:
+                if self.dormant and phase.count - phase.taken > 1:
                     scheduler.recruit(self)
                     continue
             if is_slow and slow_cores.should_rest(slot, permit):
@@ -197,8 +184,6 @@ class PhasedJob(ForkJob):
     def allow(self, slot: ForkSlot, seconds: float) -> None:
         # It holds the GIL between pieces anyway, and a boundary keeps `stats` fresh.
         slot.allowance = seconds if seconds < CHUNK_SECONDS else CHUNK_SECONDS
-        if self.is_solo:
-            slot.allowance = min(slot.allowance, self.total * TINY_PIECE_SECONDS)
 
     def has_ended(self) -> bool:
         return not self.running if self.stopped else self.reported == self.total

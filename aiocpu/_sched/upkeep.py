@@ -21,10 +21,6 @@ class Upkeep(Dispatcher):
 
     def review_short_handed(self, effects: Effects) -> None:
         now = self.clock()
-        for job in self.main.forks | self.low.forks:
-            if job.is_solo and not job.finished:
-                job.end_solo()
-                job.route.lane.short_handed[job] = False
         for job in [job for lane in self.lanes for job in lane.short_handed]:
             slow_cores.watch(job, self.permits_of(job), now)
             self.offer_dormant(job, now, effects, job.wakes_at_once)

@@ -9,9 +9,9 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Hashable
 from math import inf
-from time import perf_counter
 from typing import Protocol
 
+from .._clock import perf_counter
 from .._cpulist import format_cpu_list
 from .._errors import TopologyError
 from .._placement.layout import Layout

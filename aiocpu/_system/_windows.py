@@ -7,8 +7,8 @@ import threading
 from collections.abc import Collection, Iterator
 from ctypes import byref, c_int, c_size_t, c_uint16, c_uint64, c_void_p, c_wchar_p, sizeof
 from functools import cache, partial
-from time import perf_counter
 
+from .._clock import perf_counter
 from . import _portable
 from .groups import Groups
 from .kernel32 import DWORD, HANDLE, THIS_PROCESS, THIS_THREAD, declare, last_error

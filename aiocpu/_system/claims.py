@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
+from .._clock import monotonic
 from . import claim_name
 
 _MAX_PLACES = 256
@@ -74,9 +75,9 @@ def _is_free(name: str) -> bool:
 @contextlib.contextmanager
 def turn() -> Iterator[None]:
     """A block in which nobody else on the host counts."""
-    deadline = time.monotonic() + _TURN_SECONDS
+    deadline = monotonic() + _TURN_SECONDS
     with contextlib.closing(Claims()) as held:
-        while not held._take_name("turn") and can_claim() and time.monotonic() < deadline:
+        while not held._take_name("turn") and can_claim() and monotonic() < deadline:
             time.sleep(_RETRY_SECONDS)
         yield
 

@@ -4,7 +4,8 @@ import asyncio
 import math
 import signal
 import sys
-from time import monotonic
+
+from .._clock import monotonic
 
 _get_handler = sys.modules["_signal"].getsignal  # signal's own wrapper takes the handler's repr.
 _last_pressed = -math.inf

@@ -69,10 +69,7 @@ class Kernel:
         grid = self.grid(route)
         if self.is_static or not is_small(len(grid), route):
             return self.chunked_job(grid, route, sink)
-        size = hash(self._window._ranges)
-        return SmallMapJob(
-            self._fn, _pieces(grid), route, sink, describe=_by_window(grid), size=size
-        )
+        return SmallMapJob(self._fn, _pieces(grid), route, sink, describe=_by_window(grid))
 
     def chunked_job(
         self,

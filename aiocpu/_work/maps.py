@@ -16,7 +16,6 @@ from .._session.session import Session
 from .._workers.local import LocalHost
 from .._workers.runners import ItemJob, ItemRunner
 from .blocked import Waiting
-from .history import record_of
 from .inputs import Inputs
 from .pieces import PieceJob
 from .runners import item_runner
@@ -132,19 +131,13 @@ class SmallMapJob(PieceJob):
         star: bool = False,
         capture: bool = False,
         describe: Describe | None = None,
-        size: int | None = None,
     ) -> None:
-        """Given its ``size``, it is expected to cost what ``fn``'s last jobs of that size did."""
         self.outcome = inputs.own_list or [None] * inputs.total
         self._item_at = inputs.item_at
         self._star = star
         self._capture = capture
         self._describe: Describe | None = describe or _by_number(inputs)
         PieceJob.__init__(self, fn, route, sink, (inputs.total,))
-        if size is not None:
-            record = self.record = record_of(fn, size)
-            if record.streak >= record.needed:
-                self.go_solo()
 
     def run_piece(self, context: contextvars.Context, phase: int, index: int) -> None:
         item, fn = self._item_at(index), self.fn
@@ -208,9 +201,7 @@ def map_job(
 ) -> MapJob | SmallMapJob:
     is_plain = progress is None and chunk_size is None and not options.isolate
     if is_plain and is_small(inputs.total, route):
-        return SmallMapJob(
-            fn, inputs, route, sink, star=star, capture=return_exceptions, size=inputs.total
-        )
+        return SmallMapJob(fn, inputs, route, sink, star=star, capture=return_exceptions)
     return MapJob(
         *(fn, inputs, route, sink, item_runner(fn, isolate=options.isolate, star=star)),
         chunk_size=chunk_size,

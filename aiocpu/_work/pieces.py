@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from contextvars import Context
-from time import perf_counter
 from typing import Any
 
 from .._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from .._loop.waiting import StoppingWaiter, cancel_and_wait
-from .._sched import TINY_PIECE_SECONDS, ForkSlot, PhasedJob
+from .._sched import ForkSlot, PhasedJob
 from .._workers.local import LocalHost
-from .history import Record
 
 
 async def run_fork(job: Any, abandon: bool) -> Any:
@@ -43,7 +41,7 @@ async def run_fork(job: Any, abandon: bool) -> Any:
 class PieceRunner:
     def run(self, slot: ForkSlot, worker: LocalHost) -> int:
         job: PieceJob = slot.job
-        copy_context, done, began = job.context.copy, 0, perf_counter()
+        copy_context, done = job.context.copy, 0
         for phase, index in job.take_pieces(slot, worker.permit, worker.shared.scheduler):
             try:
                 job.run_piece(copy_context(), phase, index)
@@ -54,9 +52,6 @@ class PieceRunner:
             if worker.hooks is not None:
                 worker.drop_hooks()
             done += 1
-        if done and job.record is not None:
-            is_quick = perf_counter() - began < done * TINY_PIECE_SECONDS
-            job.record.note(was_tiny=is_quick and done == job.total)
         return done
 
     def separate_calls(self, slot: ForkSlot) -> None:
@@ -66,7 +61,6 @@ class PieceRunner:
 class PieceJob(PhasedJob):
     runner = PieceRunner()
     outcome: Any = None
-    record: Record | None = None
     rings_natively = False
     run = run_fork
 

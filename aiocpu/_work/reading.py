@@ -8,10 +8,10 @@ import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import copy_context
-from time import perf_counter
 from types import CellType, FrameType
 from typing import Any, TypeVar
 
+from .._clock import perf_counter
 from .._loop.scopes import raise_if_cancelled, shielded
 from .._loop.waiting import is_orphan, waiter_for
 from .._reporting import add_note, awaitable_error

@@ -11,9 +11,9 @@ import threading
 from collections.abc import Callable
 from math import inf
 from sys import modules
-from time import perf_counter
 from typing import Any
 
+from .._clock import perf_counter
 from .._placement.layout import Place
 from .._sched import CHUNK_SECONDS, Permit, Route, Sink, StreamJob
 from .local import Shared

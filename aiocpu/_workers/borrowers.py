@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import functools
 import weakref
-from time import perf_counter
 
+from .._clock import perf_counter
 from .._errors import Overloaded, RuntimeClosed
 from .borrower import BorrowingJob, StreamThread
 from .control import start_thread

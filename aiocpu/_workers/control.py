@@ -6,9 +6,9 @@ import queue
 import threading
 from collections.abc import Callable
 from math import inf
-from time import perf_counter
 from typing import TypeVar
 
+from .._clock import perf_counter
 from .._errors import RuntimeClosed
 from .._reporting import log
 from .._system.masks import widen_this_thread

@@ -16,11 +16,11 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from time import perf_counter
 from types import FrameType
 from typing import Any
 
 from .._checks import full_name_of
+from .._clock import perf_counter
 from .._reporting import log
 from .._system import CLOCK_STEP, HAS_THREAD_CLOCKS, cpu_seconds, seconds_preempted, sleep_with_gil
 from .control import Control

@@ -9,9 +9,9 @@ from __future__ import annotations
 import operator
 import sys
 import threading
-from time import process_time
 from typing import NamedTuple
 
+from .._clock import process_time
 from .._sched import BLOCKED_LOAD, REVIEW_SECONDS, Permit
 from .._system import CLOCK_STEP, HAS_THREAD_CLOCKS, has_children, seconds_preempted
 from .placed import PlacedThread

@@ -7,9 +7,9 @@ import logging
 import weakref
 from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
-from time import perf_counter
 from typing import Protocol
 
+from .._clock import perf_counter
 from .._reporting import awaitable_error, log_unheard
 from .._sched import Job, Permit, Scheduler, Slot
 from .control import Control

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable
-from time import perf_counter, time
+from time import time
 
+from .._clock import perf_counter
 from .._native.catalog import CATALOG
 from .._native.pools import POOLS
 from .._placement.layout import Layout, Place

@@ -6,8 +6,8 @@ import functools
 import itertools
 import queue
 from collections.abc import Callable
-from time import perf_counter
 
+from .._clock import perf_counter
 from .._sched import IDLE_SECONDS, REVIEW_SECONDS, Permit, Slot
 from .loads import LoadMeter
 from .local import Shared

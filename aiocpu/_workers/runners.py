@@ -5,10 +5,10 @@ from __future__ import annotations
 import abc
 import functools
 from collections.abc import Iterator
-from time import perf_counter
 from typing import Any
 
 from .._checks import name_of
+from .._clock import perf_counter
 from .._sched import Call, SplitJob, SplitSlot
 from .local import LocalHost
 from .shared_context import SharedContext

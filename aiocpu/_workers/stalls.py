@@ -10,8 +10,7 @@ core is shared for a while; the opposite mistake would be a hang.
 
 from __future__ import annotations
 
-from time import perf_counter, process_time
-
+from .._clock import perf_counter, process_time
 from .._sched import BLOCKED_LOAD, Permit, Route, Scheduler
 from .._system import HAS_THREAD_CLOCKS
 from .control import Control

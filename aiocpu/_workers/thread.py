@@ -11,8 +11,8 @@ import queue
 import threading
 from collections.abc import Callable
 from sys import modules
-from time import perf_counter
 
+from .._clock import perf_counter
 from .._placement.layout import Place
 from .._reporting import awaitable_error
 from .._sched import Permit

@@ -10,10 +10,10 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from time import perf_counter
 from typing import IO, Any, NamedTuple
 
 from .._checks import name_of
+from .._clock import perf_counter
 from .._reporting import logger
 from .._sched import Job
 from .observers import EndedChunk, Observer

@@ -8,7 +8,6 @@ import pytest
 
 import aiocpu
 from aiocpu import Window
-from aiocpu._work import history, pieces
 
 from ..support import (
     PATIENCE,
@@ -220,36 +219,3 @@ async def test_a_workers_cpu_time_is_its_own(solo):
         lambda: (time.thread_time(), permit.cpu_seconds(), time.thread_time())
     )
     assert before <= seen <= after
-
-
-async def test_a_kernel_that_was_tiny_wakes_one_worker_until_it_needs_more(runtime, monkeypatch):
-    monkeypatch.setattr(pieces, "TINY_PIECE_SECONDS", PATIENCE)
-    monkeypatch.setattr(history, "_records", {})
-    barrier, running = threading.Barrier(2, timeout=PATIENCE), []
-
-    def call(action, **options):
-        return runtime.parallel_for(lambda _: action(), 2, **options)
-
-    async def prove_tiny():
-        await call(int, threads=1)
-        (record,) = history._records.values()
-        while record.streak < record.needed:
-            await call(int, threads=1)
-
-    await prove_tiny()
-    with monkeypatch.context() as patch:
-        patch.setattr(runtime._session.pool().scheduler, "_patrol", lambda *_: [])
-        await call(lambda: running.append(runtime.stats().running))
-    assert running[0] == 1
-    await prove_tiny()
-    assert sorted(await call(barrier.wait)) == [0, 1]
-
-
-def test_each_wrong_guess_takes_more_evidence():
-    record, streaks = history.Record(), []
-    for _ in range(3):
-        while record.streak < record.needed:
-            record.note(was_tiny=True)
-        streaks.append(record.streak)
-        record.note(was_tiny=False)
-    assert streaks == [4, 8, 16]

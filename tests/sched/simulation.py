@@ -355,12 +355,10 @@ class World:
         )
         return caller
 
-    def new_fork(self, *counts, cost=0.001, route=None, kind=Fork, solo=False):
+    def new_fork(self, *counts, cost=0.001, route=None, kind=Fork):
         caller = Caller(cost)
         caller.job = kind(int, route or self.route(), caller, counts)
         caller.job.receipt = caller
-        if solo:
-            caller.job.go_solo()
         return caller
 
     def new_stream(self, total, cost=0.001, route=None):
@@ -458,7 +456,6 @@ class World:
                     if (slot.has_work() if isinstance(job, Fork) else slot.todo)
                     if slot not in running
                     if slot.entry is not None or job not in job.route.lane.short_handed
-                    if slot.entry is not None or not getattr(job, "is_solo", False)
                     if slot.route.seat is not None or slot.index < threads
                 ]
             if routes:

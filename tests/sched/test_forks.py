@@ -208,13 +208,3 @@ def test_a_job_that_was_held_back_stops_counting_against_max_pending():
     world.call(), world.call(), world.call()
     world.run()
     world.check_outcomes()
-
-
-@pytest.mark.parametrize(
-    ("cost", "wakes", "seconds"), [(1e-6, 1, 8e-6), (0.001, 7, 0.002), (1.0, 8, 1.02)]
-)
-def test_a_solo_job_recruits_only_if_it_turns_out_slow(cost, wakes, seconds):
-    world = World(machine(8))
-    world._next_patrol = 0.02
-    assert seconds_for(world, world.fork(8, cost=cost, solo=True)) <= seconds * 1.001
-    assert wakes <= world.wakes <= (8 if wakes > 1 else 1)

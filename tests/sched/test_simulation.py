@@ -107,8 +107,7 @@ class Chaos:
         kind = self.rng.choice([Fork, Chain])
         route = self.route()
         route = route if route.request.native_threads in (None, "auto") else None
-        solo = kind is Fork and len(counts) == 1 and self.rng.random() < 0.5
-        return self.world.new_fork(*counts, cost=self.cost(), route=route, kind=kind, solo=solo)
+        return self.world.new_fork(*counts, cost=self.cost(), route=route, kind=kind)
 
     def fork(self):
         self.submit(self.new_fork())

@@ -18,12 +18,12 @@ import math
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._clock import perf_counter
 from .operands import Operands
 from .trial import Sample, Trial, tries_to_write
 

@@ -8,10 +8,10 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any
 
 from ..._checks import flag, name_of, optional_number, require_sync, whole_number
+from ..._clock import perf_counter
 from ..._loop.outbox import Outbox
 from ..._loop.waiting import submit_and_wait
 from ..._reporting import add_note, log

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
+from types import FunctionType, MethodType
 from typing import Any
-
-from ..history import identity_of
 
 MAX_TIMED_BYTES = 8 << 20
 _RUN = 4  # calls in a row when trying a way, since the first finds its cores cold
@@ -43,7 +42,15 @@ class Timings:
 
 def timings_of(fn: Any, size: int, threads: int) -> Timings:
     """Sizes within a fifth of each other count as one."""
-    return _timings(identity_of(fn), int(4 * math.log2(size)), threads)
+    return _timings(_identity_of(fn), int(4 * math.log2(size)), threads)
+
+
+def _identity_of(fn: Any) -> int:
+    """A closure that is made anew for each job is known by its code. Nothing is kept alive."""
+    while type(fn) is functools.partial:
+        fn = fn.func
+    fn = fn.__func__ if type(fn) is MethodType else fn
+    return id(fn.__code__ if type(fn) is FunctionType else fn)
 
 
 @functools.lru_cache(1024)

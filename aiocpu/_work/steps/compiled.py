@@ -7,9 +7,9 @@ from array import array
 from collections.abc import Sequence
 from contextvars import Context
 from math import inf
-from time import perf_counter
 from typing import Any
 
+from ..._clock import perf_counter
 from ..._sched import ForkJob, ForkSlot, Route, lead_over
 from ..._workers.local import LocalHost
 from ..blocked import Waiting
