@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import aiocpu
+from aiocpu._workers.monitor.readings import Readings
 
 from .support import IS_WINE, MACHINES, Gate, cores, loop_factories
 
@@ -97,6 +98,14 @@ def gate():
     gate = Gate()
     yield gate
     gate.open()
+
+
+@pytest.fixture
+def looks(monkeypatch):
+    """What the monitors see from now on, look by look."""
+    seen, look = [], Readings.look
+    monkeypatch.setattr(Readings, "look", lambda *args: seen.append(new := look(*args)) or new)
+    return seen
 
 
 @pytest.fixture(scope="session")

@@ -119,7 +119,7 @@ class IsolatedItemRunner(ItemRunner):
         is_contested = partial(worker.shared.scheduler.has_waiting_work, slot.route.lane)
 
         def must_yield() -> bool:
-            has_idle_sibling = bool(job.dormant and not job.unclaimed)
+            has_idle_sibling = bool(job.dormant and not job.untaken)
             return is_contested() or has_idle_sibling or perf_counter() > late_at
 
         exchange = self._busy[slot] = Exchange(
@@ -137,7 +137,7 @@ class IsolatedItemRunner(ItemRunner):
         finally:
             del self._busy[slot]
             chunk.clear()
-        if exchange.is_look_owed and not (job.unclaimed or job.is_open or job.stopped):
+        if exchange.is_look_owed and not (job.untaken or job.is_open or job.stopped):
             Exchange(worker, slot, self._shipment, self._terms, [], bool, str).run([], Style.ITEM)
         if exchange.bytes_sent >= _LIGHT_BYTES:
             self._is_light = False

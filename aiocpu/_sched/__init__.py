@@ -3,32 +3,35 @@
 These names are the wall: the rest of the package imports nothing else from here.
 """
 
-from .admission import MAX_STREAMS
 from .census import Census
+from .core import Services
 from .fork import ForkJob, ForkSlot, PhasedJob
 from .job import Admission, Call, Job, Reservation, Runner, Sink, Slot, StreamJob
+from .look import SOON_SECONDS, Look
 from .parallel import CHUNK_SECONDS
-from .permits import NestedPermit, Permit
-from .relief import BLOCKED_LOAD, IDLE_SECONDS, REVIEW_SECONDS
+from .permits import NestedPermit, Permit, Sleep, do_nothing
 from .routes import ONE_CORE_EACH, PRIORITIES, Request, Route, remember
-from .scheduler import Scheduler, Spilling
-from .slow_cores import is_quicker_to_leave, lead_over
+from .rules import deadlocks
+from .rules.admission import MAX_STREAMS
+from .rules.relief import IDLE_SECONDS
+from .rules.slow_cores import is_quicker_to_leave, lead_over
+from .scheduler import Scheduler
 from .split import SplitJob, SplitSlot
 
 __all__ = [
-    "BLOCKED_LOAD",
     "CHUNK_SECONDS",
     "IDLE_SECONDS",
     "MAX_STREAMS",
     "ONE_CORE_EACH",
     "PRIORITIES",
-    "REVIEW_SECONDS",
+    "SOON_SECONDS",
     "Admission",
     "Call",
     "Census",
     "ForkJob",
     "ForkSlot",
     "Job",
+    "Look",
     "NestedPermit",
     "Permit",
     "PhasedJob",
@@ -37,12 +40,15 @@ __all__ = [
     "Route",
     "Runner",
     "Scheduler",
+    "Services",
     "Sink",
+    "Sleep",
     "Slot",
-    "Spilling",
     "SplitJob",
     "SplitSlot",
     "StreamJob",
+    "deadlocks",
+    "do_nothing",
     "is_quicker_to_leave",
     "lead_over",
     "remember",

@@ -16,7 +16,6 @@ from collections.abc import Callable
 from math import inf
 from typing import Any
 
-from . import shares, slow_cores, turns
 from .fork import ForkJob, ForkSlot
 from .guard import Effects
 from .job import Call, Job, Slot, StreamJob
@@ -25,6 +24,7 @@ from .pending import Pending
 from .permits import Lane, NestedPermit, Permit
 from .queues import Level
 from .routes import Route, Router
+from .rules import shares, slow_cores, turns
 
 _NOBODY = (None, False)
 
@@ -40,7 +40,7 @@ class Dispatcher:
         self.permits: tuple[Permit, ...] = ()  # guests too, and retired ones that have a slot
         self.nested: list[NestedPermit] = []  # some of those
         self.has_wide_slots = False  # whether any may be queued
-        self.in_hand: Job | None = None  # between its queue and its permit, for `repair`
+        self.in_hand: Job | None = None  # out of its queue and not yet on a permit, for `repair`
         self.splits: dict[ParallelJob, None] = {}  # those with items queued or running
         self.streams: dict[StreamJob, None] = {}  # those that are open
         self.pending = Pending()
@@ -53,6 +53,15 @@ class Dispatcher:
             self._grant_at_once(call, self.clock(), effects)
         else:
             self._enqueue_call(call, self.clock())
+
+    def put_back(self, call: Call, effects: Effects) -> bool:
+        """It was taken from the head of its queue, and could not run. Return whether it waits."""
+        queued_at, call.running, call.route = call.queued_at, 0, self.router.successor(call.route)
+        self.offer_call(call, effects)
+        if not call.running:
+            call.queued_at = queued_at
+            call.route.level.queues[call.route.bits].calls.move_to_end(call, last=False)
+        return not call.running
 
     def _enqueue_call(self, call: Call, now: float) -> None:
         call.queued_at = now
@@ -91,22 +100,31 @@ class Dispatcher:
             slot.account = shares.resumed(slot.account, now)
             if starts:
                 slot.queued_at = now
-                slot.claim(now)
+                slot.begin_chunk(now)
                 self.pending.discard(job)
                 self._grant_at_once(slot, now, effects)
             else:
                 self._enqueue(slot, now)
-            # Urgent slots all queue, or lesser work would get the permits that come free.
+            # A high slot that has to queue does not count towards the limit. Were its siblings
+            # left dormant, normal work would get the permits that come free meanwhile.
             offered += starts or route.rank
 
     def fill_urgent_jobs(self, lane: Lane, effects: Effects) -> None:
-        """Lesser work has come, which must not take the permits that they have yet to recruit."""
+        """Offer all the slots of high fork jobs, before normal or low work is offered.
+
+        Such a job wakes two workers and has them recruit the rest. Lesser work that came in that
+        moment would take the permits that the job was about to ask for.
+        """
         for job, is_held_back in list(lane.short_handed.items()):
             if not (is_held_back or job.route.rank):
                 self.offer_dormant(job, self.clock(), effects)
 
     def set_allowances(self, lane: Lane) -> None:
-        """Tell running fork slots, which come to no boundary unasked, how soon one is wanted."""
+        """Tell the running fork slots how soon to come to a boundary.
+
+        Left alone they take pieces until none is left. If high work waits, lesser ones must stop
+        after the present piece; if anything else does, all must stop within a usual chunk's time.
+        """
         is_wanted = lane.first.queues or lane.second.queues or lane.short_handed
         usual = CHUNK_SECONDS if is_wanted else inf
         allowance = 0.0 if lane.first.queues else usual
@@ -130,7 +148,8 @@ class Dispatcher:
             self.has_wide_slots = True
         for job in slot.job.goes_before:
             for other in job.slots:
-                # Swapping, unlike jumping the queue, takes nothing from anyone else.
+                # A pipeline's later stage goes before its earlier ones, since that makes room. The
+                # two swap places, so that no other job in the queue loses its own.
                 is_rival = other.route.level is level and other.route.bits == bits
                 if is_rival and other.entry is not None and (earlier := other.entry[0]) < turn:
                     level.remove(other, bits)
@@ -155,27 +174,28 @@ class Dispatcher:
     ) -> None:
         """Give a slot its first permits among ``bits``, or the ``awake`` one to save a wake-up."""
         route = slot.route
-        lane = route.lane
         held: tuple[Permit, ...]
-        if route.width > 1:  # Always the same leader, if it can be: each has a team of its own.
+        if route.width > 1:
+            # The first permit's thread runs the chunk. Libraries keep a team of threads for each
+            # caller, so preferring the same one every time spares them starting a second team.
             held = route.some_of(bits, route.width)
         elif awake is not None and awake.bit & route.bits & bits and awake not in route.faster:
             held = (awake,)
         else:
             held = (route.first_of(bits),)
         for each in held:
-            lane.idle ^= each.bit
-            each.busy_since = now
-        lane.busy += len(held)
+            each.take(now)
         permit = held[0]
-        if permit is not awake:
+        if isinstance(slot, StreamJob):  # It brings its own thread, so the worker can sleep on.
+            effects.append(functools.partial(slot.pass_permit, permit))
+        elif permit is not awake:
             effects.append(permit.wake)
         permit.count_wait(route.rank, waited)
         permit.helpers = held[1:]
         permit.slot = slot  # Last, since a holder that is awake may see it at once.
 
     def dispatch(self, lane: Lane, now: float, effects: Effects, awake: Permit | None) -> None:
-        """Restore the invariant."""
+        """Start waiting slots, each in its turn, until none fits the idle permits."""
         lane.kept = None
         while True:
             bits, room = lane.open_for(1)
@@ -201,7 +221,7 @@ class Dispatcher:
         route = slot.route
         route.level.remove(slot, route.bits)
         if slot.is_parallel:
-            slot.claim(now)
+            slot.begin_chunk(now)
         else:
             slot.running = 1
         if is_contested or route.width > 1:
@@ -210,20 +230,19 @@ class Dispatcher:
 
     # Guests
 
-    def give_to_guest(
-        self, slot: Any, choose: Callable[[Route], Permit], now: float, effects: Effects
-    ) -> None:
+    def give_to_guest(self, slot: Any, guest: Permit, effects: Effects) -> None:
         """Take a slot out of its queue, whoever's turn it is. If it has no work, that is all."""
+        now = self.clock()
         self.in_hand = slot.job
         if slot.is_parallel and not slot.has_work():
             slot.route.level.remove(slot, slot.route.bits)
             slot.go_dormant()
         else:
-            guest = choose(slot.route)
             self._start(slot, False, now)
             effects.append(guest.wake)
             guest.count_wait(slot.route.rank, now - slot.queued_at)
-            guest.busy_since, guest.slot = now, slot
+            guest.take(now)
+            guest.slot = slot
         self.in_hand = None
 
     def offer_nested(self, guest: NestedPermit, effects: Effects) -> None:
@@ -234,21 +253,26 @@ class Dispatcher:
         route = job.route = self.router.successor(job.route)
         if not isinstance(job, ParallelJob):
             job.running, job.queued_at = 1, now
-            guest.busy_since, guest.slot = now, job
+            guest.take(now)
+            guest.slot = job
             return
         if job.dormant and job.dormant[0].has_work():
             slot = job.dormant.pop(0)
             slot.route = route if slot.route.seat is None else route.at_seat(slot.route.seat)
-            slot.claim(now)
-            guest.busy_since, guest.slot = now, slot
+            slot.begin_chunk(now)
+            guest.take(now)
+            guest.slot = slot
         self.offer_parallel(job, effects)
 
-    def serve_nested(self, now: float, effects: Effects) -> None:
-        """A job that a worker waits for never waits for a worker, so it cannot deadlock."""
+    def serve_nested(self, effects: Effects) -> None:
+        """A worker that waits for a nested job runs any slot of it that would otherwise wait.
+
+        So it never waits for a worker, which might be waiting in the same way.
+        """
         for guest in self.nested:
             for slot in getattr(guest.job, "slots", ()) if guest.slot is None else ():
                 if slot.entry is not None and guest.slot is None:
-                    self.give_to_guest(slot, guest.itself, now, effects)
+                    self.give_to_guest(slot, guest, effects)
 
     # The chunk boundary
 
@@ -261,7 +285,7 @@ class Dispatcher:
         else:
             job, delivers = slot.job, bool(slot.book())
             has_more = slot.end_chunk(now, items)
-            if job.finished:  # The slot was late.
+            if job.finished:  # Other slots had run all of a fork job's pieces before this one came.
                 if not job.running:
                     lane.forks.discard(job)
             elif job.has_ended():
@@ -269,7 +293,7 @@ class Dispatcher:
                 delivers |= self.finish_if_ended(job)
             elif is_current and self._goes_on(slot, permit):
                 slot.account, slot.queued_at = shares.NO_ACCOUNT, now
-                slot.claim(now)
+                slot.begin_chunk(now)
                 if has_more:
                     self.offer_dormant(job, now, effects, job.wakes_at_once)
                 return delivers
@@ -277,13 +301,15 @@ class Dispatcher:
                 delivers |= self._requeue(slot, permit, has_more, now, effects)
 
         if not items and lane.first.queues and slot.route.rank:
-            lane.overtakes = turns.PATIENCE_TURNS  # Its caller had left, so that was no turn.
+            # Normal work was let past waiting high work, but its caller had left and nothing ran.
+            # So normal work is still owed its turn.
+            lane.overtakes = turns.PATIENCE_TURNS
         self._pass_on(permit, is_current, now, effects)
         if lane.short_handed:
             self._offer_the_held_back(lane, now, effects)
         return delivers
 
-    def end_turn(self, permit: Permit, goes_on: bool, effects: Effects) -> None:
+    def end_stream_chunk(self, permit: Permit, goes_on: bool, effects: Effects) -> None:
         """A stream's boundary. It may be given the same permit again."""
         job, lane, now = permit.slot, permit.lane, self.clock()
         is_current = job.route.router is self.router
@@ -306,19 +332,18 @@ class Dispatcher:
         lane = permit.lane
         if lane.first.queues or lane.second.queues or not slot.has_work():
             return False
-        if permit.is_relief and (permit.retired or lane.idle & slot.route.bits):
-            return False  # The second: it can have a core to itself.
+        if permit.is_relief:  # It may be due a core of its own by now, or no thread at all.
+            return False
         return not (slot.route.faster and slow_cores.should_rest(slot, permit))
 
     def _pass_on(self, permit: Permit, is_current: bool, now: float, effects: Effects) -> None:
         lane = permit.lane
         if not permit.bit:
-            permit.slot, permit.helpers, permit.took_at = None, (), now
-            permit.busy_seconds += now - permit.busy_since
+            permit.free(now)
             return self.dispatch(lane, now, effects, None)
         if not (lane.first.queues or lane.second.queues):
-            return self._make_idle(permit, now)
-        # With no other permit to fill, this one need not pass through the idle set.
+            return permit.free(now)
+        # If this is the only permit that has come free, it can go straight to the next narrow slot.
         if is_current and not (lane.idle or permit.helpers):
             slot, is_contested = turns.whose_turn(lane, permit.bit, now)
             if slot is not None and slot.route.width == 1:
@@ -326,19 +351,8 @@ class Dispatcher:
                 permit.count_wait(slot.route.rank, now - slot.queued_at)
                 permit.took_at, permit.slot = now, slot
                 return None
-        self._make_idle(permit, now)
+        permit.free(now)
         return self.dispatch(lane, now, effects, permit)
-
-    def _make_idle(self, permit: Permit, now: float) -> None:
-        permit.slot = None
-        permit.busy_seconds += now - permit.busy_since
-        permit.lane.busy -= 1
-        if not permit.retired:
-            permit.lane.idle |= permit.bit
-        if permit.helpers:
-            helpers, permit.helpers = permit.helpers, ()
-            for helper in helpers:
-                self._make_idle(helper, now)
 
     def _requeue(
         self, slot: ParallelSlot, permit: Permit, has_more: bool, now: float, effects: Effects
@@ -347,9 +361,9 @@ class Dispatcher:
         job = slot.job
         route = slot.route = self.router.successor(slot.route)
         if route.level.queues:
-            rivals, backlog = route.level.rivals_for(permit.host.bit, now, now - slot.claimed_at)
+            rivals, backlog = route.level.rivals_for(permit.core.bit, now, now - slot.granted_at)
             rivals /= min(len(route.permits), route.lane.limit)
-            slot.account = shares.charged(slot.account, slot.claimed_at, now, rivals, backlog)
+            slot.account = shares.charged(slot.account, slot.granted_at, now, rivals, backlog)
         else:
             slot.account = shares.NO_ACCOUNT
         if has_more:
@@ -394,6 +408,24 @@ class Dispatcher:
             effects.append(job.delivery())
         else:
             effects += [functools.partial(p.on_cancel, job) for p in self.permits_of(job)]
+
+    # Looking
+
+    def live_jobs(self) -> list[Job]:
+        slots = [permit.slot for permit in self.busy_permits()]
+        slots += [slot for level in self.levels.values() for slot in level.slots()]
+        return list(dict.fromkeys([*self.splits, *self.streams, *(slot.job for slot in slots)]))
+
+    def has_queues(self) -> bool:
+        return bool(self.main.second.queues or self.main.first.queues or self.low.second.queues)
+
+    def waiting_routes(self) -> list[Route]:
+        """One for each queue, unless all its slots wait for particular workers."""
+        slots = (level.next_unseated(b) for level in self.levels.values() for b in level.queues)
+        return [slot.route for slot in slots if slot is not None]
+
+    def busy_permits(self) -> list[Permit]:
+        return [permit for permit in self.permits if permit.slot is not None]
 
     def permits_of(self, job: Job) -> list[Permit]:
         return [p for p in self.permits if p.slot is not None and p.slot.job is job]

@@ -16,12 +16,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import copy_context
 from typing import Any, Protocol
 
-from . import slow_cores
 from .job import Job, Sink
 from .parallel import CHUNK_SECONDS, ParallelJob, ParallelSlot
 from .permits import Permit
 from .routes import Route
-from .shares import NO_ACCOUNT
+from .rules import slow_cores
+from .rules.shares import NO_ACCOUNT
 
 
 class ForkSlot(ParallelSlot):
@@ -48,11 +48,11 @@ class ForkSlot(ParallelSlot):
         job: ForkJob = self.job
         return not job.stopped and self.index < self.route.at_once and job.has_work_for(self)
 
-    def claim(self, now: float) -> None:
+    def begin_chunk(self, now: float) -> None:
         job = self.job
         job.running += 1
         job.has_started = True
-        self.claimed_at = now
+        self.granted_at = now
         # If urgent work waits, this is the turn that it owes.
         job.allow(self, self.route.lane.allowance or CHUNK_SECONDS)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import weakref
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from typing import Any, Protocol
@@ -80,7 +81,7 @@ class Slot(Protocol):
 class Job:
     __slots__ = (
         *("__weakref__", "context", "error", "finished", "fn", "receipt", "route", "running"),
-        *("sink", "stopped"),
+        *("sink", "stopped", "submitter"),
     )
 
     admission = Admission.BOUNDED
@@ -95,6 +96,7 @@ class Job:
     stopped: bool
     finished: bool
     error: BaseException | None
+    submitter: weakref.ref[Job] | None  # the job whose function made this one, with `spill_after`
 
     def stop(self) -> None:
         """Start no further item. It takes no lock; `Scheduler.cancel` does the rest."""
@@ -108,7 +110,11 @@ class Job:
         return self.sink.outlives_loop and (is_closing or self.sink.runs_callbacks)
 
     def delivery(self) -> Callable[[], None]:
-        """Set `finished` first: a caller that changes `receipt` then looks at that."""
+        """The effect that delivers the job. Set `finished` before asking for it.
+
+        A cancelled caller replaces `receipt` and then looks at `finished`. In this order, either it
+        sees that the job has finished, or we read its new receipt.
+        """
         return functools.partial(self.sink.deliver, self.receipt)
 
     def take_error(self) -> BaseException:
@@ -164,8 +170,9 @@ class Call(Job):
         return self
 
     def is_cancelled(self) -> bool:
-        # task.cancel() cancels the future at once, but the job only when the task next runs.
-        # In this order, since a stopped call is given a new future.
+        # task.cancel() cancels the future at once, but stops the job only when the task next runs.
+        # The task then replaces the future with a new one, to wait for the end. Were `stopped` read
+        # first, both could happen between the two reads, and neither would show the cancellation.
         return self.receipt.cancelled() or self.stopped
 
     def release(self) -> None:
@@ -175,13 +182,13 @@ class Call(Job):
 
 
 class StreamJob(Call):
-    """A call on a thread of its own, in many turns. It is open until `close_stream`.
+    """A call on a thread of its own, in many chunks. It is open until `close_stream`.
 
-    If it is `BOUNDED`, `open_stream` asks for its first turn, and else its thread does.
+    If it is `BOUNDED`, `open_stream` asks for its first permit, and else its thread does.
     """
 
     has_own_thread = True
-    is_open = False
+    is_open = has_started = False
 
     def is_cancelled(self) -> bool:
         return self.stopped

@@ -15,7 +15,17 @@ class ParallelSlot:
     """Its methods are called with the lock held. An ABC would slow `isinstance` tenfold."""
 
     __slots__ = (
-        *("account", "claimed_at", "count", "entry", "index", "job", "pieces_run", "queued_at"),
+        *(
+            "__weakref__",
+            "account",
+            "granted_at",
+            "count",
+            "entry",
+            "index",
+            "job",
+            "pieces_run",
+            "queued_at",
+        ),
         *("route", "runner"),
     )
 
@@ -29,13 +39,13 @@ class ParallelSlot:
     entry: list[Any] | None  # while it is queued
     account: float
     queued_at: float
-    claimed_at: float
+    granted_at: float
     pieces_run: int
 
     def has_work(self) -> bool:
         raise NotImplementedError
 
-    def claim(self, now: float) -> None:
+    def begin_chunk(self, now: float) -> None:
         """A chunk starts."""
         raise NotImplementedError
 
@@ -59,7 +69,6 @@ class ParallelJob(Job):
     goes_before: Sequence[ParallelJob] = ()  # when both wait for the same workers
     wakes_at_once: int | None = None  # how many slots one offer may start, if not all
     spares_slow_cores = True
-    stall: tuple[int, float, float] | None = None  # for `slow_cores.watch`
 
     slots: Sequence[ParallelSlot]
     dormant: list[ParallelSlot]  # neither queued nor running

@@ -1,16 +1,34 @@
-"""The right to run on a core. Which thread uses it is not the scheduler's concern."""
+"""The right to run on a core. Which thread uses it is not the scheduler's concern.
+
+Permits are taken and freed here, under the scheduler's lock. Only the path of a plain call, in
+`express/calls.py`, has its own copy of those few lines.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 from .queues import Level
 
 
+def do_nothing(*_: object) -> None:
+    pass
+
+
+class Sleep(NamedTuple):
+    """The monitor's finding that a running chunk has no use for its core."""
+
+    chunk_began: float  # which chunk it is about: the permit may have gone on to another since
+    since: float
+    # False if it may be computing after all: in a child process, say, or between short naps. That
+    # is evidence enough to end a deadlock, but not to add threads for speed, or to lend its core.
+    is_sure: bool
+
+
 class Tally:
-    """What one permit has done for one level. Being its own, it needs no lock."""
+    """What one permit has done for one level. Only its holder adds to it, so it needs no lock."""
 
     __slots__ = ("chunks", "longest_wait", "waited")
 
@@ -28,8 +46,9 @@ class Lane:
     """The permits of one OS priority, one per core, and the two levels that they serve."""
 
     __slots__ = (
-        *("allowance", "busy", "first", "forks", "former_tallies", "idle", "kept", "limit"),
-        *("loans", "name", "open_to", "overtakes", "second", "short_handed"),
+        *("allowance", "asleep", "awake_relief", "brisk", "busy", "first", "forks"),
+        *("former_tallies", "idle", "kept", "limit", "loans", "name", "open_to", "overtakes"),
+        *("relief", "second", "short_handed", "sleepers"),
     )
 
     def __init__(self, name: str, first: Level, second: Level) -> None:
@@ -41,7 +60,7 @@ class Lane:
         self.busy = 0
         self.limit = 0  # on `busy`, from the quota
         self.overtakes = 0  # how often `first` has passed `second` over
-        self.open_to: object = None  # the router whose calls may take the express path
+        self.open_to: object = None  # the router whose jobs may take the express paths
         # What waiting wide slots keep from new work of each level: idle bits, and room in `limit`.
         self.kept: list[tuple[int, int]] | None = None
         self.loans: dict[Permit, tuple[Permit, ...]] = {}  # idle ones, by the "auto" borrower's
@@ -49,6 +68,12 @@ class Lane:
         self.allowance: float | None = inf  # for their running chunks; None: to be told again
         # Jobs with dormant slots that they could use. True: those are held back, not yet to come.
         self.short_handed: dict[Any, bool] = {}
+        self.relief: set[Permit] = set()  # the relief permits that have a slot
+        # The rest follows from the monitor's last look, and is kept so that a call need not search.
+        self.awake_relief: set[Permit] = set()  # those of `relief` that were not surely asleep
+        self.asleep: tuple[Permit, ...] = ()  # the cores' own permits whose chunks slept
+        self.sleepers: set[Permit] = set()  # each of these earns waiting work one more thread
+        self.brisk = -1  # the bits of permits whose chunks are so short that waiting is quicker
 
     def lent(self) -> int:
         return sum({permit.bit for loan in self.loans.copy().values() for permit in loan})
@@ -63,9 +88,9 @@ class Permit:
     """Its holder runs `slot` while there is one, and leaves when it is retired and has none."""
 
     __slots__ = (
-        *("bit", "busy_seconds", "busy_since", "cpu", "cpu_seconds", "helpers", "host"),
-        *("is_blocked", "lane", "load", "on_cancel", "retired", "slot", "stands_by"),
-        *("surplus_items", "tallies", "took_at", "wake"),
+        *("bit", "busy_seconds", "busy_since", "core", "cpu", "guests", "has_moved", "helpers"),
+        *("lane", "on_cancel", "retired", "sleep", "slot", "stands_by", "surplus_items"),
+        *("tallies", "took_at", "wake"),
     )
 
     is_relief = False
@@ -73,26 +98,42 @@ class Permit:
     # The holder sets these. They are called without the lock, and may be called needlessly.
     wake: Callable[[], object]  # `slot` or `retired` has been set
     on_cancel: Callable[[Any], object]  # this job, of which it runs a chunk, has been cancelled
-    is_blocked: Callable[[], bool]  # whether its chunk is asleep, and so has no use for a core
 
     def __init__(self, lane: Lane, bit: int, cpu: int) -> None:
-        """With no ``bit`` it is a *guest*, which no route lists and no quota counts."""
-        self.host = self  # A guest's is the permit whose core it shares.
-        self.on_cancel, self.is_blocked = id, bool
         self.lane = lane
         self.bit = bit
         self.cpu = cpu
-        self.cpu_seconds: Callable[[], float] = float  # that its holder has used, if it can tell
+        self.core = self  # the permit that stands for the core on which its chunk runs
+        self.has_moved = False  # whether `core` or `helpers` has changed unknown to a guest
+        self.guests = 0  # how many relief chunks share its core
+        self.on_cancel = do_nothing
         self.slot: Any = None
+        self.sleep: Sleep | None = None
         self.helpers: tuple[Permit, ...] = ()  # held for its wide slot: busy, with no slot
         self.retired = False
         self.stands_by = False  # whether its slot may be replaced, once that job has finished
         self.busy_since = 0.0  # of the present run of chunks, which `busy_seconds` lacks
         self.busy_seconds = 0.0
         self.took_at = 0.0  # when it last went from one slot straight to another
-        self.load = 1.0  # the share of a core that it used, at the last review
         self.tallies = (Tally(), Tally())  # for its lane's first and second level
         self.surplus_items = 0  # over one per chunk
+
+    def take(self, now: float) -> None:
+        """It is idle. Set `slot` after this, since a holder that is awake acts on that at once."""
+        self.lane.idle ^= self.bit
+        self.lane.busy += 1
+        self.busy_since = now
+
+    def free(self, now: float) -> None:
+        self.slot = None
+        self.busy_seconds += now - self.busy_since
+        self.lane.busy -= 1
+        if not self.retired:
+            self.lane.idle |= self.bit
+        if self.helpers:
+            helpers, self.helpers = self.helpers, ()
+            for helper in helpers:
+                helper.free(now)
 
     def is_late(self) -> bool:
         """Whether it is held only for a fork job that has finished, and so is as good as idle."""
@@ -100,8 +141,25 @@ class Permit:
         return slot is not None and slot.is_parallel and bool(slot.job.finished)
 
     def chunk_began(self) -> float:
-        claimed_at: float = getattr(self.slot, "claimed_at", 0.0)
-        return max(self.busy_since, self.took_at, claimed_at)
+        granted_at: float = getattr(self.slot, "granted_at", 0.0)
+        return max(self.busy_since, self.took_at, granted_at)
+
+    def present_sleep(self) -> Sleep | None:
+        """What the monitor last found, unless that was about an earlier chunk."""
+        sleep = self.sleep
+        if sleep is None or self.slot is None or sleep.chunk_began != self.chunk_began():
+            return None
+        return sleep
+
+    def is_surely_asleep(self) -> bool:
+        return (sleep := self.present_sleep()) is not None and sleep.is_sure
+
+    def has_slept(self, seconds: float, now: float) -> bool:
+        return (sleep := self.present_sleep()) is not None and now - sleep.since >= seconds
+
+    def count_chunk(self, rank: int, items: int) -> None:
+        self.tallies[rank].chunks += 1
+        self.surplus_items += items - 1
 
     def count_wait(self, rank: int, waited: float) -> None:
         tally = self.tallies[rank]
@@ -110,21 +168,62 @@ class Permit:
             tally.longest_wait = waited
 
 
-class ReliefPermit(Permit):
-    """A guest with a thread of its own. Its `helpers` are only shared, like its `host`."""
+class Guest(Permit):
+    """It shares another permit's `core`. Having no bit, it is in no route and no quota.
+
+    Likewise it only shares its `helpers`, which go on with their own work.
+    """
 
     __slots__ = ()
+
+    def __init__(self, lane: Lane, core: Permit) -> None:
+        super().__init__(lane, 0, core.cpu)
+        self.core = core
+
+    def take(self, now: float) -> None:
+        self.busy_since = now
+
+    def free(self, now: float) -> None:
+        self.slot, self.took_at = None, now
+        self.busy_seconds += now - self.busy_since
+
+
+class ReliefPermit(Guest):
+    """A guest with a thread of its own, which serves one level and is its spare in between."""
+
+    __slots__ = ("level",)
+
     is_relief = True
 
+    def __init__(self, level: Level, core: Permit) -> None:
+        super().__init__(core.lane, core)
+        self.level = level
 
-class NestedPermit(Permit):
-    """A guest on its host's own thread, whose chunk waits for `job`. It is given no other."""
+    def take(self, now: float) -> None:
+        self.busy_since = now
+        self.core.guests += 1
+        self.lane.relief.add(self)
+        self.lane.awake_relief.add(self)
+        self.level.spares.pop(self, None)
+
+    def free(self, now: float) -> None:
+        super().free(now)
+        self.core.guests -= 1
+        self.lane.relief.discard(self)
+        self.lane.awake_relief.discard(self)
+        # Its sleep earned a thread. If work is waiting, that goes on to it; else it lapses, so
+        # that a burst of computing calls just after a burst of I/O does not find forty threads.
+        if not self.level.queues:
+            self.lane.sleepers.discard(self)
+        if not self.retired:
+            self.level.spares[self] = None
+
+
+class NestedPermit(Guest):
+    """A guest on a worker's own thread, whose chunk waits for `job`. It is given no other."""
 
     __slots__ = ("job",)
 
-    def __init__(self, host: Permit, job: Any) -> None:
-        super().__init__(job.route.lane, 0, host.cpu)
-        self.host, self.job = host.host, job
-
-    def itself(self, route: object) -> Permit:
-        return self
+    def __init__(self, outer: Permit, job: Any) -> None:
+        super().__init__(job.route.lane, outer.core)
+        self.job = job

@@ -59,11 +59,12 @@ class RunQueue:
 class Level:
     """One priority: its queues, by the bits of the permits that may serve them."""
 
-    __slots__ = ("queues", "rejected")
+    __slots__ = ("queues", "rejected", "spares")
 
     def __init__(self) -> None:
         self.rejected = 0  # jobs that were given `Overloaded`
         self.queues: dict[int, RunQueue] = {}  # never holds an empty queue
+        self.spares: dict[Any, None] = {}  # its idle relief permits, the longest idle first
 
     def add_call(self, call: Any, bits: int) -> None:
         self._queue_for(bits).calls[call] = None
@@ -102,6 +103,17 @@ class Level:
                 if turn < earliest:
                     earliest, chosen = turn, slot
         return chosen
+
+    def next_unseated(self, bits: int) -> Any:
+        """The queue's next slot that is not for one particular worker, or None."""
+        queue = self.queues.get(bits)
+        if queue is None:
+            return None
+        slot = queue.head()[1]
+        if slot.route.seat is None:
+            return slot
+        others = [slot for slot in queue.split_slots() if slot.route.seat is None]
+        return next(iter(queue.calls or others), None)
 
     def rivals_for(self, bit: int, now: float, seconds: float) -> tuple[float, float]:
         """How many wait for this permit, and how long the oldest call among them has.

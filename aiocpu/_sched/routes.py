@@ -68,7 +68,16 @@ class Request(NamedTuple):
 class Route:
     __slots__ = (
         *("_joined", "_seats", "_subsets", "lone_loans"),
-        *("at_once", "bits", "children", "express_key", "faster", "is_auto", "lane"),
+        *(
+            "at_once",
+            "bits",
+            "children",
+            "express_key",
+            "extra_threads",
+            "faster",
+            "is_auto",
+            "lane",
+        ),
         *("level", "line", "line_is_open", "max_wait", "permits", "places", "plan", "rank"),
         *("request", "rotates", "router", "seat", "sizes_libraries", "spread", "urgency", "width"),
     )
@@ -103,7 +112,12 @@ class Route:
         self.faster = self._faster_permits() if self.width == 1 else {}
         ratios = (ratio for others in self.faster.values() for _, ratio in others)
         self.spread = math.floor(max(ratios, default=1))
-        self.express_key = router if self.width == 1 else _NOT_EXPRESS  # See `express`.
+        # How many more threads than permits asyncio would run here: one per CPU, and four over.
+        cpus = {i for place in self.places.values() for i in place.mask & {*place.cpu.siblings}}
+        self.extra_threads = 4 + max(0, min(len(cpus), layout.at_once) - len(self.permits))
+        # The short cuts compare this with the lane's `open_to`, which thus tells them at one stroke
+        # that the lane is open, that the route is not stale, and that its chunks need one permit.
+        self.express_key = router if self.width == 1 else _NOT_EXPRESS
         self.line: deque[Any] = deque()
         self.line_is_open = False
         self.seat: int | None = None
@@ -121,8 +135,8 @@ class Route:
         seen: dict[tuple[int, ...], int] = {}
         runs: dict[tuple[int, int], list[Permit]] = {}
         for permit, place in self.places.items():
-            turn = seen[place.cpu.siblings] = seen.get(place.cpu.siblings, -1) + 1
-            runs.setdefault((turn, tier_of[place.cpu.id]), []).append(permit)
+            sibling = seen[place.cpu.siblings] = seen.get(place.cpu.siblings, -1) + 1
+            runs.setdefault((sibling, tier_of[place.cpu.id]), []).append(permit)
         ranks = self.router.ranks
         for run in runs.values():
             run.sort(key=lambda permit: ranks.get(permit.cpu, 0))
@@ -131,7 +145,9 @@ class Route:
     def _faster_permits(self) -> dict[Permit, tuple[tuple[Permit, float], ...]]:
         cpus, tier_of = [place.cpu for place in self.places.values()], self.router.layout.tier_of
         speeds = [cpu.capacity or 0 for cpu in cpus]
-        if not all(speeds) or len(set(speeds)) == 1:  # Clocks understate a gap, which is safe.
+        if not all(speeds) or len(set(speeds)) == 1:
+            # Clock rates understate how much faster a big core is, so a little one rests too seldom
+            # rather than too often.
             speeds = [cpu.max_khz or 0 for cpu in cpus]
         if not all(speeds):
             return {}

@@ -1,150 +1,78 @@
-"""The operations that take the lock. `guests` and `streams` have more; `express` has short cuts."""
+"""The scheduler, as the rest of the package sees it.
+
+It is made of collaborators. `Core` has the lock, and the general way to submit, finish and cancel a
+job. The three paths in `express/` are short cuts past that. This class has the rarer operations.
+"""
 
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 from .._errors import RuntimeClosed
 from .._placement.layout import Layout
-from .admission import MAX_STREAMS, AdmissionControl
+from . import upkeep
 from .census import Census
+from .core import Chore, Core, Services
+from .express.calls import CallPath
+from .express.forks import ForkPath
+from .express.streams import StreamPath
 from .fork import ForkJob
-from .guard import REENTERED, Effects, Operation
-from .job import Admission, Call, Job, Reservation, StreamJob
-from .parallel import ParallelJob
-from .permits import Lane, Permit
-from .relief import Relief
+from .guard import REENTERED, Effects
+from .job import Job, Reservation, Slot, StreamJob
+from .look import Look
+from .permits import Lane, NestedPermit, Permit
 from .routes import Route, Router
+from .rules.admission import MAX_STREAMS
+from .rules.loans import Loans
 from .split import SplitJob
-from .streams import StreamTurns
-from .upkeep import Upkeep
-
-Chore = Callable[[], object]
 
 
-class Spilling(NamedTuple):
-    after: float
-    hire: Callable[[Permit], object]  # is posted to find a relief permit a holder, and wake it
-    start_reviews: Chore  # is posted when `review` has something to do
-
-
-class Scheduler(StreamTurns):
+class Scheduler:
     """Any thread may call any method, also from a signal handler or a finalizer."""
 
-    router: Router  # This, `refusal` and `max_pending` may be read without the lock.
+    router: Router  # It may be read without the lock.
 
     def __init__(
         self,
         clock: Callable[[], float],
-        max_pending: int | None,
+        services: Services,
+        max_pending: int | None = None,
         *,
-        post: Callable[[Chore], object],
-        start_patrols: Chore,
-        on_drained: Chore,
-        spilling: Spilling | None = None,
+        spill_after: float | None = None,
         max_streams: int = MAX_STREAMS,
     ) -> None:
-        """``post`` must be re-entrant, and run its chores in order on a thread without signals.
+        core = self._core = Core(clock, services, max_pending, max_streams, spill_after)
+        self._guard, self._dispatcher = core.guard, core.dispatcher
+        self._is_spared: Callable[[Job], bool] = lambda job: True  # what `abort` leaves alone
+        self.clock, self.max_pending, self.spills = clock, max_pending, core.relief.spills
+        # These are bound here, and not wrapped, since one more function call costs a `run` 3%.
+        calls, forks, streams, loans = CallPath(core), ForkPath(core), StreamPath(core), Loans(core)
+        self.submit, self.cancel = core.submit, core.cancel
+        self.submit_call, self.finish_guest_chunk = calls.submit, calls.finish_guest_chunk
+        self.finish_chunk, calls.finish_fork_chunk = calls.finish_chunk, forks.finish_chunk
+        self.submit_fork, self.collect = forks.submit, forks.collect
+        self.stop_standing_by = forks.stop_standing_by
+        self.open_stream, self.close_stream = streams.open, streams.close
+        self.begin_stream_chunk, self.end_stream_chunk = streams.begin_chunk, streams.end_chunk
+        self.borrow, self.end_loan = loans.borrow, loans.end
+        self.is_held_here = core.guard.is_held_here
 
-        It is given ``start_patrols`` when `patrol` has something to do, and ``on_drained`` when
-        closing has nothing left to wait for. Both may come more than once.
-        """
-        dispatcher, relief = Upkeep(clock), None
-        if spilling is not None:
-            hire = spilling.hire
-            relief = Relief(dispatcher, spilling.after, lambda p: post(functools.partial(hire, p)))
-            self._start_reviews = functools.partial(post, spilling.start_reviews)
-        super().__init__(dispatcher, max_pending, relief, post)
-        self._admission = AdmissionControl(dispatcher, max_pending, max_streams, relief)
-        self._start_patrols = functools.partial(post, start_patrols)
-        self._on_drained = functools.partial(post, on_drained)
-        self._spare: Callable[[Job], bool] = lambda job: True  # what `abort` leaves alone
-
-    def _run(self, operation: Operation, subject: object = None) -> Any:
-        def with_lanes_shut(subject: object, effects: Effects) -> Any:
-            self._shut_lanes()
-            if self._dispatcher.pending.deadlines:
-                self._admission.expire(effects)
-            result = operation(subject, effects)
-            self._open_lanes(effects)
-            return result
-
-        return self._guard.run(with_lanes_shut, subject)
-
-    def _run_or_defer(self, operation: Operation, subject: object) -> Any:
-        result = self._run(operation, subject)
-        if result is REENTERED:
-            self._post(functools.partial(self._run, operation, subject))
-        return result
-
-    def is_held_here(self) -> bool:
-        return self._guard.is_held_here()
+    @property
+    def refusal(self) -> str | None:
+        """Why new work is refused, once closing."""
+        return self._core.refusal
 
     def ensure_progress(self) -> bool:
         """Before blocking on a job, perhaps in a signal handler. Return False if that would hang.
 
         The interrupted code may hold the lock, or may have released it and still owe a wake-up.
         """
-        for permit in self._dispatcher.permits:
-            if permit.slot is not None:
-                permit.wake()
+        for permit in self._dispatcher.busy_permits():
+            permit.wake()
         return not self.is_held_here()
 
-    # The way in
-
-    def submit(self, job: Job) -> None:
-        """Accept a job, or raise without having started any of it. It also resumes an open one."""
-        refusal = self._run(self._submit, job)
-        if refusal is None:
-            return
-        if refusal is not REENTERED:
-            try:
-                raise refusal
-            finally:
-                refusal = None  # The traceback holds this frame.
-        if self.refusal is not None:
-            raise RuntimeClosed(self.refusal)
-        self._post(functools.partial(self._submit_deferred, job))
-
-    def _submit(self, job: Any, effects: Effects) -> Exception | None:
-        dispatcher = self._dispatcher
-        if job.finished:
-            return None
-        if job.route.router is not self.router:
-            job.route = self.router.successor(job.route)
-        if job.route.rank and job.route.lane.short_handed:
-            dispatcher.fill_urgent_jobs(job.route.lane, effects)
-        if (refusal := self._admission.admit(job, self.refusal)) is not None:
-            return refusal
-        if job.has_own_thread:
-            job.is_open, dispatcher.streams[job] = True, None
-            if job.admission is not Admission.BOUNDED:
-                return None
-        if isinstance(job, ParallelJob):
-            dispatcher.offer_parallel(job, effects)
-            self._ask_for_patrols(effects)
-        else:
-            dispatcher.offer_call(job, effects)
-            if dispatcher.pending.deadlines:
-                self._ask_for_patrols(effects)
-        return None
-
-    def _submit_deferred(self, job: Job) -> None:
-        if (refusal := self._run(self._submit, job)) is not None:
-            self.cancel(job, refusal)
-
-    def _wait_again(self, call: Call, effects: Effects) -> None:
-        """It was taken from the head of its queue, and could not run after all."""
-        queued_at = call.queued_at
-        self._dispatcher.offer_call(call, effects)
-        if not call.running:
-            call.queued_at = queued_at
-            call.route.level.queues[call.route.bits].calls.move_to_end(call, last=False)
-            self._admission.count_again(call)
-            self._ask_for_patrols(effects)
+    # For a job's owner
 
     def count_refusals(self, route: Route, count: int) -> None:
         """Of work that was given `Overloaded` before it became a job."""
@@ -153,72 +81,19 @@ class Scheduler(StreamTurns):
             route.level.rejected += count
 
         if self._guard.run(add, route) is REENTERED:
-            self._post(functools.partial(self._guard.run, add, route))
+            self._core.services.post(functools.partial(self._guard.run, add, route))
 
     def reserve(self, reservation: Reservation) -> None:
         """Make closing wait while ``reservation`` is outstanding."""
-        self._run_or_defer(lambda r, _: self._admission.reservations.setdefault(r), reservation)
+        reservations = self._core.admission.reservations
+        self._core.run_or_defer(lambda each, _: reservations.setdefault(each), reservation)
 
     def unreserve(self, reservation: Reservation) -> None:
-        self._run_or_defer(self._unreserve, reservation)
+        def unreserve(reservation: Reservation, effects: Effects) -> None:
+            self._core.admission.reservations.pop(reservation, None)
+            self._core.check_drained(effects)
 
-    def _unreserve(self, reservation: Reservation, effects: Effects) -> None:
-        self._admission.reservations.pop(reservation, None)
-        self._check_drained(effects)
-
-    # On a running slot's worker
-
-    def recruit(self, job: ForkJob) -> None:
-        """There are pieces for more of the job's slots."""
-        self._run(self._recruit, job)
-
-    def _recruit(self, job: ForkJob, effects: Effects) -> None:
-        if not job.finished:
-            self._dispatcher.offer_dormant(job, self.clock(), effects, job.wakes_at_once)
-
-    def _finish_chunk_in_general(self, permit: Permit, items: int) -> None:
-        guard, job = self._guard, permit.slot.job
-        results = getattr(permit.slot, "out", None)
-        effects: Effects = []
-        with guard.lock:
-            if guard.casualties:
-                guard.repair(effects)
-            if self._lined is not None:
-                self._shut_lanes()
-            if self._dispatcher.pending.deadlines:
-                self._admission.expire(effects)
-            delivers = self._dispatcher.finish_chunk(permit, items, effects)
-            if self.refusal is not None:
-                self._check_drained(effects)
-            self._open_lanes(effects)
-        for effect in effects:
-            effect()
-        sink, receipt = job.sink, job.receipt
-        del job, results  # Their objects are then freed by the caller, or else here, unlocked.
-        if delivers:
-            sink.deliver(receipt)
-
-    # Ending early
-
-    def cancel(self, job: Job, error: BaseException | None = None) -> bool:
-        """Start no more of a job. It finishes when its running chunks have returned.
-
-        Return whether ``error`` became its outcome: not if it had one, or its caller had left.
-        """
-        if error is None:
-            job.stop()
-        elif job.is_cancelled():
-            error = None
-        return self._run_or_defer(functools.partial(self._cancel, error), job) is True
-
-    def _cancel(self, error: BaseException | None, job: Job, effects: Effects) -> bool:
-        if job.finished:
-            return False
-        is_outcome = error is not None and not job.stopped
-        if is_outcome:
-            job.error = error
-        self._dispatcher.cancel(job, effects)
-        return is_outcome
+        self._core.run_or_defer(unreserve, reservation)
 
     def truncate(self, job: SplitJob, last: int) -> None:
         """Items after number ``last`` are no longer wanted. Those before it still are."""
@@ -227,11 +102,108 @@ class Scheduler(StreamTurns):
             job.last_wanted = min(job.last_wanted, last)
             effects += [slot.cut for slot in job.slots if slot.span.start > last]
 
-        self._run_or_defer(truncate, job)
+        self._core.run_or_defer(truncate, job)
+
+    # For a permit's holder
+
+    def recruit(self, job: ForkJob) -> None:
+        """There are pieces for more of the job's slots."""
+        self._core.run(self._recruit, job)
+
+    def _recruit(self, job: ForkJob, effects: Effects) -> None:
+        if not job.finished:
+            self._dispatcher.offer_dormant(job, self.clock(), effects, job.wakes_at_once)
+
+    def submit_nested(self, guest: NestedPermit) -> None:
+        """Its job is a part of accepted work, so it is never refused."""
+
+        def submit(guest: NestedPermit, effects: Effects) -> None:
+            self._dispatcher.offer_nested(guest, effects)
+            self._core.ask_for_patrols(effects)
+
+        self._core.run(submit, guest)
+
+    def dismiss(self, guest: Permit) -> None:
+        """Retire it, unless it has just been given a slot."""
+
+        def dismiss(guest: Permit, effects: Effects) -> None:
+            if guest.slot is None:
+                upkeep.drop(self._dispatcher, [guest])
+
+        self._core.run(dismiss, guest)
+
+    def give_back(self, guest: Permit) -> None:
+        """This relief permit can get no thread. Its slot waits again, and hiring pauses."""
+
+        def give_back(guest: Permit, effects: Effects) -> None:
+            dispatcher, slot, now = self._dispatcher, guest.slot, self.clock()
+            self._core.relief.pause_hiring(now)
+            guest.retired = True
+            if slot is not None and not (slot.is_parallel or slot.stopped):
+                guest.free(now)
+                if dispatcher.put_back(slot, effects):
+                    self._core.admission.count_again(slot)
+                    self._core.ask_for_patrols(effects)
+            elif slot is not None and dispatcher.finish_chunk(guest, 0, effects):
+                effects.append(slot.job.delivery())
+            upkeep.drop(dispatcher, [guest])
+            self._core.check_drained(effects)
+
+        self._core.run(give_back, guest)
+
+    def recover(self, permit: Permit, slot: Slot | None) -> None:
+        """An exception has broken into the holder's own loop, as when a debugger quits there.
+
+        That may have happened anywhere, even in the middle of `finish_chunk`, so it is treated as
+        Ctrl-C in an operation is. ``slot`` is the last that the holder ran, and its job fails.
+        """
+        if self.is_held_here():
+            self._guard.lock.release()
+        with self._guard.lock:
+            self._guard.casualties += (slot and slot.job,)
+            permit.stands_by = False
+        self._guard.repeat([])
+        if slot is not None and permit.slot is slot:
+            (self.finish_chunk if permit.bit else self.finish_guest_chunk)(permit, 0)
+
+    # For the control thread
+
+    def review(self, look: Look) -> float | None:
+        """Publish what the monitor has seen, and act on it. Return the seconds to its next look.
+
+        None means that it may rest until it is roused.
+        """
+        seconds: float | None = self._guard.run(self._review, look)
+        return seconds
+
+    def _review(self, look: Look, effects: Effects) -> float | None:
+        core, dispatcher, now = self._core, self._dispatcher, self.clock()
+        core.on_work.pop(core.services.rouse_monitor, None)
+        upkeep.publish(dispatcher, look)
+        # Moving a long line into the queues would slow every call in it, so a look leaves it alone
+        # unless those calls might now get threads.
+        if core.lined and core.lined.lane.asleep:
+            core.shut_lanes()
+        core.relief.review(look, now, effects)
+        if core.relief.spills and core.lined and not core.relief.is_brisk(core.lined):
+            core.shut_lanes()
+        if dispatcher.pending.deadlines:
+            core.admission.expire(effects)
+        until_due = core.relief.time_waits(now)
+        core.pace.is_hurried = True  # so that opening the lanes asks for no further look
+        core.open_lanes(effects)
+        is_waiting = any(map(self.has_waiting_work, dispatcher.lanes))
+        seconds, must_be_roused = core.pace.after_look(
+            dispatcher.permits, is_keen=core.is_keen(), is_waiting=is_waiting
+        )
+        if must_be_roused:
+            core.on_work[core.services.rouse_monitor] = None
+            core.shut_lanes()
+        return seconds and min(seconds, until_due)
 
     def patrol(self) -> bool:
         """Split overdue chunks, and end what nobody can hear from. Return whether to call again."""
-        jobs = self._run(self._patrol)
+        jobs = self._core.run(self._patrol)
         for job in jobs or ():
             if job.stopped:  # Its owner was interrupted before it could cancel.
                 self.cancel(job)
@@ -242,109 +214,74 @@ class Scheduler(StreamTurns):
         return jobs is not None
 
     def _patrol(self, _: None, effects: Effects) -> list[Job] | None:
-        dispatcher = self._dispatcher
-        dispatcher.split_overdue_chunks(effects)
-        dispatcher.review_short_handed(effects)
-        if self.refusal is not None:
-            self._check_drained(effects)
+        core, dispatcher = self._core, self._dispatcher
+        upkeep.split_overdue_chunks(dispatcher, effects)
+        upkeep.fill_short_handed_jobs(dispatcher, effects)
+        if core.refusal is not None:
+            core.check_drained(effects)
             return dispatcher.live_jobs()
-        self._is_patrolled = bool(dispatcher.splits or dispatcher.pending.deadlines)
-        return list(dispatcher.splits) if self._is_patrolled else None
-
-    def _ask_for_patrols(self, effects: Effects) -> None:
-        if not self._is_patrolled:
-            effects.append(self._start_patrols)
-            self._is_patrolled = True
+        core.is_patrolled = core.needs_patrols()
+        return list(dispatcher.splits) if core.is_patrolled else None
 
     # Closing
 
     def close(self, refusal: str) -> None:
         """Refuse new work. ``on_drained`` follows when the accepted work has ended."""
-        self._run_or_defer(self._close, refusal)
+        self._core.run_or_defer(self._close, refusal)
 
     def _close(self, refusal: str, effects: Effects) -> None:
-        self.refusal = self.refusal or refusal
-        effects += [reservation.hurry for reservation in self._admission.reservations]
-        self._ask_for_patrols(effects)
-        self._check_drained(effects)
+        core = self._core
+        core.refusal = core.refusal or refusal
+        effects += [reservation.hurry for reservation in core.admission.reservations]
+        core.ask_for_patrols(effects)
+        core.check_drained(effects)
 
     def abort(self, refusal: str, spare: Callable[[Job], bool]) -> None:
         """Close, wait for no reservation, and fail the accepted jobs that are not spared."""
 
         def seal(_: None, effects: Effects) -> list[Job]:
-            self._admission.is_sealed, self._spare = True, spare
+            self._core.admission.is_sealed, self._is_spared = True, spare
             self._close(refusal, effects)
             return self._dispatcher.live_jobs()
 
-        jobs = self._run(seal)
+        jobs = self._core.run(seal)
         if jobs is REENTERED:
-            self._post(functools.partial(self.abort, refusal, spare))
+            self._core.services.post(functools.partial(self.abort, refusal, spare))
             return
         for job in jobs:
             self._abort_unless_spared(job)
 
-    def live_jobs(self) -> list[Job]:
-        jobs: list[Job] = self._run(lambda *_: self._dispatcher.live_jobs())
-        return jobs
-
-    def open_streams(self) -> list[StreamJob]:
-        return list(self._dispatcher.streams.copy())
-
     def _abort_unless_spared(self, job: Job) -> None:
-        if not self._spare(job):
+        if not self._is_spared(job):
             self.cancel(job, RuntimeClosed("the runtime was closed before this call could finish."))
-
-    def _check_drained(self, effects: Effects) -> None:
-        if self.refusal is not None and self._admission.is_drained():
-            self._admission.is_sealed = True
-            effects.append(self._on_drained)
 
     def refuse_after_fork(self, refusal: str) -> None:
         """In the child, where the lock's holder may not exist, and nothing will ever run."""
         self._guard.renew_lock()
-        self.refusal = refusal
-        self._admission.is_sealed = True
-        self._shut_lanes()
+        self._core.refusal, self._core.admission.is_sealed = refusal, True
+        self._core.shut_lanes()
 
     # Configuring, by one thread at a time
 
     def draft(self, layout: Layout, ranks: dict[int, int]) -> Router:
         """A router for `install`. It has the permits in service, and new ones that need holders."""
-        main, low = self._dispatcher.main, self._dispatcher.low
-        return Router(layout, self._permits(main, layout), self._permits(low, layout), ranks)
-
-    def _permits(self, lane: Lane, layout: Layout) -> dict[int, Permit]:
-        known = [
-            permit for permit in self._dispatcher.permits if permit.lane is lane and permit.bit
-        ]
-        serving = {permit.cpu: permit for permit in known if not permit.retired}
-        taken = {permit.bit for permit in known}
-        free_bits = (1 << i for i in itertools.count() if 1 << i not in taken)
-        return {
-            cpu: serving.get(cpu) or Permit(lane, next(free_bits), cpu) for cpu in layout.homes()
-        }
+        main, low = (
+            upkeep.draft(self._dispatcher, lane, layout) for lane in self._dispatcher.lanes
+        )
+        return Router(layout, main, low, ranks)
 
     def install(self, router: Router) -> None:
         """Switch configuration, losing no work. Permits that ``router`` lacks are retired."""
-        self._run(self._install, router)
 
-    def _install(self, router: Router, effects: Effects) -> None:
-        self.router = router
-        if self._relief is not None:
-            self._relief.forget()
-        self._dispatcher.install(router, effects)
+        def install(router: Router, effects: Effects) -> None:
+            self.router = router
+            self._core.relief.deadlocks.stuck.clear()
+            upkeep.install(self._dispatcher, router, effects)
+
+        self._core.run(install, router)
 
     def retire_all(self) -> None:
-        dispatcher = self._dispatcher
-        self._run(lambda _, effects: dispatcher.retire(dispatcher.permits, effects))
-
-    def _repair(self, casualties: tuple[object, ...], effects: Effects) -> None:
-        self._shut_lanes()
-        self._dispatcher.repair([job for job in casualties if isinstance(job, Job)], effects)
-        effects.append(self._start_patrols)
-        if self._relief is not None:
-            effects.append(self._start_reviews)
-        self._check_drained(effects)
+        self._core.run(lambda _, effects: upkeep.retire(self._dispatcher.permits, effects))
 
     # Looking
 
@@ -352,16 +289,29 @@ class Scheduler(StreamTurns):
         """Post ``chore`` when a chunk next starts. If one is running, return False instead."""
 
         def ask(_: None, effects: Effects) -> bool:
-            if self._has_running_chunks():
+            if self._dispatcher.busy_permits():
                 return False
-            self._on_work = functools.partial(self._post, chore)
+            self._core.on_work[functools.partial(self._core.services.post, chore)] = None
             return True
 
-        return self._run(ask) is True
+        return self._core.run(ask) is True
+
+    def has_waiting_work(self, lane: Lane) -> bool:
+        """It needs no lock."""
+        lined = self._core.lined
+        has_line = lined is not None and lined.lane is lane and lined.line
+        return bool(has_line or lane.first.queues or lane.second.queues)
+
+    def live_jobs(self) -> list[Job]:
+        jobs: list[Job] = self._core.run(lambda *_: self._dispatcher.live_jobs())
+        return jobs
+
+    def open_streams(self) -> list[StreamJob]:
+        return list(self._dispatcher.streams.copy())
 
     def census(self) -> Census:
         def count(*_: object) -> Census:
-            return Census(self._dispatcher, self._lined)
+            return Census(self._dispatcher, self._core.lined)
 
         census: Census = self._guard.run(count, None)
         return count() if census is REENTERED else census

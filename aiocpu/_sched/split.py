@@ -1,4 +1,4 @@
-"""A job of many numbered items, which its slots claim in chunks.
+"""A job of many numbered items, which its slots take in chunks.
 
 Every item is in exactly one place: in a ``todo`` range, in the ``span`` of a running slot, or
 booked. A running chunk is a list that the worker iterates, so any thread can end it after the
@@ -16,7 +16,7 @@ from typing import Any, Protocol
 from .job import Runner, Sink
 from .parallel import ParallelJob, ParallelSlot
 from .routes import Route
-from .shares import NO_ACCOUNT
+from .rules.shares import NO_ACCOUNT
 
 _MAX_GROWTH = 8  # per chunk, in case the first items were not typical
 _BOLD_GROWTH = 128
@@ -55,7 +55,7 @@ class SplitSlot(ParallelSlot):
         self.todo = todo  # shared by the job's slots, unless items belong to particular workers
         self.entry = None
         self.account = NO_ACCOUNT
-        self.queued_at = self.claimed_at = self.began = 0.0
+        self.queued_at = self.granted_at = self.began = 0.0
         self.pieces_run = 0
         self.size = self.smallest = 1  # bounds on the next chunk, from the last one's pace
         self.span = _NOTHING
@@ -90,25 +90,25 @@ class SplitSlot(ParallelSlot):
             if todo[0].start <= job.last_wanted:
                 # A slot beyond `at_once` is one that reconfiguring has made surplus.
                 return self.index < self.route.at_once or self.route.seat is not None
-            job.unclaimed -= len(todo.popleft())
+            job.untaken -= len(todo.popleft())
         return False
 
-    def claim(self, now: float) -> None:
+    def begin_chunk(self, now: float) -> None:
         job = self.job
         size = job.chunk_size
         if size is None:
             # Chunks shrink towards the end, so that the workers finish together.
             parts = (1 if self.runner.is_bold else 2) * self.count * self.route.spread
-            share = -(-job.unclaimed // parts) if self.count > 1 else self.size
+            share = -(-job.untaken // parts) if self.count > 1 else self.size
             size = min(self.size, max(share, self.smallest))
         head = self.todo.popleft()
         self.span = head[:size]
         if len(head) > size:
             self.todo.appendleft(head[size:])
-        job.unclaimed -= len(self.span)
+        job.untaken -= len(self.span)
         job.running += 1
         job.has_started = True
-        self.claimed_at = now
+        self.granted_at = now
 
     def end_chunk(self, now: float, items: int) -> bool:
         """Size the next chunk from this one, which is booked. Return whether it gave items back."""
@@ -150,7 +150,7 @@ class SplitSlot(ParallelSlot):
         if rest := self.span[kept:]:
             self.span = self.span[:kept]
             self.todo.appendleft(rest)
-            self.job.unclaimed += len(rest)
+            self.job.untaken += len(rest)
         return bool(rest)
 
 
@@ -183,7 +183,7 @@ class SplitJob(ParallelJob):
         self.chunk_size = chunk_size
         self.total = total
         self.last_wanted: float = math.inf
-        self.unclaimed = self._submitted = total
+        self.untaken = self._submitted = total
         self.busy_seconds = 0.0
         self.error = None
         self.running = 0
@@ -206,12 +206,12 @@ class SplitJob(ParallelJob):
             slot.cut()
 
     def has_ended(self) -> bool:
-        return not self.running and (self.stopped or not self.unclaimed)
+        return not self.running and (self.stopped or not self.untaken)
 
     def pieces(self) -> tuple[int, int] | None:
         size = self.chunk_size or 1
         count = -(-self.total // size)
-        return count - -(-self.unclaimed // size), count
+        return count - -(-self.untaken // size), count
 
     def take_news(self) -> list[tuple[range, list[Any]]]:
         news = self.news
@@ -221,7 +221,7 @@ class SplitJob(ParallelJob):
         first, self._submitted = self._submitted, self.total
         if first < self._submitted:
             todo = self.slots[0].todo
-            self.unclaimed += self._submitted - first
+            self.untaken += self._submitted - first
             if todo and todo[-1].stop == first:
                 first = todo.pop().start
             todo.append(range(first, self._submitted))

@@ -93,6 +93,9 @@ class Watch:
         self._pool.control.set_alarm(max(delay, SETTLING_SECONDS), self._look)
 
     def _look(self) -> None:
+        self._pool.control.run_alone(self._compare)
+
+    def _compare(self) -> None:
         if self._pool.scheduler.refusal is not None:
             return
         self._looked_at, was_settling, self._is_settling = perf_counter(), self._is_settling, False

@@ -31,4 +31,5 @@ open_bell = _system.open_bell
 seconds_preempted = _system.seconds_preempted
 set_mask = _system.set_mask
 set_quality = _system.set_quality
+set_short_slice = _system.set_short_slice
 sleep_with_gil = _system.sleep_with_gil

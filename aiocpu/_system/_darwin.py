@@ -23,6 +23,7 @@ is_running = _portable.is_running
 open_bell = _portable.open_bell
 seconds_preempted = _portable.seconds_preempted
 set_mask = _portable.set_mask
+set_short_slice = _portable.set_short_slice
 sleep_with_gil = _portable.sleep_with_gil
 
 

@@ -19,6 +19,12 @@ assert sys.platform == "linux"
 # GIL stalls the loop for longer. docs/performance.md has the measurements.
 NICE_INCREMENT = 13
 
+_SHORT_SLICE_NANOSECONDS = 100_000  # the least that Linux grants
+_RESET_ON_FORK = 1
+# Neither Python nor most C libraries wrap sched_setattr. These are its numbers on 64-bit systems,
+# and sched_getattr has the next.
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274, "riscv64": 274, "ppc64le": 355, "s390x": 345}
+
 CAN_PIN = HAS_THREAD_CLOCKS = True
 HAS_QUALITY = False
 CLOCK_STEP = 0.0
@@ -62,6 +68,33 @@ def lower_priority() -> tuple[int, int] | None:
 
 def set_quality(quality: Quality, *, is_low: bool = False) -> None:
     """Give this thread a QoS class. With ``is_low``, it has had `lower_priority`."""
+
+
+class _SchedAttr(ctypes.Structure):
+    _fields_ = (
+        *(("size", ctypes.c_uint32), ("policy", ctypes.c_uint32), ("flags", ctypes.c_uint64)),
+        *(("nice", ctypes.c_int32), ("priority", ctypes.c_uint32), ("runtime", ctypes.c_uint64)),
+        *(("deadline", ctypes.c_uint64), ("period", ctypes.c_uint64)),
+    )
+
+
+def set_short_slice(is_short: bool) -> None:
+    """Give this thread a short time slice, or the usual one again. It needs no privilege.
+
+    A thread that wakes on a busy core waits for the running one's slice to end, which takes some
+    milliseconds, unless its own slice is shorter. It gets no more CPU time for that, only sooner.
+    """
+    number = _SCHED_SETATTR.get(os.uname().machine) if sys.maxsize > 2**32 else None
+    if number is None:
+        return
+    syscall, found, word = _libc_with_gil().syscall, _SchedAttr(), ctypes.c_long
+    if syscall(word(number + 1), word(0), ctypes.byref(found), word(ctypes.sizeof(found)), word(0)):
+        return
+    # Before 6.12, Linux reports no slice, and would grant none. The flag that keeps new threads and
+    # processes from inheriting it would also take a raised priority from them.
+    if found.runtime and found.policy == os.SCHED_OTHER and found.nice >= 0:
+        found.flags, found.runtime = _RESET_ON_FORK, _SHORT_SLICE_NANOSECONDS if is_short else 0
+        syscall(word(number), word(0), ctypes.byref(found), word(0))
 
 
 def cpu_seconds(number: int, *, is_process: bool) -> float:

@@ -33,6 +33,10 @@ def set_quality(quality: Quality, *, is_low: bool = False) -> None:
     pass
 
 
+def set_short_slice(is_short: bool) -> None:
+    pass
+
+
 def cpu_seconds(number: int, *, is_process: bool) -> float:
     return 0.0
 

@@ -55,6 +55,7 @@ _stirred: dict[int, tuple[float, float]] = {}  # by thread: its CPU time, and wh
 has_children = _portable.has_children
 open_bell = _portable.open_bell
 seconds_preempted = _portable.seconds_preempted
+set_short_slice = _portable.set_short_slice
 sleep_with_gil = _portable.sleep_with_gil
 
 

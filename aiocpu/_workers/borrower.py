@@ -15,14 +15,15 @@ from typing import Any
 
 from .._clock import perf_counter
 from .._placement.layout import Place
-from .._sched import CHUNK_SECONDS, Permit, Route, Sink, StreamJob
+from .._sched import CHUNK_SECONDS, IDLE_SECONDS, Permit, Route, Sink, StreamJob
 from .local import Shared
 from .pinning import Pin
 from .placed import PlacedThread
 from .runners import CALL_HERE
-from .stalls import Sleepers, Stalls
 from .strays import SWEEPER
 from .worker import this_thread
+
+KEPT_SECONDS = 60.0  # how long an idle thread stays if its state was costly to make
 
 _numbers = itertools.count(1)
 
@@ -32,7 +33,7 @@ class BorrowingJob(StreamJob):
         super().__init__(fn, (), route, sink, None, CALL_HERE)
         self.bell: queue.SimpleQueue[Permit | None] = queue.SimpleQueue()
         self.host: StreamThread | None = None  # while it has one
-        self.was_hired = self.has_started = False
+        self.was_hired = False
         self.busy_seconds = 0.0
 
     def run(self, host: StreamThread) -> None:
@@ -60,7 +61,14 @@ class BorrowingJob(StreamJob):
 
 
 class StreamThread(PlacedThread):
-    def __init__(self, shared: Shared, route: Route, sleepers: Sleepers) -> None:
+    def __init__(
+        self,
+        shared: Shared,
+        route: Route,
+        keep: Callable[[StreamThread], object],
+        let_go: Callable[[StreamThread], bool],
+    ) -> None:
+        """``keep`` offers it for another stream, and ``let_go`` takes that offer back if it can."""
         layout, permit = route.router.layout, route.permits[0]
         home = Place(route.places[permit].cpu, layout.unpinned, False)
         pin = Pin(home, layout.unpinned, shared.trouble)
@@ -70,35 +78,44 @@ class StreamThread(PlacedThread):
         self.turn_ends = inf
         self._job: BorrowingJob | None = None
         self._has_permit = self._is_queued = False
-        self._turn_lock = threading.Lock()  # for `_has_permit`, which `end_turn_for` may clear
-        self.began = 0.0  # its last turn
-        self._stalls, self._sleepers = Stalls(shared.scheduler), sleepers
+        self._turn_lock = threading.Lock()  # for `_has_permit`, which `give_up_permit` may clear
+        self._began = 0.0  # its last chunk
+        self._keep, self._let_go = keep, let_go
+        self.is_costly = False  # whether it has loaded something that a new thread would load again
 
-    def main(self, keep: Callable[[StreamThread], object]) -> None:
-        """``keep`` offers it for another stream, which is worth it if its state was costly."""
+    def main(self) -> None:
         this_thread.host = self
         SWEEPER.owners.add(self)
         try:
-            while job := self.jobs.get():
-                if job is True:
-                    self._rest()
-                    continue
-                self._serve(job)
-                is_worth_keeping = self.is_ready and bool(
-                    self.shared.initializer or this_thread.has_instances or self.companion
-                )
-                if is_worth_keeping:  # First, since the reader may open the next stream at once.
-                    keep(self)
-                self.shared.scheduler.close_stream(job)
+            while job := self._next_job():
+                try:
+                    self._serve(job)
+                    self.is_costly = self.is_ready and bool(
+                        self.shared.initializer or this_thread.has_instances or self.companion
+                    )
+                    # Before the stream closes, since its reader may then open the next at once.
+                    self._keep(self)
+                finally:  # A debugger that quits may end this thread, but not strand the reader.
+                    self.shared.scheduler.close_stream(job)
                 del job
-                if not is_worth_keeping:
-                    return
         finally:
             self._leave()
 
+    def _next_job(self) -> BorrowingJob | None:
+        while True:
+            try:
+                job = self.jobs.get(True, KEPT_SECONDS if self.is_costly else IDLE_SECONDS)
+            except queue.Empty:
+                job = not self._let_go(self)
+            if job is not True:
+                return job or None
+            self._rest()
+
     def _serve(self, job: BorrowingJob) -> None:
-        self._job, job.host = job, self  # Set, then look; `stop` does the reverse.
-        job.sink.deliver(None)
+        self._job = job
+        if job.host is None:  # The reader waits to hear that a thread could be started.
+            job.host = self
+            job.sink.deliver(None)
         try:
             if self._begin_turn(job, False):
                 job.has_started = True
@@ -126,28 +143,30 @@ class StreamThread(PlacedThread):
             self._sleep(job)
         self._begin_turn(job, False)
 
-    def _sleep(self, job: BorrowingJob, seconds: float | None = None) -> Permit | None:
+    def _sleep(self, job: BorrowingJob) -> Permit | None:
         if self.prepared_for is None or self.grant.keeps_claim:
             self._rest()
-        return job.bell.get(True, seconds)
+        return job.bell.get()
 
     def _begin_turn(self, job: BorrowingJob, has_permit: bool) -> bool:
-        permit = self.permit if has_permit else self.shared.scheduler.take_turn(job, self.permit)
+        permit = (
+            self.permit
+            if has_permit
+            else self.shared.scheduler.begin_stream_chunk(job, self.permit)
+        )
         if permit is None:
             permit = self._wait_for_turn(job)
-        self.current = job  # Set, then look; `alert` does the reverse.
-        if permit is None:  # Neither clean-up nor a stall must wait for a core that may never come.
-            self.turn_ends = inf if job.stopped else perf_counter() + CHUNK_SECONDS
-            return not job.stopped
-        if not self._sleepers.is_watching:
-            self._sleepers.watch()
+        self.current = job  # before `prepared_for` is read, as in `WorkerThread._serve`
+        if permit is None:  # It has been stopped. Its clean-up must not wait for a core.
+            self.turn_ends = inf
+            return False
         with self._turn_lock:
             if permit is not self.permit or not permit.bit or permit.helpers:
                 self.permit = self.grant.permit = permit
                 self.prepared_for = None
             self._has_permit = True
-            self.began = self.announce_begin() if self.shared.observers else perf_counter()
-            self.turn_ends = self.began + CHUNK_SECONDS
+            self._began = perf_counter()
+            self.turn_ends = self._began + CHUNK_SECONDS
             route = job.route
             if route is not self.prepared_for or len(modules) != self._module_count:
                 self.pin.unpinned = route.router.layout.unpinned
@@ -155,20 +174,10 @@ class StreamThread(PlacedThread):
         return not job.stopped
 
     def _wait_for_turn(self, job: BorrowingJob) -> Permit | None:
-        """None: it has been stopped, or is to go on without a core."""
-        self._is_queued = True
-        permit, stalls = None, self._stalls
-        seconds = stalls.next_look(None)
-        due = perf_counter() + seconds  # Rings must not put it off.
+        """None means that it has been stopped."""
+        self._is_queued, permit = True, None
         while not job.stopped and (permit is None or permit.slot is not job):
-            try:
-                permit = self._sleep(job, max(due - perf_counter(), 0) if job.has_started else None)
-            except queue.Empty:
-                if stalls.is_stalled(job.route):
-                    permit = self.shared.scheduler.withdraw(job)
-                    break
-                seconds = stalls.next_look(seconds)
-                due = perf_counter() + seconds
+            permit = self._sleep(job)
         with self.pin.lock:
             self._is_queued = False
         return None if job.stopped else permit
@@ -182,30 +191,38 @@ class StreamThread(PlacedThread):
                 self.grant.team.end_chunk()
                 return False
             self._has_permit = False
-        job.busy_seconds += perf_counter() - self.began
+        job.busy_seconds += perf_counter() - self._began
         if self.has_afterwork or self.shared.observers:
-            self._end_grant(self.began, items)
-        return self.shared.scheduler.end_turn(self.permit, items, goes_on=goes_on)
+            self._end_grant(self._began, items)
+        return self.shared.scheduler.end_stream_chunk(self.permit, items, goes_on=goes_on)
 
     # From any thread
 
-    def end_turn_for(self, job: BorrowingJob, began: float) -> None:
-        """The step is asleep. It goes on without a core, up to its next item."""
+    def has_waiting_threads(self) -> bool:
+        return (job := self._job) is not None and job.has_waiting_threads()
+
+    def give_up_permit(self, permit: Permit) -> None:
+        """Its step may wait for a thread that waits for the reader, and the reader for a core.
+
+        So the permit goes to the work that waits, and the step goes on without, up to its next
+        item.
+        """
         if not self._turn_lock.acquire(blocking=False):  # It may be in the initializer.
             return
         try:
-            if self._has_permit and self._job is job and self.began == began:
+            job = self._job
+            if job and self._has_permit and self.permit is permit and permit.present_sleep():
                 self._has_permit, self.turn_ends, self.prepared_for = False, 0.0, None
-                job.busy_seconds += perf_counter() - began
+                job.busy_seconds += perf_counter() - self._began
                 self.grant.give_up()
-                self.shared.scheduler.end_turn(self.permit, 0, goes_on=False)
+                self.shared.scheduler.end_stream_chunk(permit, 0, goes_on=False)
         finally:
             self._turn_lock.release()
 
     def move_if_queued(self, permit: Permit, job: BorrowingJob) -> None:
         """Else it would wake on its last core, and wait there behind another's chunk."""
         with self.pin.lock:
-            place = job.route.places.get(permit.host)
+            place = job.route.places.get(permit.core)
             if self._is_queued and permit.slot is job and place is not None:
                 self.prepared_for = None
                 self.pin.move(place)

@@ -1,70 +1,87 @@
-"""Find each stream a thread. Only the control thread calls this.
+"""Find each stream a thread: one that an earlier stream has left idle, or else a new one.
 
-A stream gets a new thread, so that it finds no other's thread-local state. But one that has run the
-initializer, or has made a `per_worker` instance, is kept for the next.
+Starting a thread costs more than a short stream does, and must be left to the control thread, so
+that it inherits no pin. An idle one is handed over by whichever thread opens the stream.
 """
 
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 
-from .._clock import perf_counter
 from .._errors import Overloaded, RuntimeClosed
+from .._system.locking import call_locked
 from .borrower import BorrowingJob, StreamThread
 from .control import start_thread
 from .local import Shared
-from .stalls import Sleepers
 
 CLOSING_SECONDS = 2.0  # how long closing lets streams run on: nothing says that they will end
-KEPT_SECONDS = 60.0  # how long a kept thread stays idle, unless there is at most one per core
 
 
 class Borrowers:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._sleepers = Sleepers(shared.scheduler, shared.control)
-        self.threads: weakref.WeakSet[StreamThread] = weakref.WeakSet()
-        self._kept: dict[str, dict[StreamThread, float]] = {"main": {}, "low": {}}  # since when
+        self.threads: weakref.WeakSet[StreamThread] = weakref.WeakSet()  # the control thread's
+        self._lock = threading.RLock()  # for `_idle`, and for each job's `was_hired`
+        # By whether they are low, and whether their state was costly. The latest to come is last.
+        self._idle: dict[tuple[bool, bool], dict[StreamThread, None]] = {
+            (is_low, is_costly): {} for is_low in (False, True) for is_costly in (False, True)
+        }
 
     def hire(self, job: BorrowingJob) -> None:
-        """It may be asked twice, or for a job that was refused."""
-        scheduler = self._shared.scheduler
+        """From any thread. It may be asked twice, or for a job that was refused."""
+        if not call_locked(self._lock, functools.partial(self._give_idle_thread, job)):
+            self._shared.control.post(functools.partial(self._hire_on_control, job))
+
+    def _give_idle_thread(self, job: BorrowingJob) -> bool:
+        """Return whether the job needs nothing more."""
         if job.was_hired or not job.is_open:
-            return
-        job.was_hired = True
-        if not job.stopped:
-            kept = self._kept[job.route.lane.name]
-            try:
-                (kept.popitem()[0] if kept else self._start(job)).jobs.put(job)
+            return True
+        is_low = job.route.lane.name == "low"
+        idle = self._idle[is_low, True] or self._idle[is_low, False]
+        if job.stopped or (thread := next(reversed(idle), None)) is None:
+            return False
+        # Ctrl-C lands only after a call, so it finds either none of these done, or all.
+        del idle[thread]
+        job.was_hired, job.host = True, thread
+        thread.jobs.put(job)
+        return True
+
+    def _hire_on_control(self, job: BorrowingJob) -> None:
+        scheduler = self._shared.scheduler
+        with self._lock:
+            if self._give_idle_thread(job):
                 return
-            except (RuntimeError, MemoryError) as error:
+            job.was_hired = True
+        if not job.stopped:
+            try:
+                thread = StreamThread(self._shared, job.route, self._keep, self._let_go)
+                thread.thread = start_thread(thread.main, thread.name)
+                self.threads.add(thread)
+                thread.jobs.put(job)
+                return
+            except Exception as error:
                 refusal = f"no thread can be started for this stream ({error}). Retry later."
                 scheduler.count_refusals(job.route, scheduler.cancel(job, Overloaded(refusal)))
         scheduler.close_stream(job)
 
-    def _start(self, job: BorrowingJob) -> StreamThread:
-        host = StreamThread(self._shared, job.route, self._sleepers)
-        post = self._shared.control.post
-        main = functools.partial(host.main, lambda host: post(functools.partial(self._keep, host)))
-        host.thread = start_thread(main, host.name)
-        self.threads.add(host)
-        return host
+    # On a stream's thread
 
-    def _keep(self, host: StreamThread) -> None:
-        self._kept[host.permit.lane.name][host] = perf_counter()
-        self._trim()
+    def _keep(self, thread: StreamThread) -> None:
+        with self._lock:
+            self._idle[thread.is_low, thread.is_costly][thread] = None
 
-    def _trim(self) -> None:
-        cores = len(self._shared.scheduler.router.main)
-        for kept in self._kept.values():
-            while len(kept) > cores:
-                host, since = next(iter(kept.items()))
-                if (to_go := since + KEPT_SECONDS - perf_counter()) > 0:
-                    self._shared.control.set_alarm(to_go, self._trim)
-                    break
-                del kept[host]
-                host.jobs.put(False)
+    def _let_go(self, thread: StreamThread) -> bool:
+        """It has been idle for long. Return whether it may leave: not if a job is on its way."""
+        stay = len(self._shared.scheduler.router.main) if thread.is_costly else 0
+        with self._lock:
+            idle = self._idle[thread.is_low, thread.is_costly]
+            if may_leave := thread in idle and len(idle) > stay:
+                del idle[thread]
+        return may_leave
+
+    # On the control thread
 
     def begin_closing(self) -> None:
         self._shared.control.set_alarm(CLOSING_SECONDS, self._stop_streams)
@@ -78,12 +95,13 @@ class Borrowers:
             )
             scheduler.cancel(job, error)
             if isinstance(job, BorrowingJob):
-                self.hire(job)  # If it has no thread, nothing else would close it.
+                self._hire_on_control(job)  # If it has no thread, nothing else would close it.
         self.begin_closing()  # A pipeline that is still running may open another.
 
     def end(self) -> None:
         """Once no stream is open."""
-        for host in list(self.threads):
-            host.jobs.put(False)
-        for kept in self._kept.values():
-            kept.clear()
+        for thread in list(self.threads):
+            thread.jobs.put(False)
+        with self._lock:
+            for idle in self._idle.values():
+                idle.clear()

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from math import inf
 from typing import TypeVar
@@ -11,6 +12,7 @@ from typing import TypeVar
 from .._clock import perf_counter
 from .._errors import RuntimeClosed
 from .._reporting import log
+from .._sched import do_nothing
 from .._system.masks import widen_this_thread
 from .._system.promise import Promise
 
@@ -27,7 +29,9 @@ class OwnThread(threading.Thread):
     """
 
     def run(self) -> None:
-        # Only meanwhile: `start` reads `daemon` at a point where it could not undo a Ctrl-C.
+        # `start` also reads `daemon`, at a point where Ctrl-C would leave the thread half started.
+        # A property of ours would be Python code there, where a signal can land. So it has the
+        # property only while it runs.
         self.__class__ = _RunningThread
         try:
             super().run()
@@ -57,6 +61,8 @@ class Control:
         self._chores: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self.post = self._chores.put  # It is re-entrant, so signal handlers and finalizers may.
         self._alarms: dict[Callable[[], object], float] = {}
+        self._is_waiting = False  # whether a chore is in `wait_for`
+        self._held_back: deque[Callable[[], object]] = deque()  # until that one has ended
         self.has_ended = False
         self._name = name
         self._threads: list[threading.Thread] = []  # that have started. Only the first serves.
@@ -79,18 +85,44 @@ class Control:
         if not self._threads:
             self._threads.append(start_thread(self._serve, self._name))
 
-    def call(self, chore: Callable[[], T]) -> Promise[T]:
-        """The chore's outcome, or RuntimeClosed if the thread ends first."""
+    def call(self, chore: Callable[[], T], *, may_overlap: bool = False) -> Promise[T]:
+        """The chore's outcome, or RuntimeClosed if the thread ends first.
+
+        Unless it ``may_overlap`` them, it comes after a start or a reconfiguration that is under
+        way.
+        """
         promise: Promise[T] = Promise()
 
         def refuse() -> None:
             promise.settle(error=RuntimeClosed(CLOSED))
 
-        # Post, then look; the thread sets `has_ended`, then empties its queue.
-        self.post(lambda: refuse() if self.has_ended else promise.fulfil(chore))
+        def fulfil() -> None:
+            refuse() if self.has_ended else promise.fulfil(chore)
+
+        # The thread may be ending: it sets `has_ended`, and then empties its queue. So if that is
+        # still unset after we have posted, the chore will be seen.
+        self.post(fulfil if may_overlap else lambda: self.run_alone(fulfil))
         if self.has_ended:
             refuse()
         return promise
+
+    def wait_for(self, promise: Promise[None]) -> None:
+        """In a chore. Do the other chores meanwhile, except for those of `run_alone`.
+
+        A new worker's initializer may take minutes, and the work that is running needs us all
+        along.
+        """
+        promise.add_done_callback(lambda: self.post(do_nothing))
+        self._is_waiting = True
+        try:
+            while not promise.done():
+                self._do_next_chore()
+        finally:
+            self._is_waiting = False
+
+    def run_alone(self, chore: Callable[[], object]) -> None:
+        """On the control thread, for a chore that reconfigures or closes the pool."""
+        self._held_back.append(chore) if self._is_waiting else chore()
 
     def set_alarm(self, delay: float, chore: Callable[[], object]) -> None:
         """On the control thread. If the chore has an alarm already, the earlier one stands."""
@@ -105,14 +137,19 @@ class Control:
         if self.thread is not threading.current_thread():
             return
         widen_this_thread()
-        while not (self.has_ended and self._chores.empty()):
-            try:
-                self._next_chore()()
-            except BaseException as error:
-                log("the control thread failed at a chore", error=error)
+        while self._held_back or not (self.has_ended and self._chores.empty()):
+            self._do_next_chore()
         self._alarms.clear()
 
+    def _do_next_chore(self) -> None:
+        try:
+            self._next_chore()()
+        except BaseException as error:
+            log("the control thread failed at a chore", error=error)
+
     def _next_chore(self) -> Callable[[], object]:
+        if self._held_back and not self._is_waiting:
+            return self._held_back.popleft()
         if not self._alarms:
             return self._chores.get()
         chore = min(self._alarms, key=self._alarms.__getitem__)

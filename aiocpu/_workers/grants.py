@@ -13,7 +13,7 @@ from .._native.pools import POOLS
 from .._native.team import Leader, Team
 from .._placement.layout import Place
 from .._sched import Permit, Route, Scheduler
-from .._system import HAS_QUALITY, lineage, lower_priority, set_mask, set_quality
+from .._system import HAS_QUALITY, lineage, lower_priority, set_mask, set_quality, set_short_slice
 from .._system.masks import process_mask
 from .._system.quality import Quality
 from ..power import _quality_of
@@ -46,7 +46,7 @@ class Grant:
         self.quality = Quality.USUAL  # It stays so where the system has no such classes.
         self.is_watched = delegate is not None  # whether `end` must follow every chunk
         self.is_managing = False  # False: the chunk is neither pinned nor sized
-        self.is_fully_lifted = self.keeps_claim = False
+        self.is_fully_lifted = self.keeps_claim = self._has_short_slice = False
         self._holder = holder
         self.permit, self._pin = holder.permit, holder.pin  # A stream's thread changes permits.
         self._place = holder.pin.home
@@ -72,6 +72,7 @@ class Grant:
         permit = self.permit
         extras = self._scheduler.borrow(permit) if route.is_auto else permit.helpers
         self._move(route, extras)
+        self._take_slice(not route.urgency and route.router.layout.pin != "none")
         count, mask = 1 + len(extras) if route.sizes_libraries else None, self._mask
         was_managing, self.is_managing = self.is_managing, bool(count or self._place.pinned or mask)
         if not (self.is_managing or was_managing):
@@ -91,7 +92,7 @@ class Grant:
         self.team.fit(len(self.cpus), self._mask, True)
 
     def _move(self, route: Route, extras: tuple[Permit, ...]) -> None:
-        self._place, self.cpus = route.place_of(self.permit.host, extras)
+        self._place, self.cpus = route.place_of(self.permit.core, extras)
         self.cpu, self._extras, pin = self._place.cpu, extras, self._pin
         pin.move(self._place)
         if HAS_QUALITY:
@@ -101,6 +102,12 @@ class Grant:
             pin.move(self._lifted_to)
         if mask is not None or self._is_low:
             self._note(mask)
+
+    def _take_slice(self, is_short: bool) -> None:
+        """It lasts beyond the chunk, since it counts most when the thread next wakes."""
+        if is_short != self._has_short_slice:
+            set_short_slice(is_short)
+            self._has_short_slice = is_short
 
     def _take_quality(self, quality: Quality) -> None:
         if quality is not self.quality:
@@ -126,7 +133,11 @@ class Grant:
             self.team.end_chunk()
 
     def give_up(self) -> None:
-        """From any thread: end the chunk's loan and its claim. If late, that frees the next's."""
+        """From any thread: end the chunk's loan, and its claim on the shared libraries.
+
+        If the chunk has already ended, this releases the next chunk's instead. That one may then
+        share a core for a while, which costs only time.
+        """
         self._scheduler.end_loan(self.permit)
         if self.team in POOLS.claims:
             POOLS.release(self.team)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from .._clock import perf_counter
-from .._reporting import awaitable_error, log_unheard
+from .._reporting import awaitable_error, log, log_unheard
 from .._sched import Job, Permit, Scheduler, Slot
 from .control import Control
 from .grants import Grant
@@ -35,6 +35,12 @@ class Shared:
     # The default runtime's calls know nothing of aiocpu, and expect what asyncio's threads have.
     is_default: bool = False
     is_abandoned: bool = False  # whether closing has been cancelled, so that companions are killed
+    _has_lacked_threads: bool = False
+
+    def note_lack_of_threads(self, error: Exception) -> None:
+        if not self._has_lacked_threads:
+            log("could not start a relief thread, so work waits for the others: %r", error)
+        self._has_lacked_threads = True
 
 
 class Companion(Protocol):
@@ -77,11 +83,6 @@ class LocalHost(Host):
     def is_in_call(self) -> bool:
         return self.current is not None
 
-    def announce_begin(self) -> float:
-        for observer in self.shared.observers.copy():
-            observer.on_begin()
-        return perf_counter()
-
     def announce_end(self, began: float, items: int) -> None:
         slot, grant = self.permit.slot, self.grant
         if items or not slot.job.finished:
@@ -118,7 +119,10 @@ class LocalHost(Host):
             self.hooks.fire()
 
     def on_job_cancelled(self, job: Job) -> None:
-        """From any thread. The nested job is read first: the worker may move on meanwhile."""
+        """From any thread."""
+        # The worker may go on to another call meanwhile, which may nest a job of its own. If we
+        # read the nested job first, and then find that `job` is still running, the nested one is
+        # its.
         cancel_nested, slot = self.cancel_nested, self.current
         if (hooks := self.hooks) is not None and hooks.job is job:
             hooks.fire()
@@ -168,5 +172,7 @@ class LocalHost(Host):
         self.has_afterwork = True
         hooks = self.hooks = self.hooks or CancelHooks(job)
         hooks.add(callback)
-        if job.is_cancelled():  # Add, then look; a canceller stops the job, then looks for hooks.
+        # A canceller stops the job, and then looks for hooks. If that came before ours was added,
+        # the job is seen to be stopped here.
+        if job.is_cancelled():
             hooks.fire()

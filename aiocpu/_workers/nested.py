@@ -9,6 +9,7 @@ from __future__ import annotations
 import concurrent.futures
 from collections.abc import Callable
 
+from .._clock import perf_counter
 from .._sched import Job, NestedPermit
 from .local import Companion, LocalHost
 from .worker import this_thread
@@ -64,7 +65,7 @@ class NestedWorker(LocalHost):
 
     def _run_chunk(self) -> None:
         slot = self.current = self._guest.slot
-        began = self.announce_begin()
+        began = perf_counter()
         try:
             items = slot.runner.run(slot, self)
         except BaseException as error:

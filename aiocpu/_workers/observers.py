@@ -25,9 +25,6 @@ class EndedChunk(NamedTuple):
 class Observer:
     """Workers call it, several at once. It must not raise, or keep a slot."""
 
-    def on_begin(self) -> None:
-        pass
-
     def on_end(self, chunk: EndedChunk) -> None:
         pass
 

@@ -8,9 +8,8 @@ from sys import modules
 
 from .._reporting import log
 from .._sched import Permit, Request, Route, Slot
-from .._system import cpu_seconds, is_running
 from .grants import Grant
-from .local import Companion, LocalHost, Shared
+from .local import LocalHost, Shared
 from .pinning import Pin
 from .strays import SWEEPER
 
@@ -28,7 +27,8 @@ class PlacedThread(LocalHost):
         self.prepared_for: Route | Request | None = None
         # Written by its own thread.
         self.is_ready = False
-        self._native_id: int | None = None  # The pin has it only after the initializer.
+        self.native_id: int | None = None  # The pin has it only after the initializer.
+        self.set_up_turns = shared.set_up_turns  # which its initializer waits for
         self.companion, self.launched = None, []
         delegate = self._delegate if self.is_low else None
         self.grant = Grant(self, shared.scheduler, shared.ask_for_sweeps, delegate)
@@ -36,16 +36,24 @@ class PlacedThread(LocalHost):
     # On its own thread
 
     def _initialize(self) -> None:
-        self._native_id = threading.get_native_id()
+        self.native_id = threading.get_native_id()
         if self.shared.initializer is not None:
-            self.shared.set_up_turns.run(self.shared.initializer, self.shared.scheduler)
-        self.pin.thread_id = self._native_id
+            self.set_up_turns.run(self.shared.initializer, self.shared.scheduler)
+        self.pin.thread_id = self.native_id
         self.pin.move(self.pin.home)
         self.grant.take_up()
         self.is_ready = True
 
     def _prepare(self, slot: Slot) -> None:
+        """Put this thread, and its libraries, on the chunk's cores.
+
+        That takes system calls, so it is done only if the route has changed, a module has been
+        imported, or another thread has cleared `prepared_for`. An "auto" chunk's cores differ from
+        one to the next, so for those `prepared_for` is the request, which leads here every time.
+        """
         route = slot.route
+        if self.permit.has_moved:
+            self.permit.has_moved, self.prepared_for = False, None
         is_again = route.request is self.prepared_for and route is self._last_route
         if is_again and len(modules) == self._module_count:
             self.has_afterwork = True
@@ -55,7 +63,8 @@ class PlacedThread(LocalHost):
             self.current = None
             self._initialize()
             self.current = slot
-        # First, so that whoever clears it is heard.
+        # Another thread may clear this while we prepare, to have us do it again. If we set it last,
+        # that would be overwritten.
         self.prepared_for = route.request if route.is_auto else route
         self._last_route, self._module_count = route, len(modules)
         try:
@@ -69,8 +78,8 @@ class PlacedThread(LocalHost):
             self.has_afterwork = True
 
     def _delegate(self, chore: Callable[[], None]) -> None:
-        """The control thread may be waiting for an initializer that needs something of ours."""
-        (promise := self.shared.control.call(chore)).wait(_DELEGATE_SECONDS)
+        """Have a thread of normal priority call it. If that is held up, we go on without."""
+        (promise := self.shared.control.call(chore, may_overlap=True)).wait(_DELEGATE_SECONDS)
         if promise.done():
             promise.result()
 
@@ -93,7 +102,7 @@ class PlacedThread(LocalHost):
     def _leave(self) -> None:
         self.grant.leave()
         with self.pin.lock:
-            self.pin.thread_id = self._native_id = None
+            self.pin.thread_id = self.native_id = None
         self.workspace.clear()
         for companion in self.launched:
             companion.close_when_free()
@@ -128,26 +137,26 @@ class PlacedThread(LocalHost):
         ids = (self.pin.thread_id, *companions, *self.grant.team.members.copy())
         return [each for each in ids if isinstance(each, int)]
 
-    def _live_companion(self) -> Companion | None:
+    # For the monitor
+
+    def has_begun(self) -> bool:
+        return self.current is not None or self.is_setting_up
+
+    def companion_ids(self) -> list[int]:
         companion = self.companion
-        return None if companion is None or companion.is_closed else companion
-
-    def cpu_seconds(self) -> float:
-        thread_id, companion = self._native_id, self._live_companion()
-        own = cpu_seconds(thread_id, is_process=False) if thread_id else 0.0
-        return own + (cpu_seconds(companion.pid, is_process=True) if companion else 0.0)
-
-    def is_running(self) -> bool:
-        """Whether it, or its companion, is on a core or waits for one."""
-        thread_id, companion = self._native_id, self._live_companion()
-        return (
-            not thread_id or is_running(thread_id) or bool(companion and is_running(companion.pid))
-        )
+        return [] if companion is None or companion.is_closed else [companion.pid]
 
     def waits_for_companion(self) -> bool:
         return (slot := self.current) is not None and getattr(slot.runner, "is_isolated", False)
 
+    def has_waiting_threads(self) -> bool:
+        """Whether its chunk has other threads, which wait for the loop to take their items."""
+        return False
+
     def give_up_extra_cores(self) -> None:
-        """Its chunk is blocked. If that is "auto", it keeps no other call narrow from now on."""
+        """Its chunk is asleep. If that is "auto", it keeps no other call narrow from now on."""
         if (slot := self.current) is not None and slot.route.is_auto:
             self.grant.give_up()
+
+    def give_up_permit(self, permit: Permit) -> None:
+        """Its chunk is asleep, and work waits. Only a stream can go on without its permit."""

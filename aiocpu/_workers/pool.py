@@ -7,22 +7,24 @@ import os
 from collections.abc import Callable, Iterable
 from time import time
 
+from .._checks import name_of
 from .._clock import perf_counter
 from .._native.catalog import CATALOG
 from .._native.pools import POOLS
 from .._placement.layout import Layout, Place
 from .._reporting import log
-from .._sched import MAX_STREAMS, Job, Permit, Scheduler, Spilling
+from .._sched import MAX_STREAMS, Job, Permit, Scheduler, Services
 from .._system.promise import Promise
-from .borrower import BorrowingJob
 from .borrowers import Borrowers
 from .control import CLOSED, Control
-from .diagnosis import Diagnosis
 from .local import LocalHost, Shared
+from .monitor.diagnosis import Diagnosis
+from .monitor.monitor import Monitor
 from .observers import Observer
 from .pinning import Pin, PinTrouble
 from .placed import PlacedThread
-from .relief import ReliefThread, Reviews
+from .relief import ReliefThread
+from .setting_up import Turns
 from .strays import SWEEP_SECONDS, SWEEPER
 from .thread import WorkerThread
 from .wake_order import WakeOrder
@@ -52,34 +54,35 @@ class Pool:
         diagnose: bool = False,
         max_streams: int = MAX_STREAMS,
     ) -> None:
-        self.spills = spill_after is not None
         self.started_at = time()
         self.trouble = PinTrouble()
         self.closed: Promise[None] = Promise()
         self.forked = False
         self.workers: dict[Permit, WorkerThread] = {}  # replaced whole, by the control thread
         self._wake_order = WakeOrder()
-        self._is_sweeping = self._has_lacked_threads = False
+        self._is_sweeping = self._has_had_deadlock = False
         self._diagnosis: list[Diagnosis] = []
         self.control = Control()
         self._callbacks = Control("aiocpu-callbacks")  # It starts on first use.
-        spilling = None
-        if spill_after is not None:
-            spilling = Spilling(spill_after, self._hire, lambda: self._reviews.start())
-        self.scheduler = Scheduler(
-            perf_counter,
-            max_pending,
+        self._monitor = Monitor(self.control, self._occupants)
+        services = Services(
             post=self.control.post,
             start_patrols=lambda: self.control.set_alarm(_PATROL_SECONDS, self._patrol),
-            on_drained=self._shut_down,
-            spilling=spilling,
-            max_streams=max_streams,
+            look=self._monitor.look_at_once,
+            hire=self._hire,
+            on_deadlock=self._report_deadlock,
+            on_drained=lambda: self.control.run_alone(self._shut_down),
+            rouse_monitor=self._monitor.rouse,
         )
+        self.scheduler = self._monitor.scheduler = Scheduler(
+            perf_counter, services, max_pending, spill_after=spill_after, max_streams=max_streams
+        )
+        self.spills = self.scheduler.spills
         self.shared = Shared(self.scheduler, self.control, initializer, self._ask_for_sweeps)
         self.shared.observers = [] if observers is None else observers
         self.shared.trouble = self.trouble
         self._borrowers = Borrowers(self.shared)
-        self._reviews = Reviews(self.shared, self._list_workers)
+        self.hire = self._borrowers.hire
         if diagnose:
             self.diagnose()
 
@@ -101,8 +104,8 @@ class Pool:
     def main_thread_names(self) -> list[str]:
         return [w.name for p, w in self.workers.items() if p.bit and not (w.is_low or p.retired)]
 
-    def _list_workers(self) -> list[PlacedThread]:
-        return [worker.occupant() for worker in self.workers.values()]
+    def _occupants(self) -> dict[Permit, PlacedThread]:
+        return {permit: worker.occupant() for permit, worker in self.workers.items()}
 
     def refuse_own_worker(self, *, unless_relieved: bool = True) -> None:
         worker = self.own_worker()
@@ -145,7 +148,7 @@ class Pool:
             for cpu, permit in permits.items()
         }
         try:
-            _start([serving[p] for p in router.main.values() if p not in self.workers])
+            self._start([serving[p] for p in router.main.values() if p not in self.workers])
         except BaseException:
             if self.workers:
                 self._wake_order.choose(self.scheduler.router.layout)
@@ -169,25 +172,53 @@ class Pool:
         if isinstance(thread, WorkerThread):
             thread.rehome(thread.pin.home, thread.pin.unpinned)
 
+    def _start(self, workers: list[WorkerThread]) -> None:
+        # The threads that start on first use run the initializer too. They serve work that is
+        # waiting now, so in a pool that is running they must not queue behind these newcomers.
+        turns = Turns(None) if self.workers else self.shared.set_up_turns
+        try:
+            for worker in workers:
+                worker.set_up_turns = turns
+                worker.spawn()
+            for worker in workers:
+                self.control.wait_for(worker.started)
+                worker.started.take()
+        except BaseException:
+            for worker in workers:
+                worker.dismiss()
+            for worker in workers:
+                if worker.thread is not None:
+                    self.control.wait_for(worker.started)
+            _join(workers)
+            raise
+
     def _hire(self, permit: Permit) -> None:
-        if permit not in self.workers and (permit.slot is not None or not permit.retired):
+        if permit not in self.workers:
+            if permit.retired and permit.slot is None:
+                return
             layout = self.scheduler.router.layout
             home = Place(layout.topology.cpus[layout.worker_cpus[0]], layout.unpinned, False)
             pin = Pin(home, layout.unpinned, self.trouble)
             worker = ReliefThread(self.shared, permit, pin, self._part_with)
             self.workers = self.workers | {permit: worker}
-        if permit in self.workers and not self.control.has_ended:
-            try:
-                self.workers[permit].spawn_or_ring()
-            except RuntimeError as error:
-                if not self._has_lacked_threads:
-                    log("could not start a relief thread, so work waits for the others: %s", error)
-                self._has_lacked_threads = True
-                self.scheduler.give_back(permit)
-                self._part_with(permit)
+        self.workers[permit].spawn_or_ring()
+
+    def _report_deadlock(self) -> None:
+        if not self._has_had_deadlock:
+            self._has_had_deadlock = True
+            jobs = [slot.job for p in self.workers if p.present_sleep() and (slot := p.slot)]
+            log(
+                "work was waiting behind calls that had all slept for a second (%s). They might be "
+                "waiting for that work, so it has been given an extra thread. If your calls block, "
+                "pass spill_after=0 to have such threads at once.",
+                ", ".join(sorted({name_of(job.fn) for job in jobs})),
+            )
 
     def _part_with(self, permit: Permit) -> None:
-        """A join could take long, as a thread ends with the finalizers of its locals."""
+        """Forget a relief thread once it has ended.
+
+        It ends with the finalizers of its thread-locals, which may take long. So we do not join it.
+        """
         if (worker := self.workers.get(permit)) is not None and _may_still_run(worker):
             self.control.set_alarm(_PATROL_SECONDS, functools.partial(self._part_with, permit))
         elif worker is not None:
@@ -205,7 +236,9 @@ class Pool:
         try:
             SWEEPER.sweep()
         finally:
-            self._is_sweeping = False  # Clear, then look; a worker adds a footprint, then looks.
+            # A worker adds its footprint, and then asks for sweeps unless this is set. So if we
+            # find none after clearing it, the next worker to add one will ask.
+            self._is_sweeping = False
             if SWEEPER.footprints:
                 self._is_sweeping = True
                 delay = max(SWEEP_SECONDS, (perf_counter() - began) / _MAX_SWEEP_SHARE)
@@ -241,10 +274,6 @@ class Pool:
             self._is_sweeping = True
             self.control.post(lambda: self.control.set_alarm(SWEEP_SECONDS, self._sweep))
 
-    def hire(self, job: BorrowingJob) -> None:
-        """Find an open stream a thread. If it has stopped, close it instead."""
-        self.control.post(functools.partial(self._borrowers.hire, job))
-
     def call_back(self, callback: Callable[[], object]) -> None:
         """Run users' code, which may wait, where no scheduling waits for it."""
 
@@ -252,15 +281,16 @@ class Pool:
             self._callbacks.start()
             self._callbacks.post(callback)
 
-        passed = self.control.call(pass_on)
+        passed = self.control.call(pass_on, may_overlap=True)
         passed.add_done_callback(lambda: passed.has_failed() and callback())
 
     def diagnose(self) -> None:
         """Until it closes. Threads may race here, and the first to append wins."""
         if not self._diagnosis and self.scheduler.refusal is None:
-            self._diagnosis.append(diagnosis := Diagnosis(self.control, self._list_workers))
+            self._diagnosis.append(diagnosis := Diagnosis())
             if self._diagnosis[0] is diagnosis:
                 self.shared.observers.append(diagnosis)
+                self._monitor.diagnosis = diagnosis
 
     def stop_diagnosing(self) -> None:
         """The observers outlive the pool."""
@@ -281,21 +311,6 @@ class Pool:
         """Close, and fail the accepted jobs after their running chunks."""
         self.control.post(self._borrowers.begin_closing)
         self.scheduler.abort(refusal, spare)
-
-
-def _start(workers: list[WorkerThread]) -> None:
-    try:
-        for worker in workers:
-            worker.spawn()
-        for worker in workers:
-            worker.started.wait()
-            if worker.start_error is not None:
-                raise worker.start_error
-    except BaseException:
-        for worker in workers:
-            worker.dismiss()
-        _join(workers)
-        raise
 
 
 def _may_still_run(worker: WorkerThread) -> bool:

@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
+from .worker import this_thread
+
 T = TypeVar("T")
 
 _LOOK_SECONDS = 0.02
@@ -34,6 +36,15 @@ class Turns:
 
     def run(self, set_up: Callable[[], T], scheduler: object) -> T:
         """``scheduler`` is the one whose worker calls this, if any."""
+        if (host := this_thread.host) is None:
+            return self._run(set_up, scheduler)
+        was_setting_up, host.is_setting_up = host.is_setting_up, True
+        try:
+            return self._run(set_up, scheduler)
+        finally:
+            host.is_setting_up = was_setting_up
+
+    def _run(self, set_up: Callable[[], T], scheduler: object) -> T:
         if self._has_ended and self._outer is not None:  # A copy of its context has outlived it.
             return self._outer.run(set_up, scheduler)
         while not self._lock.acquire(timeout=_LOOK_SECONDS):

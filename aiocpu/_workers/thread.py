@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import functools
 import queue
-import threading
 from collections.abc import Callable
 from sys import modules
+from weakref import ref
 
 from .._clock import perf_counter
 from .._placement.layout import Place
-from .._reporting import awaitable_error
-from .._sched import Permit
+from .._reporting import awaitable_error, log
+from .._sched import Permit, Slot
+from .._system.promise import Promise
 from .control import start_thread
 from .local import Shared
 from .pinning import Pin
@@ -23,22 +24,18 @@ from .placed import PlacedThread
 from .strays import SWEEPER
 from .worker import this_thread
 
-_VERDICT_SECONDS = 0.001  # Asking the OS about a thread takes as long as a small call.
-
 
 class WorkerThread(PlacedThread):
     def __init__(self, shared: Shared, permit: Permit, pin: Pin) -> None:
         super().__init__(shared, permit, pin, f"aiocpu-{permit.cpu}")
         self._starts_on_first_use = self.is_low
-        self.started = threading.Event()  # A main thread then `is_ready`, or has a `start_error`.
-        self.start_error: BaseException | None = None
+        self.started = Promise[None]()  # A main thread then `is_ready`, or this has its error.
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._sleep: Callable[[], None] = self._bell.get
         self._finish_chunk: Callable[[Permit, int], None] = shared.scheduler.finish_chunk
-        self._verdict = 0.0, False  # of `_is_blocked`, after its time
+        self._last_slot: Callable[[], Slot | None] = lambda: None  # a weak reference
         permit.wake = functools.partial(shared.control.post, self.spawn_or_ring)
-        permit.on_cancel, permit.is_blocked = self.on_job_cancelled, self._is_blocked
-        permit.cpu_seconds = lambda: self.occupant().cpu_seconds()
+        permit.on_cancel = self.on_job_cancelled
 
     # Starting
 
@@ -55,10 +52,13 @@ class WorkerThread(PlacedThread):
                 return
             try:
                 self.spawn()
-            except RuntimeError as error:
-                self.fail(slot.job, error)
-                self._finish_chunk(self.permit, 0)
+            except Exception as error:  # It is a MemoryError as often as a RuntimeError.
+                self._do_without_thread(error)
         self._ring()
+
+    def _do_without_thread(self, error: Exception) -> None:
+        self.fail(self.permit.slot.job, error)
+        self._finish_chunk(self.permit, 0)
 
     def dismiss(self) -> None:
         """End a thread whose permit was never installed."""
@@ -71,15 +71,30 @@ class WorkerThread(PlacedThread):
             if not self._starts_on_first_use:
                 self._initialize()
         except BaseException as error:
-            self.start_error = awaitable_error(error, self.shared.initializer)
+            self.started.settle(error=awaitable_error(error, self.shared.initializer))
             return
-        finally:
-            self.started.set()
+        self.started.settle()
         SWEEPER.owners.add(self)
         try:
-            self._serve()
+            while not self._has_served_to_the_end():
+                pass
         finally:
             self._leave()
+
+    def _has_served_to_the_end(self) -> bool:
+        """A function's errors are caught in `_serve`. But a debugger that quits, or a watchdog that
+        raises an exception in this thread, can hit any line of ours. If the thread died of that,
+        its permit would stay busy for good, and closing would wait for it."""
+        try:
+            self._serve()
+        except BaseException as error:
+            self.current = self.hooks = None
+            self.alert()
+            self.grant.give_up()
+            self.shared.scheduler.recover(self.permit, self._last_slot())
+            log("%s was interrupted outside a function, and goes on", self.name, error=error)
+            return False
+        return True
 
     # Serving
 
@@ -93,19 +108,29 @@ class WorkerThread(PlacedThread):
                     self._rest()
                 if not permit.retired:
                     sleep()
-                elif permit.slot is None:  # Look again: once it is retired, no slot can follow.
+                # It may have been given a last slot, and then been retired, since we read `slot`.
+                elif permit.slot is None:
                     return
                 continue
-            if slot.has_own_thread:
+            if (
+                slot.has_own_thread
+            ):  # A stream has the permit now, and will wake us to give it back.
                 self._rest()
                 slot.pass_permit(permit)
                 del slot
                 self._bell.get()
                 continue
-            began = self.announce_begin() if observers else 0.0
+            self._last_slot = ref(slot)
+            began = perf_counter() if observers else 0.0
             try:
-                self.current = slot  # Set, then look; `alert` does the reverse.
-                if slot.route is not self.prepared_for or len(modules) != self._module_count:
+                # Another thread that needs us to prepare anew clears `prepared_for`, and then looks
+                # at `current`. So either we see that here, or it sees that it must act for us.
+                self.current = slot
+                if (
+                    slot.route is not self.prepared_for
+                    or len(modules) != self._module_count
+                    or permit.has_moved
+                ):
                     self._prepare(slot)
                 items = slot.runner.run(slot, self)
             except BaseException as error:
@@ -145,18 +170,9 @@ class WorkerThread(PlacedThread):
         """On the control thread. A busy worker moves itself, when its chunk ends."""
         pin = self.pin
         with pin.lock:
-            # Invalidate, then look: a worker that gets work after the look then waits in `move`.
+            # The worker may be given a chunk just after we have seen it idle. It then finds that it
+            # must prepare, and its own `move` waits for this lock, and so comes after ours.
             pin.home, pin.unpinned, pin.place = home, unpinned, None
             self.prepared_for = None
             if self.permit.slot is None:
                 pin.move(home)
-
-    def _is_blocked(self) -> bool:
-        """One that waits for the GIL may pass for blocked. Its cores are then shared too soon."""
-        occupant, (looked_at, is_blocked) = self.occupant(), self._verdict
-        if (now := perf_counter()) - looked_at > _VERDICT_SECONDS:
-            is_blocked = not occupant.is_running()
-            self._verdict = now, is_blocked
-        if is_blocked:
-            occupant.give_up_extra_cores()
-        return is_blocked

@@ -24,6 +24,7 @@ class Host(abc.ABC):
 
     def __init__(self) -> None:
         self.workspace = Workspace()
+        self.is_setting_up = False  # whether it runs an initializer or a factory, or waits to
 
     @abc.abstractmethod
     def worker(self) -> Worker | None:

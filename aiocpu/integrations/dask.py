@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
@@ -23,13 +24,13 @@ _MAX_SECEDED = 32  # fewer than a runtime's relief threads
 class RuntimePlugin(WorkerPlugin):
     """Make ``Runtime(**settings)`` the executor of each Dask worker.
 
-    ``spill_after`` defaults to 0.01, so that a task which waits does not hold up the others.
+    ``spill_after`` defaults to 0, so that a task which waits does not hold up the others.
     """
 
     name = "aiocpu"
 
     def __init__(self, **settings: Any) -> None:
-        self._settings: dict[str, Any] = {"spill_after": 0.01, **settings}
+        self._settings: dict[str, Any] = {"spill_after": 0, **settings}
         Runtime(**self._settings)  # It starts nothing, and refuses bad settings on the client.
 
     # Workers in one process may share this object, so their state is kept in their executors.
@@ -37,7 +38,7 @@ class RuntimePlugin(WorkerPlugin):
     async def setup(self, worker: Worker) -> None:
         """Called by Dask: start a runtime, and make it the worker's default executor."""
         runtime = await Runtime(**self._settings).start()
-        max_seceded = 1 if self._settings["spill_after"] is None else _MAX_SECEDED
+        max_seceded = 1 if self._settings["spill_after"] in (None, math.inf) else _MAX_SECEDED
         previous = worker.executors["default"]
         is_ours = isinstance(previous, _ThreadPoolExecutor)  # from a plugin of another name
         worker.executors["default"] = _ThreadPoolExecutor(

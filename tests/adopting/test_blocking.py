@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import aiocpu
+from aiocpu._sched.express import calls as call_path
 
 from .. import support
 from ..support import (
@@ -361,7 +362,7 @@ async def test_a_nested_jobs_progress_is_still_inside_the_outer_call(solo):
         await solo.run(lambda: solo.blocking.parallel_map(abs, [1], progress=report))
 
 
-async def test_a_finalizer_on_an_idle_worker_is_refused(runtime):
+async def test_a_finalizer_on_an_idle_worker_is_refused(runtime, monkeypatch):
     class Result:
         def __del__(self):
             try:
@@ -370,8 +371,8 @@ async def test_a_finalizer_on_an_idle_worker_is_refused(runtime):
                 outcomes.append(str(error))
 
     def leave_a_finalizer():  # for just after this worker's boundary
-        finish = (worker := runtime._session.this_worker()).shared.scheduler._become_idle
-        worker.shared.scheduler._become_idle = lambda *args: (finish(*args), Result())[0]
+        finish = call_path.become_idle
+        monkeypatch.setattr(call_path, "become_idle", lambda *args: (finish(*args), Result())[0])
 
     outcomes = []
     await runtime.run(leave_a_finalizer)

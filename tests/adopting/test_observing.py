@@ -10,7 +10,7 @@ import pytest
 
 import aiocpu
 from aiocpu._system import is_running
-from aiocpu._workers import diagnosis
+from aiocpu._workers.monitor import diagnosis
 
 from ..support import PATIENCE, linux_only, own_threads, same, started, until
 

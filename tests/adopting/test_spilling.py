@@ -8,8 +8,9 @@ import time
 import pytest
 
 import aiocpu
-from aiocpu._sched import relief as rules
+from aiocpu._sched.rules import relief as rules
 from aiocpu._workers import relief
+from aiocpu._workers.monitor.readings import Readings
 
 from ..support import (
     PATIENCE,
@@ -89,12 +90,12 @@ async def test_blocked_calls_do_not_count_against_a_core(spilling, options):
 
 
 async def test_their_number_is_bounded(spilling, gate, monkeypatch):
-    monkeypatch.setattr(rules, "MOST_PER_PRIORITY", 3)
+    monkeypatch.setattr(rules, "MOST_PER_LANE", 6)
     calls = asyncio.gather(*(spilling.run(gate, i) for i in range(12)))
-    await gate.reached(5)
-    await spilling.run(int, priority="high")  # Each priority has its own.
+    await gate.reached(8)
+    await spilling.run(int, priority="high")  # It has a reserve of its own.
     stats = spilling.stats()
-    assert (len(gate.arrived), stats.pending) == (5, 7)
+    assert (len(gate.arrived), stats.pending) == (8, 4)
     gate.open()
     assert await calls == [*range(12)]
 
@@ -235,7 +236,6 @@ async def test_a_thread_that_is_slow_to_end_holds_nobody_up(spilling, gate, monk
 
     local = threading.local()
     monkeypatch.setattr(relief, "IDLE_SECONDS", 0.001)
-    monkeypatch.setattr(rules.Relief, "lacks_a_spare", lambda *_: False)
     calls = await occupy(spilling, gate)
     await spilling.run(lambda: setattr(local, "connection", Connection()))
     await gate.reached(3)
@@ -244,15 +244,15 @@ async def test_a_thread_that_is_slow_to_end_holds_nobody_up(spilling, gate, monk
     await calls
 
 
-async def test_reviews_go_on_after_one_has_failed(spilling, gate, monkeypatch, caplog):
-    failures, measure = [OSError("once")], relief.LoadMeter.measure
+async def test_looks_go_on_after_one_has_failed(spilling, gate, monkeypatch, caplog):
+    failures, measure = [OSError("once")], Readings.look
 
     def fail_once(*args):
         if failures:
             raise failures.pop()
         return measure(*args)
 
-    monkeypatch.setattr(relief.LoadMeter, "measure", fail_once)
+    monkeypatch.setattr(Readings, "look", fail_once)
     calls = asyncio.gather(*(spilling.run(gate) for _ in range(12)))
     await gate.reached(12)
     gate.open()

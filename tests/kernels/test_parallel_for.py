@@ -1,6 +1,5 @@
 import asyncio
 import threading
-import time
 import tracemalloc
 
 import numpy as np
@@ -13,7 +12,6 @@ from ..support import (
     PATIENCE,
     cancelled,
     cpu,
-    needs_thread_clocks,
     same,
     started,
     turns,
@@ -210,12 +208,3 @@ async def test_a_slow_core_joins_in_when_pieces_wait_for_each_other(mixed):
     barrier = threading.Barrier(2, timeout=PATIENCE)
     async with aiocpu.Runtime(topology=with_capacities(mixed, 4)) as runtime:
         assert sorted(await runtime.parallel_for(lambda _: barrier.wait(), 2)) == [0, 1]
-
-
-@needs_thread_clocks
-async def test_a_workers_cpu_time_is_its_own(solo):
-    (permit,) = solo._session.pool().scheduler.router.default.permits
-    before, seen, after = await solo.run(
-        lambda: (time.thread_time(), permit.cpu_seconds(), time.thread_time())
-    )
-    assert before <= seen <= after

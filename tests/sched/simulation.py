@@ -8,14 +8,15 @@ from aiocpu import PowerMode, Topology
 from aiocpu._placement.layout import Layout
 from aiocpu._placement.settings import Settings
 from aiocpu._sched import (
-    REVIEW_SECONDS,
     Admission,
     Call,
+    Look,
     NestedPermit,
     PhasedJob,
     Request,
     Scheduler,
-    Spilling,
+    Services,
+    Sleep,
     SplitJob,
     StreamJob,
 )
@@ -98,7 +99,7 @@ class Stream(StreamJob):
 
     def _take_turn(self, last):
         self.wants_turn = True
-        permit = self.world.scheduler.take_turn(self, last)
+        permit = self.world.scheduler.begin_stream_chunk(self, last or self.route.permits[0])
         while not self.stopped and (permit is None or permit.slot is not self):
             self.is_awake = bool(self._bell)
             yield 0.0
@@ -122,7 +123,7 @@ class Stream(StreamJob):
             holder.seen, holder.loan = None, ()
             world.scheduler.end_loan(permit)
             self.wants_turn = item % 3 != 2 and item + 1 < self.total
-            has_permit = world.scheduler.end_turn(permit, 1, goes_on=self.wants_turn)
+            has_permit = world.scheduler.end_stream_chunk(permit, 1, goes_on=self.wants_turn)
             yield 0.0 if self.wants_turn else 0.001
         for permit, holder in world.holders.items():
             holder.seen = None if permit.slot is self else holder.seen
@@ -145,6 +146,7 @@ class Caller:
         self.grants = []  # each chunk's CPUs
         self.seconds = 0.0
         self.load = 1.0  # the share of a core that its items use
+        self.waits_for = None  # a caller that must be done before its items can end
         self.nests = None  # the caller whose job its first item waits for
         self.submitted_at = self.started_at = None
         self.has_left = self.is_done = self.loop_is_closed = False
@@ -181,7 +183,6 @@ class Holder:
         self._steps = self._serve()
         permit.wake = self._wake
         permit.on_cancel = lambda job: None
-        permit.is_blocked = lambda: permit.slot is not None and not permit.slot.job.sink.load
 
     def _wake(self):
         self.world.wakes += not self.is_awake
@@ -195,14 +196,14 @@ class Holder:
         lent = {permit for holder in world.holders.values() for permit in holder.loan}
         busy = {p for p in world.busy() if p.slot is None or not p.slot.job.finished}
         self.loan = world.scheduler.borrow(self.permit)
-        if world.spill_after is not None:  # A blocked chunk may have lost its core and its loan.
-            blocked = {p for p, h in world.holders.items() if p.is_blocked()}
+        if world.scheduler.spills:  # A blocked chunk may have lost its core and its loan.
+            blocked = {permit for permit in world.holders if permit.is_surely_asleep()}
             busy -= blocked
             lent = {p for h in world.holders.values() if h.permit not in blocked for p in h.loan}
             lent = lent - set(self.loan) | {
                 p for o, loan in route.lane.loans.items() if o is not self.permit for p in loan
             }
-        assert self.permit.host not in self.loan
+        assert self.permit.core not in self.loan
         assert set(self.loan) <= set(route.permits) - busy - lent, "a core was lent twice"
         assert len(self.loan) < route.plan.threads
         if self.loan:
@@ -243,7 +244,7 @@ class Holder:
             caller, done = slot.job.sink, 0
             is_nested = type(self.permit) is NestedPermit
             extras = self.borrow() if slot.route.is_auto and not is_nested else self.permit.helpers
-            place = slot.route.places[slot.route.permits[0] if is_nested else self.permit.host]
+            place = slot.route.places[slot.route.permits[0] if is_nested else self.permit.core]
             caller.grants.append(sorted(permit.cpu for permit in (self.permit, *extras)))
             if isinstance(slot, Call):
                 items = [] if slot.is_cancelled() else [0]
@@ -259,6 +260,8 @@ class Holder:
                     caller.started_at = self.world.now
                     if caller.nests is not None:
                         yield from self._wait_for(caller.nests)
+                while caller.waits_for and not caller.waits_for.is_done:
+                    yield 0.01
                 yield caller.cost(item) * 1024 / (place.cpu.capacity or 1024)
                 assert not caller.is_done, "a job finished while an item ran"
                 done += 1
@@ -283,46 +286,64 @@ class World:
         self.spill_after = spill_after
         self.failing_hires = 0  # how many of the next relief threads cannot start
         self.may_lack_relief = False
-        self._next_review = math.inf
-        spilling = Spilling(spill_after, self._hire, self._start_reviews)
+        self.other_load = 0  # the cores that threads of libraries use
+        self.deadlocks = 0
+        self._next_look = math.inf
+        self._last_look = Look((), {}, True, False, False)
         self.now = 0.0
-        self.wakes = self.reviews = self._most_late = 0
+        self.wakes = self.looks = self._most_late = 0
         self.chores = deque()
         self.callers = []
         self.holders = {}
         self.streams = []
         self.wants_patrols = self.is_drained = False
         self._next_patrol = 0.0
-        self.scheduler = Scheduler(
-            lambda: self.now,
-            max_pending,
+        services = Services(
             post=self.chores.append,
             start_patrols=lambda: setattr(self, "wants_patrols", True),
+            look=self._tell_scheduler,
+            hire=self._hire,
+            on_deadlock=lambda: setattr(self, "deadlocks", self.deadlocks + 1),
             on_drained=lambda: setattr(self, "is_drained", True),
-            spilling=None if spill_after is None else spilling,
+            rouse_monitor=lambda: self._plan_look(0.01),
         )
+        self.scheduler = Scheduler(lambda: self.now, services, max_pending, spill_after=spill_after)
         self.configure(topology)
 
     def _hire(self, permit):
-        if permit not in self.holders and self.failing_hires:
+        slot = permit.slot
+        if permit not in self.holders and self.failing_hires and slot and not slot.has_own_thread:
             self.failing_hires -= 1
             self.scheduler.give_back(permit)
             self.may_lack_relief = True
-            if permit.slot is not None:  # A stream keeps it, as it brings its own thread.
-                self.holders[permit] = Holder(self, permit)
-                self.holders[permit].seen = permit.slot
             return
         self.holders[permit] = self.holders.get(permit) or Holder(self, permit)
         permit.wake()
 
-    def _start_reviews(self):
-        if self._next_review > self.now + REVIEW_SECONDS:
-            self._review(None)
+    # The monitor
 
-    def _review(self, loads):
-        self.reviews += 1
-        delay = self.scheduler.review(loads)
-        self._next_review = math.inf if delay is None else self.now + delay
+    def _plan_look(self, seconds):
+        self._next_look = min(self._next_look, self.now + seconds)
+
+    def _look(self):
+        self._next_look = math.inf
+        busy = [permit for permit in self.holders if permit.slot is not None]
+        busy = [permit for permit in busy if type(permit) is not NestedPermit]
+        asleep = {}
+        for permit in busy:
+            if (caller := permit.slot.job.sink).load <= 0.1:
+                began = permit.chunk_began()
+                asleep[permit] = Sleep(began, began, is_sure=not caller.load)
+        load = self.other_load + sum(permit.slot.job.sink.load for permit in busy)
+        has_idle_cores = load < 0.8 * len(self.scheduler.router.main)
+        self._last_look = Look((), asleep, has_idle_cores, load < 0.5, False)
+        self._tell_scheduler()
+
+    def _tell_scheduler(self):
+        self.looks += 1
+        begun = {permit for permit in self.holders if permit.slot is not None}
+        if seconds := self.scheduler.review(self._last_look._replace(begun=begun)):
+            self._plan_look(seconds)
 
     def relieved(self):
         return [permit for permit in self.holders if permit.is_relief and permit.slot is not None]
@@ -341,9 +362,9 @@ class World:
         )
         return self.scheduler.router.route(request)
 
-    def new_call(self, cost=0.001, route=None, load=1.0, nests=None):
+    def new_call(self, cost=0.001, route=None, load=1.0, nests=None, waits_for=None):
         caller = Caller(cost)
-        caller.load, caller.nests = load, nests
+        caller.load, caller.nests, caller.waits_for = load, nests, waits_for
         caller.job = Call(int, (), route or self.route(), caller, caller, Runner())
         return caller
 
@@ -412,9 +433,9 @@ class World:
             return False
         holder = min(awake, key=lambda holder: holder.busy_until)
         next_patrol = self._next_patrol if self.wants_patrols else math.inf
-        if self._next_review < min(holder.busy_until, next_patrol):
-            self.now = max(self.now, self._next_review)
-            self._review({p: p.slot.job.sink.load for p in self.holders if p.slot is not None})
+        if self._next_look < min(holder.busy_until, next_patrol):
+            self.now = max(self.now, self._next_look)
+            self._look()
         elif next_patrol < holder.busy_until:
             self.now = max(self.now, self._next_patrol)
             self._next_patrol = self.now + 0.02
@@ -489,7 +510,7 @@ class World:
                 assert not permit.retired, "a retired worker was given work"
                 assert slot.route.seat is None, "a piece for one worker went to another"
                 assert (
-                    len({permit.host, *permit.helpers} & set(slot.route.permits))
+                    len({permit.core, *permit.helpers} & set(slot.route.permits))
                     == slot.route.width
                 )
             elif slot is not None and holder.seen is None and permit.bit:
@@ -539,14 +560,17 @@ class World:
             assert caller.submitted_at is None or began <= caller.submitted_at + limit, "too late"
 
     def _check_guests(self, waiting):
-        levels = Counter(permit.slot.route.level for permit in self.relieved())
-        assert max(levels.values(), default=0) <= (0 if self.spill_after is None else 40)
+        relieved, scheduler = self.relieved(), self.scheduler
+        for lane in {permit.lane for permit in self.holders}:
+            assert lane.relief == {permit for permit in relieved if permit.lane is lane}
+        if not (scheduler.spills or self.deadlocks):
+            assert all(permit.slot.has_own_thread for permit in relieved), "a thread without cause"
+        if self.busy():
+            assert self._next_look <= self.now + 0.25 + 1e-9, "chunks run, and nobody looks"
         for caller, routes in waiting:
             route = routes[0]
-            if self.spill_after is not None and route.seat is None:
-                assert self._next_review < math.inf, "work waits, and no review is due"
-                is_served = route.urgency or levels[route.level] or self.may_lack_relief
-                assert is_served, "high work has no relief"
+            if scheduler.spills and route.seat is None and not self.may_lack_relief:
+                self._check_the_rule(route, [p for p in relieved if p.lane is route.lane])
             if route.max_wait is not None and not (caller.grants or isinstance(caller.job, Feed)):
                 assert self.wants_patrols, "a deadline would pass unseen"
         for guest in self.holders:
@@ -554,6 +578,17 @@ class World:
                 assert guest.slot is None or guest.slot.job is guest.job, "it ran another's job"
                 queued = [slot for slot in getattr(guest.job, "slots", ()) if slot.entry]
                 assert guest.slot is not None or not queued, "a worker waits for its own job"
+
+    def _check_the_rule(self, route, relieved):
+        """Work waits on this route, so it must not be due a thread."""
+        if not route.urgency and any(p.slot and p.slot.route.rank for p in route.permits):
+            assert any(not p.slot.route.rank for p in relieved), "high work has no relief"
+        is_brisk = any(route.lane.brisk & permit.bit for permit in self.busy() & {*route.permits})
+        if self.spill_after == 0 and route.urgency < 2 and not (is_brisk or self.has_wide_work()):
+            assert len(relieved) >= 4, "asyncio would have given it a thread"
+
+    def has_wide_work(self):
+        return any(caller.job.route.request.native_threads in (2, 3) for caller in self.callers)
 
     def _check_forks(self, held):
         held = held | {permit for permit in self.holders if permit.slot and not permit.bit}

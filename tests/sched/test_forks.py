@@ -178,9 +178,8 @@ def test_a_slow_core_takes_over_from_a_fast_one_that_is_called_away(kind):
 @pytest.mark.parametrize(("computes", "cpus"), [(True, [[0]]), (False, [[0], [1]])])
 def test_slow_cores_join_a_job_only_if_it_is_blocked(computes, cpus):
     world = World(machine(1, 1, slowness=4))
-    for permit in world.holders:
-        permit.cpu_seconds = lambda: world.now * computes
     caller = world.fork(2, cost=5.0)
+    caller.load = computes
     world.run(3)
     assert caller.grants == cpus
 

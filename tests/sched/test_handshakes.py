@@ -27,7 +27,6 @@ from aiocpu._work.inputs import snapshot
 from aiocpu._work.maps import MapJob
 from aiocpu._workers import pool
 from aiocpu._workers.control import Control
-from aiocpu._workers.diagnosis import Diagnosis
 from aiocpu._workers.pinning import Pin, PinTrouble
 from aiocpu._workers.runners import CALL_HERE, ItemRunner
 from aiocpu._workers.thread import Shared, WorkerThread
@@ -455,14 +454,9 @@ def test_a_nested_job_that_meets_its_outer_calls_cancellation_is_cancelled(plain
         assert sum(late) <= 1
 
 
-def test_a_call_that_meets_the_diagnosis_falling_asleep_is_looked_at(plain_loop):
+def test_a_call_that_meets_the_monitor_going_to_rest_is_looked_at(plain_loop):
     for race in races():
-        rig, alarms = Rig(plain_loop), []
-        control = types.SimpleNamespace(
-            post=lambda chore: chore(), set_alarm=lambda *alarm: alarms.append(alarm)
-        )
-        diagnosis = Diagnosis(control, lambda: [rig.worker])
-        diagnosis._due = math.inf
-        diagnosis._look_for_holders = lambda *_: None
-        race(diagnosis._look, lambda: (rig.call(), diagnosis.on_begin()), rig.scheduler)
-        assert alarms
+        rig = Rig(plain_loop)
+        rig.world._look()
+        race(rig.world._look, rig.world.call, rig.scheduler)
+        assert rig.world._next_look < math.inf

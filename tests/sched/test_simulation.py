@@ -21,7 +21,7 @@ class Chaos:
         self.rng = rng = random.Random(seed)
         self.shape = rng.randint(1, 4), rng.randint(0, 3)
         self.slowness = rng.choice([None, 1.2, 4])
-        spill_after = rng.choice([0, 0.002, 0.01]) if seed % 7 > 3 else None
+        spill_after = rng.choice([0, 0, 0.002, 0.01]) if seed % 7 > 3 else None
         self.world = World(self.topology(), rng.choice([None, None, 0, 3]), spill_after)
         self.waits = [None, 0, 0.004, 0.05] if seed % 4 == 1 else [None]
         self.widths = [None, None, 2, 3, "auto"] if seed % 2 else [None]
@@ -41,6 +41,8 @@ class Chaos:
             self.operations += [self.nest] * 2 + [self.step] * 10
         if spill_after is not None:
             self.operations += [self.block] * 2 + [self.dismiss]
+        if seed % 11 == 10:
+            self.operations += [self.deadlock]
         if spill_after is not None and seed % 4 == 2:
             self.operations += [self.run_out_of_threads]
 
@@ -77,6 +79,13 @@ class Chaos:
 
     def block(self):
         self.submit(self.world.new_call(self.rng.choice([0.003, 0.05]), self.route(), load=0.0))
+
+    def deadlock(self):
+        """A consumer, and then its producer. Whatever is running, both must end."""
+        if self.rng.random() < 0.3 and self.world.scheduler.max_pending is None:
+            producer = self.world.new_call()
+            self.world.call(load=0.0, waits_for=producer)
+            self.world.submit(producer)
 
     def dismiss(self):
         for permit in [permit for permit in self.world.holders if permit.is_relief]:
@@ -187,7 +196,15 @@ def interrupted_at_line(point):
             intrusion.happened = True
             raise KeyboardInterrupt
         is_bookkeeping = frame.f_code.co_filename.endswith(
-            ("dispatch.py", "pending.py", "queues.py", "relief.py", "turns.py", "express_forks.py")
+            (
+                "dispatch.py",
+                "pending.py",
+                "queues.py",
+                "relief.py",
+                "turns.py",
+                "forks.py",
+                "permits.py",
+            )
         )
         return trace if is_bookkeeping else None
 

@@ -11,4 +11,4 @@ def stall_seconds():
 
 @pytest.fixture(autouse=True)
 def _look_for_stalls(stall_seconds, monkeypatch):
-    monkeypatch.setattr("aiocpu._workers.stalls.LOOK_SECONDS", stall_seconds)
+    monkeypatch.setattr("aiocpu._sched.rules.deadlocks.STREAM_SECONDS", stall_seconds)

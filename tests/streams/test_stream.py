@@ -16,7 +16,6 @@ import anyio
 import pytest
 
 import aiocpu
-from aiocpu._workers.stalls import Sleepers, Stalls
 
 from ..support import (
     PATIENCE,
@@ -59,8 +58,8 @@ def any_clocks(request, monkeypatch):
 
     may_end, neighbour = threading.Event(), threading.Thread(target=compute)
     if "no thread clocks" in request.param:
-        monkeypatch.setattr("aiocpu._workers.stalls.HAS_THREAD_CLOCKS", False)
-        monkeypatch.setattr("aiocpu._workers.stalls._UNSEEN_SECONDS", 0.05)
+        monkeypatch.setattr("aiocpu._workers.monitor.readings.HAS_THREAD_CLOCKS", False)
+        monkeypatch.setattr("aiocpu._workers.monitor.readings._UNSEEN_SECONDS", 0.05)
     if "busy" not in request.param:
         may_end.set()
     neighbour.start()
@@ -500,18 +499,13 @@ async def test_streams_that_share_a_lock_leave_cores_for_their_readers(solo, any
 
 @looks_slowly
 @needs_thread_clocks
-async def test_a_stream_waits_for_a_core_that_computes(solo, monkeypatch):
-    counting, looks, is_stalled = Counting(), [], Stalls.is_stalled
-
-    def look(*args):
-        verdict = is_stalled(*args)
-        looks.append(verdict)
-        return verdict
+async def test_a_stream_waits_for_a_core_that_computes(solo, looks):
+    counting = Counting()
 
     def compute():
         block = bytes(50_000_000)
         is_computing.set()
-        while len(looks) < 3:
+        while len(looks) < 8:
             hashlib.sha256(block)
         return counting.made
 
@@ -520,27 +514,24 @@ async def test_a_stream_waits_for_a_core_that_computes(solo, monkeypatch):
         await until(lambda: counting.made and not solo.stats().running)
         task = await started(solo.run(compute))
         await until(is_computing.is_set)
-        monkeypatch.setattr(Stalls, "is_stalled", look)
+        looks.clear()
         await anext(items)
-        assert (await task, looks[:3]) == (1, [False] * 3)
+        assert await task == 1
 
 
 @looks_slowly
 @needs_thread_clocks
-async def test_a_step_that_computes_keeps_its_core(solo, monkeypatch):
-    looks, look = [], Sleepers._look
-    monkeypatch.setattr(Sleepers, "_look", lambda self: (look(self), looks.append(1)))
-
+async def test_a_step_that_computes_keeps_its_core(solo, looks):
     def compute():
         block = bytes(50_000_000)
-        while len(looks) < 10:
+        while len(looks) < 6:
             hashlib.sha256(block)
         yield len(looks)
 
     async with solo.stream(compute) as items:
         await until(lambda: solo.stats().running)
-        assert await solo.run(len, looks) >= 10
-        assert await anext(items) >= 10
+        assert await solo.run(len, looks) >= 6
+        assert await anext(items) >= 6
 
 
 async def test_endless_recursion_that_emits_fails_that_stream_alone(solo):

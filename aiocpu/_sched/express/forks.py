@@ -1,4 +1,4 @@
-"""The hot path of fork jobs, while their lane is open. As in `express`, it is all written out.
+"""The hot path of fork jobs, while their lane is open.
 
 A compiled chain's worker may *stand by* when it has no piece left: it stays in its chunk, in native
 code, for a moment. If the job's owner sees the end first, it finishes the job itself. The next such
@@ -7,32 +7,36 @@ job on that route then takes the permit over, and neither side has woken, or nee
 
 from __future__ import annotations
 
-import abc
 from math import inf
 from typing import Any
 
-from .express import Express
-from .fork import ForkJob
-from .guard import Effects
-from .permits import Permit
+from ..core import Core
+from ..fork import ForkJob
+from ..guard import Effects
+from ..permits import Permit
+from ..rules.relief import note_submitter
 
 
-class ForkExpress(Express):
-    _is_patrolled = False
+class ForkPath:
+    def __init__(self, core: Core) -> None:
+        self._core, self._guard, self._dispatcher = core, core.guard, core.dispatcher
+        self._clock = core.dispatcher.clock
 
-    def submit_fork(self, job: ForkJob) -> None:
-        """`submit`, to which it leaves any job that cannot start at once on a fast core."""
+    def submit(self, job: ForkJob) -> None:
+        """`Core.submit`, to which it leaves any job that cannot start at once on a fast core."""
         route = job.route
+        if self._core.relief.spills:
+            note_submitter(job)
         is_open = route.express_key is route.lane.open_to
-        if not is_open or self._guard.run(self._start_fork, job) is not True:
-            self.submit(job)
+        if not is_open or self._guard.run(self._start, job) is not True:
+            self._core.submit(job)
 
-    def _start_fork(self, job: ForkJob, effects: Effects) -> bool:
-        route, dormant, now = job.route, job.dormant, self.clock()
+    def _start(self, job: ForkJob, effects: Effects) -> bool:
+        core, route, dormant, now = self._core, job.route, job.dormant, self._clock()
         lane, woken = route.lane, 0
-        if route.router is not lane.open_to or self._lined is not None or lane.loans:
+        if route.router is not lane.open_to or core.lined is not None or lane.loans:
             return False
-        self._dispatcher.splits[job] = None  # First, so that `repair` knows of it.
+        self._dispatcher.splits[job] = None  # First, so that a repair after Ctrl-C finds the job.
         lane.forks.add(job)
         for permit in route.permits:
             if not dormant or permit in route.faster:
@@ -42,9 +46,7 @@ class ForkExpress(Express):
                 if woken == job.wakes_at_once or lane.busy >= lane.limit:
                     continue
                 woken += 1
-                lane.idle ^= permit.bit
-                lane.busy += 1
-                permit.busy_since = now
+                permit.take(now)
                 effects.append(permit.wake)
                 job.allow(slot, inf)
                 permit.slot = slot
@@ -52,15 +54,16 @@ class ForkExpress(Express):
                 if former.route is not route or (items := job.follow(slot, former)) is None:
                     continue
                 permit.slot = slot
-                job.tell(slot)  # Not as an effect: it is one store, and may be missed.
-                permit.tallies[route.rank].chunks += 1
-                permit.surplus_items += items - 1
+                # This is one store to native memory, so it need not wait to be an effect. If the
+                # worker has just given up and misses it, it finds the slot on its permit instead.
+                job.tell(slot)
+                permit.count_chunk(route.rank, items)
                 former.job.running -= 1
                 if not former.job.running:
                     lane.forks.discard(former.job)
             else:
                 continue
-            slot.claimed_at = now
+            slot.granted_at = now
             job.running += 1
             del dormant[0]
         if not job.running:
@@ -68,14 +71,16 @@ class ForkExpress(Express):
             lane.forks.discard(job)
             return False
         job.has_started = True
-        if dormant:  # Only a worker that was woken recruits.
+        if dormant:
+            # A worker that was woken will recruit the other slots. One that stood by goes on in
+            # native code and recruits nobody, so then they count as held back, for the next patrol.
             lane.short_handed[job] = not woken
             lane.allowance = None
-            self._open_lanes(effects)
+            core.open_lanes(effects)
         elif lane.allowance != inf:
             self._dispatcher.set_allowances(lane)
-        if not self._is_patrolled:
-            self._ask_for_patrols(effects)
+        if not core.is_patrolled:
+            core.ask_for_patrols(effects)
         return True
 
     def collect(self, job: ForkJob) -> bool:
@@ -97,30 +102,26 @@ class ForkExpress(Express):
         with self._guard.lock:
             permit.stands_by = False
 
-    def _finish_fork_chunk(self, permit: Permit, items: int) -> None:
+    def finish_chunk(self, permit: Permit, items: int) -> None:
+        """Free the permit at once if the job has no piece left to take, and nothing else waits."""
         slot, lane = permit.slot, permit.lane
         job, key = slot.job, slot.route.express_key
         del slot
         with self._guard.lock:
-            is_plain = key is lane.open_to and self._lined is None and not self._guard.casualties
+            is_open = key is lane.open_to and self._core.lined is None
+            is_plain = is_open and not self._guard.casualties
             if is_spare := is_plain and (job.finished or job.is_dealt_out()):
                 job.running -= 1
                 job.reported += items
-                permit.slot = None
-                permit.busy_seconds += self.clock() - permit.busy_since
-                lane.busy -= 1
-                lane.idle |= permit.bit
+                permit.free(self._clock())
                 if delivers := not job.finished and job.has_ended():
                     del self._dispatcher.splits[job]
                     job.finished = True
                 if job.finished and not job.running:
                     lane.forks.discard(job)
         sink, receipt = job.sink, job.receipt
-        del job
+        del job  # as in `Core.finish_chunk`
         if not is_spare:
-            self._finish_chunk_in_general(permit, items)
+            self._core.finish_chunk(permit, items)
         elif delivers:
             sink.deliver(receipt)
-
-    @abc.abstractmethod
-    def _ask_for_patrols(self, effects: Effects) -> None: ...

@@ -5,9 +5,9 @@ Everything here runs under the scheduler's lock.
 
 from typing import Any
 
+from ..permits import Lane
+from ..routes import Route
 from . import slow_cores
-from .permits import Lane
-from .routes import Route
 
 # Normal work takes a turn from high work once it has been passed over this often and has waited
 # this long. Low work needs no such rule: it has its own lane, and the OS shares time out.

@@ -1,19 +1,17 @@
 """Keep a job's last pieces off a slow core, if faster ones would end them all sooner.
 
 Pieces are taken to be alike, and a core's speed to be what the topology says. Nothing is timed.
-This only reads, so workers call it without the lock too. Except `watch`.
+All but `watch` only read, so workers call them without the lock too.
 """
 
 from __future__ import annotations
 
 import math
 
-from .parallel import ParallelJob, ParallelSlot
-from .permits import Permit
+from ..parallel import ParallelJob, ParallelSlot
+from ..permits import Permit
 
-# Pieces that wait for each other would wait for ever for one that is held back.
 _STALL_SECONDS = 1.0
-_BLOCKED_SHARE = 0.1  # A worker that computes for less of the time than this is waiting.
 
 
 def is_quicker_to_leave(taken: int, count: int, run: int, faster: int, ratio: float) -> bool:
@@ -48,13 +46,6 @@ def should_rest(slot: ParallelSlot, permit: Permit) -> bool:
 
 
 def watch(job: ParallelJob, running: list[Permit], now: float) -> None:
-    """On patrol. Give up sparing slow cores once the job neither advances nor computes."""
-    if not job.route.faster or (pieces := job.pieces()) is None:
-        return
-    is_the_same = job.stall is not None and job.stall[0] == pieces[0]
-    if job.stall is not None and is_the_same and now - job.stall[1] < _STALL_SECONDS:
-        return
-    used = sum(permit.cpu_seconds() for permit in running)
-    if job.stall is not None and is_the_same:
-        job.spares_slow_cores &= abs(used - job.stall[2]) > _BLOCKED_SHARE * _STALL_SECONDS
-    job.stall = pieces[0], now, used
+    """On patrol. Pieces may wait for each other, and so for the one that a slow core was spared."""
+    if job.route.faster and running and all(p.has_slept(_STALL_SECONDS, now) for p in running):
+        job.spares_slow_cores = False

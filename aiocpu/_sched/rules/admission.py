@@ -1,10 +1,10 @@
 """Which jobs are accepted, and when closing may end. Everything here runs under the lock."""
 
-from .._errors import AiocpuError, Overloaded, RuntimeClosed
-from .dispatch import Dispatcher
-from .guard import Effects
-from .job import Admission, Call, Job, Reservation, Slot
-from .parallel import ParallelJob
+from ..._errors import AiocpuError, Overloaded, RuntimeClosed
+from ..dispatch import Dispatcher
+from ..guard import Effects
+from ..job import Admission, Call, Job, Reservation, Slot
+from ..parallel import ParallelJob
 from .relief import Relief
 
 MAX_STREAMS = 1024  # by default; docs/limits.md states it
@@ -19,7 +19,7 @@ class AdmissionControl:
         dispatcher: Dispatcher,
         max_pending: int | None,
         max_streams: int,
-        relief: Relief | None,
+        relief: Relief,
     ) -> None:
         self._dispatcher = dispatcher
         self._relief = relief
@@ -73,12 +73,15 @@ class AdmissionControl:
 
     def _is_relieved_at_once(self, slot: Slot) -> bool:
         route = self._dispatcher.router.successor(slot.route)
-        relief = self._relief
-        return relief is not None and relief.takes_at_once(route, self._dispatcher.clock())
+        return self._relief.takes_at_once(route, self._dispatcher.clock())
 
     @staticmethod
     def _about_to_free(job: Job) -> int:
-        """Permits whose callers have their results already, and so may well be calling again."""
+        """How many of the job's permits are busy only for a moment more.
+
+        A result can reach its caller before the permit is freed. If that caller calls again at
+        once, it must not be refused on account of its own last call.
+        """
         jobs = [slot.job for permit in job.route.permits if (slot := permit.slot) is not None]
         return sum(other.finished or other.sink.is_answered for other in jobs)
 
@@ -100,6 +103,6 @@ class AdmissionControl:
     def is_drained(self) -> bool:
         """Whether no accepted work is left."""
         dispatcher = self._dispatcher
-        if dispatcher.streams or any(permit.slot is not None for permit in dispatcher.permits):
+        if dispatcher.streams or dispatcher.busy_permits():
             return False
         return self.is_sealed or not any(r.is_outstanding() for r in self.reservations)

@@ -1,6 +1,6 @@
 """Name the functions that hold the GIL against other threads, or that seem stuck.
 
-While workers are busy, the control thread looks at them. If it had to wait for the GIL, someone
+It goes by the monitor's looks. If the monitor had to wait for the GIL, then some other thread
 held it. Now that it has the GIL itself, a worker that is still running does not need it. So the
 suspects are those that used the CPU meanwhile and have stopped. A victim that waits for the GIL has
 stopped too, so the blame goes to the one that is least often seen to compute without it.
@@ -14,28 +14,26 @@ import sys
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from .._checks import full_name_of
-from .._clock import perf_counter
-from .._reporting import log
-from .._system import CLOCK_STEP, HAS_THREAD_CLOCKS, cpu_seconds, seconds_preempted, sleep_with_gil
-from .control import Control
-from .loads import gil_was_wanted
-from .observers import EndedChunk, Observer
-from .placed import PlacedThread
+from ..._checks import full_name_of
+from ..._clock import perf_counter
+from ..._reporting import log
+from ..._system import CLOCK_STEP, HAS_THREAD_CLOCKS, cpu_seconds, is_running, sleep_with_gil
+from ..observers import EndedChunk, Observer
+from ..placed import PlacedThread
+from .readings import gil_was_wanted
 
 STUCK_SECONDS = 5.0
 _HOLDING_SECONDS = 0.05  # in all, before a function is named
-_LOOK_SECONDS = 0.01
 _SETTLING_SECONDS = 0.0003  # for a thread that has just lost the GIL to fall asleep
 _LEAST_WAIT = 0.1  # in switch intervals. A wait ends early if another thread had asked first.
 _LEAST_USE = 0.1  # of the busiest suspect's CPU time since the last look, to be one too
 _MAX_FUNCTIONS = 1024
-_OUR_FILES = (threading.__file__, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_OUR_FILES = (threading.__file__, f"{Path(__file__).parents[2]}{os.sep}")
 
 
 @dataclass
@@ -52,58 +50,31 @@ class _Record:
 
 
 class Diagnosis(Observer):
-    def __init__(self, control: Control, workers: Callable[[], list[PlacedThread]]) -> None:
-        self._control, self._workers = control, workers
-        self._due: float | None = None  # Workers set it, and the control thread moves or clears it.
+    def __init__(self) -> None:
         self._longest: dict[str, tuple[float, str]] = {}  # each worker's chunk, since the last look
-        self._clocks: dict[int, float] = {}  # by thread
         self._progress: dict[str, tuple[object, float]] = {}  # by worker: where, and since when
         self._records: defaultdict[str, _Record] = defaultdict(_Record)  # by function
-        self._preempted = 0.0  # the control thread's time waiting for a core, at the last look
         self._named: set[tuple[str, str]] = set()
 
     # On workers
-
-    def on_begin(self) -> None:
-        if self._due is None:
-            self._due = perf_counter() + _LOOK_SECONDS
-            self._read_clocks()  # Here, as the chunk may never let the control thread run.
-            self._control.post(self._set_alarm)
 
     def on_end(self, chunk: EndedChunk) -> None:
         seconds = chunk.ended - chunk.began
         if seconds > self._longest.get(chunk.worker, (0.0,))[0]:
             self._longest[chunk.worker] = seconds, full_name_of(chunk.slot.job.fn)
 
-    def _read_clocks(self) -> dict[int, float]:
-        """Return the CPU time that each Python thread has used since the last reading."""
-        ids = filter(None, (thread.native_id for thread in threading.enumerate()))
-        clocks = {each: cpu_seconds(each, is_process=False) for each in ids}
-        before, self._clocks = self._clocks, clocks
-        return {each: seconds - before.get(each, 0.0) for each, seconds in clocks.items()}
-
     # On the control thread
 
-    def _set_alarm(self) -> None:
-        if (due := self._due) is not None:
-            self._control.set_alarm(due - perf_counter(), self._look)
+    def look(self, workers: list[PlacedThread], used: dict[int, float], lateness: float) -> None:
+        """``used`` is each thread's new CPU time, and ``lateness`` our own wait for the GIL."""
+        if HAS_THREAD_CLOCKS and not CLOCK_STEP:  # It compares fractions of a millisecond.
+            self._look_for_holders(workers, used, lateness)
+        self._look_for_stuck_calls(workers, perf_counter())
 
-    def _look(self) -> None:
-        now, workers = perf_counter(), self._workers()
-        try:
-            if HAS_THREAD_CLOCKS and not CLOCK_STEP:  # It compares fractions of a millisecond.
-                self._look_for_holders(workers, now - (self._due or now))
-            self._look_for_stuck_calls(workers, now)
-        finally:
-            self._due = None  # Clear, then look; a worker is given its slot, and then looks.
-            if any(worker.permit.slot is not None for worker in self._workers()):
-                self._due = perf_counter() + _LOOK_SECONDS
-                self._set_alarm()
-
-    def _look_for_holders(self, workers: list[PlacedThread], lateness: float) -> None:
-        used, longest, self._longest = self._read_clocks(), self._longest, {}
-        before, self._preempted = self._preempted, seconds_preempted(threading.get_native_id())
-        lateness -= self._preempted - before
+    def _look_for_holders(
+        self, workers: list[PlacedThread], used: dict[int, float], lateness: float
+    ) -> None:
+        longest, self._longest = self._longest, {}
         functions: dict[int, tuple[PlacedThread, str]] = {}
         for worker in workers:
             found = [longest[worker.name]] if worker.name in longest else []
@@ -121,7 +92,7 @@ class Diagnosis(Observer):
             return
         records = {i: self._records[name] for i, (_, name) in functions.items()}
         holder = _likeliest_holder(records, used)
-        if holder is None or functions[holder][0].is_running():  # It only waits for a core.
+        if holder is None or is_running(holder):  # It only waits for a core.
             return
         others = sum(seconds for i, seconds in used.items() if i not in functions)
         if others > used[holder] / 2:  # It may have been the loop.

@@ -1,0 +1,1 @@
+"""Short cuts past the queues, for the common case in which there is nothing to decide."""

@@ -1,0 +1,195 @@
+"""The hot path: single calls, while their lane is open. `core.py` says when that is.
+
+A call takes an idle permit, or a relief permit if the rule allows one. Otherwise it joins its
+route's *line*: a deque to which callers append, and from which a worker that ends a call of that
+route pops, both without the lock. A wide route's `express_key` equals no lane's `open_to`, so its
+calls always take the general path.
+
+It is all written out, since each function call here would cost a plain `run` about 3%.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..core import Core
+from ..fork import ForkSlot
+from ..job import Admission, Call
+from ..permits import Permit
+from ..routes import Route
+from ..rules.relief import note_submitter
+
+# A call that is done this soon found the GIL free, so its caller is asleep, and takes as long to
+# wake as the rest of `finish_chunk`. Any later, it may be busy, and would take the GIL meanwhile.
+_BRIEF_SECONDS = 100e-6
+
+
+class CallPath:
+    finish_fork_chunk: Callable[[Permit, int], None]
+
+    def __init__(self, core: Core) -> None:
+        self._core, self._guard, self._relief = core, core.guard, core.relief
+        self._clock, self._spills = core.dispatcher.clock, core.relief.spills
+
+    def submit(self, job: Call) -> None:
+        """`Core.submit`, to which it leaves any call that might have to be refused."""
+        route = job.route
+        job.queued_at = self._clock()
+        if self._spills:
+            note_submitter(job)
+        if route.line_is_open:
+            # Another thread may be shutting the line: it clears the flag, and then empties the
+            # line. So if the flag is still set after we have joined, the call will be seen.
+            route.line.append(job)
+            if route.line_is_open:
+                return None
+            try:
+                route.line.remove(job)
+            except ValueError:  # That thread, or a worker, has taken it after all.
+                return None
+
+        lock = self._guard.lock
+        if route.express_key is not route.lane.open_to or lock._is_owned():  # type: ignore[attr-defined]
+            return self._core.submit(job)
+        lane = route.lane
+        permit: Any = None
+        try:  # This is `Guard.run`, unrolled.
+            try:
+                lock.acquire()
+                if route.router is not lane.open_to:
+                    pass
+                elif lane.idle & route.bits and lane.busy < lane.limit:
+                    permit = route.permits[0]
+                    if lane.loans or not lane.idle & permit.bit:
+                        permit = route.first_of(lane.idle)
+                    lane.idle ^= permit.bit  # This is `Permit.take`.
+                    lane.busy += 1
+                    job.running = 1
+                    permit.busy_since = job.queued_at
+                    permit.slot = job
+                elif self._core.lined is None and self._relief.has_room(route, job.queued_at):
+                    permit = self._relief.permit_for(route)
+                    permit.take(job.queued_at)
+                    job.running = 1
+                    permit.slot = job
+                elif self._join_line(job):
+                    return None
+            except BaseException:
+                lane.open_to = None
+                self._guard.casualties += (job,)
+                raise
+            finally:
+                try:  # noqa: SIM105
+                    lock.release()
+                except RuntimeError:
+                    pass
+            if permit is not None:
+                permit.wake()
+                return None
+        except BaseException:
+            effects = [permit.wake] if permit else []
+            self._core.services.post(functools.partial(self._guard.repeat, effects))
+            raise
+        return self._core.submit(job)
+
+    def _join_line(self, call: Call) -> bool:
+        """With the lock held. Return False if the call must wait in a queue instead."""
+        core, route = self._core, call.route
+        limit = core.admission.max_pending
+        # A running fork job yields its core only when it sees a queued call. Deadlines, too, are
+        # kept only for what is queued.
+        if core.lined not in (None, route) or route.lane.forks or route.max_wait is not None:
+            return False
+        # Only a core's own worker serves the line. So if there are relief threads to be had, it is
+        # just for calls whose workers will be back in a moment.
+        if self._spills and not self._relief.is_brisk(route):
+            return False
+        if limit is not None and (
+            call.admission is not Admission.BOUNDED
+            or len(route.line) + core.dispatcher.pending.ahead_of(route) >= limit
+        ):
+            return False
+        if core.is_keen():
+            core.pace.hurry()
+        core.lined = route
+        route.line.append(call)
+        route.line_is_open = limit is None  # Under a limit each call must come here, to be counted.
+        return True
+
+    def finish_chunk(self, permit: Permit, items: int) -> None:
+        """The chunk boundary, on the permit's holder, which then looks at ``permit.slot`` again."""
+        done = permit.slot
+        route = done.route
+        call = None
+        if is_parallel := done.is_parallel:
+            pass
+        elif route.line:
+            try:  # noqa: SIM105
+                call = permit.slot = route.line.popleft()
+            except IndexError:  # Another worker was quicker.
+                pass
+        elif self._clock() - done.queued_at < _BRIEF_SECONDS:
+            done.sink.expect()
+        tally = permit.tallies[route.rank]
+        tally.chunks += 1
+        if items != 1:
+            permit.surplus_items += items - 1
+        if call is not None:
+            # Its caller may be cancelling it: that sets `stopped`, and then looks at `running`. We
+            # set `running`, and its runner then looks at `stopped`. So either the function never
+            # starts, or the cancellation waits for it.
+            call.running = 1
+            now = permit.took_at = self._clock()
+            waited = now - call.queued_at
+            tally.waited += waited
+            if waited > tally.longest_wait:
+                tally.longest_wait = waited
+        elif type(done) is ForkSlot:
+            del done
+            return self.finish_fork_chunk(permit, items)
+        elif is_parallel or not become_idle(self._core, permit, route):
+            del done
+            return self._core.finish_chunk(permit, items)
+        done.finished = True
+        sink, receipt = done.sink, done.receipt
+        del done  # as in `Core.finish_chunk`
+        sink.deliver(receipt)
+        return None
+
+    def finish_guest_chunk(self, guest: Permit, items: int) -> None:
+        """The same for a guest, which leaves the line to the cores' own workers."""
+        done = guest.slot
+        route = done.route
+        guest.count_chunk(route.rank, items)
+        with self._guard.lock:
+            if is_plain := route.express_key is route.lane.open_to and not done.is_parallel:
+                guest.free(self._clock())
+        if not is_plain:
+            del done
+            return self._core.finish_chunk(guest, items)
+        done.finished = True
+        sink, receipt = done.sink, done.receipt
+        del done
+        sink.deliver(receipt)
+        return None
+
+
+def become_idle(core: Core, permit: Permit, route: Route) -> bool:
+    """Free a permit if nothing waits, and return whether it was freed.
+
+    Its holder calls this. No signal lands on such a thread, so it does without `Guard.run`.
+    """
+    with core.guard.lock:
+        if route.express_key is not route.lane.open_to:
+            return False
+        if core.lined is not None:
+            # A caller may be joining the line, and would then wait beside an idle worker. So shut
+            # it first and look second; the caller joins first, and then looks whether it is shut.
+            core.lined.line_is_open = False
+            if core.lined.line:
+                return False
+            core.lined = None
+        permit.free(core.dispatcher.clock())
+        return True

@@ -1,0 +1,273 @@
+"""The rule for extra threads: when waiting work gets a *relief* permit, which shares a busy core.
+
+With `spill_after`, work that finds no idle permit gets one in these cases:
+
+1. It is high or normal work, and fewer chunks run than there are CPUs plus four. That is the size
+   of asyncio's own pool, so a program that was content with that is content here.
+2. A running chunk is asleep, and the process is leaving cores idle. Each such chunk earns one
+   more thread. This is all that low work gets.
+3. It is high work, and lesser work has one of its cores.
+4. The running call that submitted it is asleep, and so is probably waiting for it.
+
+The first two do not apply while the chunks in the way end within microseconds, since waiting for
+one of them is then quicker than waking a thread. `deadlocks.py` has the cases that hold on any
+runtime. Everything here runs under the lock, and reads only what the monitor has published.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable
+from contextvars import ContextVar
+from math import inf
+from typing import Any
+
+from ..dispatch import Dispatcher
+from ..guard import Effects
+from ..job import Job
+from ..look import Look
+from ..permits import Permit, ReliefPermit
+from ..queues import Level
+from ..routes import Route
+from .deadlocks import Deadlocks
+
+IDLE_SECONDS = 5.0  # how long an unused relief thread lasts
+MOST_PER_LANE = 40  # for the first two cases: as many threads as anyio has
+
+_BRIEF_SECONDS = 100e-6  # for a chunk, on average
+_LONG_SECONDS = 0.002  # One chunk of this age outweighs any number of brief ones before it.
+_URGENT_SECONDS = 1.0  # how long after some high work more of it is expected
+_MOVING_SECONDS = 0.1  # A queue moves if a worker has taken from it this recently.
+_PAUSE_SECONDS = 0.1  # after a thread could not be started
+
+# In the context of a job's function: that job. Whatever the function submits inherits a copy, also
+# by way of another thread's loop, since asyncio passes the context on.
+_running_job: ContextVar[weakref.ref[Job]] = ContextVar("aiocpu.job")
+
+
+def note_submitter(job: Job) -> None:
+    """Without the lock, once, before the job is submitted."""
+    former = job.context.run(_running_job.set, weakref.ref(job)).old_value
+    job.submitter = former if type(former) is weakref.ref else None
+
+
+class Relief:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        after: float | None,
+        hire: Callable[[Permit], object],
+        on_deadlock: Callable[[], object],
+    ) -> None:
+        """``hire`` is a new permit's `wake`, until it has a holder."""
+        self.spills = after is not None and after < inf
+        self.deadlocks = Deadlocks(dispatcher, on_deadlock, may_add_threads=after != inf)
+        self._after = after or 0.0
+        self._dispatcher = dispatcher
+        self._hire = hire
+        self._hires_from = -inf
+        # Only the first work of a level waits for `spill_after`. Until this time the rest need not.
+        self._due_until = dict.fromkeys(dispatcher.levels.values(), -inf if after else inf)
+        self._counts: dict[Permit, tuple[float, int]] = {}  # busy seconds and chunks, at last look
+        self._urgent_chunks, self._urgent_until = 0, -inf
+        # Jobs that had to wait, by the running job that submitted them.
+        self._submitted: dict[weakref.ref[Job], deque[weakref.ref[Job]]] = {}
+
+    # The rule
+
+    def has_room(self, route: Route, now: float) -> bool:
+        """Whether this route's next slot may have a relief permit."""
+        lane = route.lane
+        if route.seat is not None or not self._can_hire(route, now):  # A seat is one very worker's.
+            return False
+        extra = len(lane.relief)
+        if self.spills:
+            if not self.is_brisk(route) and now < self._due_until[route.level]:
+                earned = len(lane.sleepers) + (route.extra_threads if route.urgency < 2 else 0)
+                if extra * route.width < min(earned, max(MOST_PER_LANE, route.extra_threads)):
+                    return True
+            if not route.urgency and _lesser_work_has_cores(route):
+                return True
+        return extra < self.deadlocks.allowed(route)
+
+    @staticmethod
+    def is_brisk(route: Route) -> bool:
+        return bool(route.lane.brisk & route.bits & ~route.lane.idle)
+
+    def takes_at_once(self, route: Route, now: float) -> bool:
+        """Whether a new slot would not wait. One ahead of it may be wider, and have no room."""
+        return self.has_room(route, now) and not route.level.next_unseated(route.bits)
+
+    def _can_hire(self, route: Route, now: float) -> bool:
+        return now >= self._hires_from or bool(route.level.spares)
+
+    def pause_hiring(self, now: float) -> None:
+        self._hires_from = now + _PAUSE_SECONDS
+
+    # Applying it
+
+    def serve(self, now: float, effects: Effects) -> None:
+        """Give permits to all the waiting slots that may have one."""
+        for level in self._dispatcher.levels.values():
+            for bits in list(level.queues):
+                while (slot := level.next_unseated(bits)) and self.has_room(slot.route, now):
+                    self._relieve(slot, effects)
+        if self._submitted:
+            self._serve_submitted(now, effects)
+        while stream := self.deadlocks.stalled_stream(now):
+            self._relieve(stream, effects)
+
+    def _relieve(self, slot: Any, effects: Effects) -> None:
+        self._dispatcher.give_to_guest(slot, self.permit_for(slot.route), effects)
+
+    def permit_for(self, route: Route) -> Permit:
+        """The spare that worked last, so that the others end. It goes to the quietest cores."""
+        permit = next(reversed(route.level.spares), None) or self._new_permit(route)
+        core, *helpers = _quietest_cores(route, permit.core)[: route.width]
+        if core is not permit.core or helpers or permit.helpers:
+            permit.has_moved = True
+            permit.core, permit.helpers, permit.cpu = core, tuple(helpers), core.cpu
+        return permit
+
+    def _new_permit(self, route: Route) -> Permit:
+        permit = ReliefPermit(route.level, route.permits[0])
+        permit.took_at = self._dispatcher.clock()
+        permit.wake = functools.partial(self._hire, permit)
+        self._dispatcher.permits += (permit,)
+        route.level.spares[permit] = None
+        return permit
+
+    def note_waiting(self, job: Job) -> None:
+        """The job has been queued. If a running one submitted it, remember that."""
+        submitter = job.submitter() if job.submitter else None
+        if job.submitter and submitter is not None and not submitter.finished:
+            self._submitted.setdefault(job.submitter, deque()).append(weakref.ref(job))
+
+    def _serve_submitted(self, now: float, effects: Effects) -> None:
+        """Forty calls that each wait for a call of their own would fill any cap, and never end.
+
+        Under asyncio each would have its own loop's pool, so each may have as many threads as that.
+        One that is awake gets none, or calls that submit two more and go on would multiply them.
+        """
+        busy = self._dispatcher.busy_permits()
+        running = Counter(getattr(permit.slot.job, "submitter", None) for permit in busy)
+        for permit in busy:
+            submitter = weakref.ref(permit.slot.job)
+            jobs = self._submitted.get(submitter)
+            while jobs and permit.present_sleep() and (slot := _next_waiting(jobs)):
+                route = slot.route
+                if running[submitter] >= len(route.permits) + route.extra_threads:
+                    break
+                if not self._can_hire(route, now):
+                    return
+                running[submitter] += 1
+                self._relieve(slot, effects)
+
+    # At each of the monitor's looks
+
+    def review(self, look: Look, now: float, effects: Effects) -> None:
+        self.deadlocks.review(look, now, effects)
+        if not self.spills:
+            return
+        for lane in self._dispatcher.lanes:
+            sure = {p for p in look.asleep if p.lane is lane and p.is_surely_asleep()}
+            lane.sleepers = sure if look.has_idle_cores else set()
+        self._find_brisk_permits(look, now)
+        for submitter, jobs in list(self._submitted.items()):
+            _next_waiting(jobs)
+            if not jobs or (job := submitter()) is None or job.finished:
+                del self._submitted[submitter]
+
+    def time_waits(self, now: float) -> float:
+        """Note whose wait has lasted `spill_after`. Return the seconds until the next one's has."""
+        soonest = inf
+        for level in self._dispatcher.levels.values() if self.spills and self._after else ():
+            to_go = _longest_wait_began(level) + self._after - now
+            if to_go <= 0 or (now < self._due_until[level] and self._is_relieved(level)):
+                self._due_until[level] = now + IDLE_SECONDS
+            elif now >= self._due_until[level]:
+                soonest = min(soonest, to_go)
+        return soonest
+
+    def _is_relieved(self, level: Level) -> bool:
+        return any(
+            p.slot.route.level is level for lane in self._dispatcher.lanes for p in lane.relief
+        )
+
+    def _find_brisk_permits(self, look: Look, now: float) -> None:
+        """Decide for which cores it is better to wait than to share them."""
+        own = [permit for permit in self._dispatcher.permits if permit.bit]
+        # On full cores, extra threads gain no throughput. While the queue moves they only make the
+        # next urgent chunk share its core with several, so we do without them if one is likely.
+        is_full = look.is_gil_wanted or not look.has_idle_cores
+        spares_urgent_work = self._expects_urgent_work(now) and is_full
+        before, self._counts = self._counts, {}
+        for permit in own:
+            seconds = permit.busy_seconds + (0 if permit.slot is None else now - permit.busy_since)
+            chunks = permit.tallies[0].chunks + permit.tallies[1].chunks
+            self._counts[permit] = seconds, chunks
+            former_seconds, former_chunks = before.get(permit, (0.0, 0))
+            # A chunk whose thread has yet to get the GIL grows old too, but that says nothing.
+            has_begun = permit in look.begun
+            if chunks == former_chunks and not has_begun:
+                continue
+            is_brisk = seconds - former_seconds < _BRIEF_SECONDS * (chunks - former_chunks)
+            is_brisk &= not has_begun or now - permit.chunk_began() < _LONG_SECONDS
+            is_brisk |= spares_urgent_work and now - permit.took_at < _MOVING_SECONDS
+            bits = sum(each.bit for each in (permit, *permit.helpers))
+            lane = permit.lane
+            lane.brisk = lane.brisk | bits if is_brisk else lane.brisk & ~bits
+
+    def _expects_urgent_work(self, now: float) -> bool:
+        chunks = sum(permit.tallies[0].chunks for permit in self._dispatcher.permits)
+        if chunks > self._urgent_chunks:
+            self._urgent_until = now + _URGENT_SECONDS
+        self._urgent_chunks = chunks
+        return now < self._urgent_until
+
+
+def _lesser_work_has_cores(route: Route) -> bool:
+    """Whether high work runs on fewer threads than it would if it had all its cores to itself."""
+    lesser = sum(slot.route.width for p in route.permits if (slot := p.slot) and slot.route.rank)
+    urgent = sum(not p.slot.route.rank and bool(p.core.bit & route.bits) for p in route.lane.relief)
+    return urgent * route.width < max(lesser, bool(route.lane.idle & route.bits))
+
+
+def _quietest_cores(route: Route, last: Permit) -> list[Permit]:
+    """By the chunks that are awake on each. Sleepers break a tie, since they will wake there."""
+    crowding: dict[Permit, int] = {}
+    for core in route.permits:
+        slot = core.slot
+        if slot is None:
+            crowding[core] = not route.lane.idle & core.bit  # It is a wide chunk's helper.
+        else:
+            crowding[core] = 0 if core.is_surely_asleep() else 2 - slot.route.rank
+    for guest in route.lane.awake_relief:
+        for core in (guest.core, *guest.helpers):
+            if core in crowding:
+                crowding[core] += 2 - guest.slot.route.rank
+    return sorted(crowding, key=lambda core: (crowding[core], core.guests, core is not last))
+
+
+def _longest_wait_began(level: Level) -> float:
+    slots = filter(None, map(level.next_unseated, level.queues))
+    return min((slot.queued_at for slot in slots), default=inf)
+
+
+def _next_waiting(jobs: deque[weakref.ref[Job]]) -> Any:
+    """A queued slot of one of these jobs, or None. Those that will queue no more are dropped."""
+    for _ in range(len(jobs)):
+        job: Any = jobs[0]()
+        if job is None or job.finished or job.stopped:
+            jobs.popleft()
+        elif hasattr(job, "slots"):
+            if slots := [s for s in job.slots if s.entry is not None and s.route.seat is None]:
+                return slots[0]
+            jobs.rotate(-1)
+        elif job.route.level.holds(job):
+            return job
+        else:
+            jobs.popleft()
+    return None

@@ -1,0 +1,1 @@
+"""The one reader of threads' clocks and states, and the diagnosis that is drawn from it."""

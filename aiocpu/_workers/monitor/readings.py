@@ -1,0 +1,147 @@
+"""Ask the kernel which running chunks are asleep, and whether cores are left idle.
+
+A thread's CPU clock stands still while it sleeps. But it also does while the thread waits for a
+core or for the GIL, and more threads would only make either of those worse. So a slow clock is not
+enough. A thread that waits for a core is *running* to the kernel, so we ask that too. One that
+waits for the GIL is not, but it stirs every 5 ms to ask for the GIL again; and we know whether the
+GIL is in demand, since we had to wait for it ourselves.
+
+Only the control thread uses this.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+
+from ..._clock import process_time
+from ..._sched import Look, Permit, Sleep
+from ..._system import (
+    CLOCK_STEP,
+    HAS_THREAD_CLOCKS,
+    cpu_seconds,
+    has_children,
+    is_running,
+    lineage,
+    seconds_preempted,
+)
+from ..placed import PlacedThread
+
+# Longer than the GIL's interval, so that a thread which waits for the GIL has stirred within it.
+SHORTEST_WINDOW = max(0.007, 2 * CLOCK_STEP)
+
+# Shares of one core:
+_ASLEEP_LOAD = 0.05
+_POLLING_LOAD = 0.2  # for a chunk that waits in a loop of short naps
+_IDLE_LOAD = 0.5  # for the whole process, whose loop may be serving other requests meanwhile
+_FULL_LOAD = 0.8
+
+# Where we cannot see that a chunk sleeps, it is taken to once it has lasted this long. If that is
+# wrong, a stream shares its core for a while. The opposite mistake would be a hang.
+_UNSEEN_SECONDS = 1.0
+_MAX_CLOCKS = 4096
+
+NOTHING_SEEN = Look(begun=(), asleep={}, has_idle_cores=True, is_idle=False, is_gil_wanted=False)
+
+
+def gil_was_wanted(lateness: float, intervals: float = 0.9) -> bool:
+    """Whether a thread that woke so late had to ask for the GIL, which comes after an interval."""
+    has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
+    return has_gil and lateness - CLOCK_STEP >= intervals * sys.getswitchinterval()
+
+
+class Readings:
+    """Each reading covers the *window* since the one before."""
+
+    def __init__(self) -> None:
+        self.window_began = self._process_seconds = self._preempted = 0.0
+        self._clocks: dict[int, float] = {}  # by thread or process, when each was last read
+        self._used: dict[int, float] = {}  # those that have been read for this window
+
+    def begin_window(self, now: float) -> None:
+        self.window_began, self._process_seconds, self._used = now, process_time(), {}
+        if len(self._clocks) > _MAX_CLOCKS:  # Most are of threads that have ended.
+            self._clocks.clear()
+
+    def used_by(self, number: int, *, is_process: bool = False) -> float:
+        """A thread's CPU seconds in this window.
+
+        One that was not read last time is charged for all that it has used since it last was. So
+        it may pass for awake for one look longer, but never for asleep.
+        """
+        if number not in self._used:
+            seconds = cpu_seconds(number, is_process=is_process)
+            self._used[number] = abs(seconds - self._clocks.get(number, 0.0))
+            self._clocks[number] = seconds
+        return self._used[number]
+
+    def used_by_python_threads(self) -> dict[int, float]:
+        ids = filter(None, (thread.native_id for thread in threading.enumerate()))
+        return {each: self.used_by(each) for each in ids}
+
+    def wait_for_gil(self, lateness: float) -> float:
+        """The part of this thread's lateness for a look that was not spent waiting for a core."""
+        before, self._preempted = self._preempted, seconds_preempted(threading.get_native_id())
+        return lateness - (self._preempted - before)
+
+    def look(
+        self, busy: dict[Permit, PlacedThread], cpus: int, now: float, gil_seconds: float
+    ) -> Look:
+        window = now - self.window_began
+        load = (process_time() - self._process_seconds) / window
+        is_gil_wanted = gil_was_wanted(gil_seconds)
+        asleep = {}
+        for permit, thread in busy.items():
+            began, former = permit.chunk_began(), permit.present_sleep()
+            if HAS_THREAD_CLOCKS:
+                is_sure = self._sleeps(thread, former, window, is_gil_wanted)
+            else:  # Only a quiet process proves anything. A companion's time is not in its clock.
+                is_quiet = load < _ASLEEP_LOAD * len(busy) and load < _IDLE_LOAD
+                is_sure = (is_quiet and not thread.waits_for_companion()) or None
+            if is_sure is None and now - began > _UNSEEN_SECONDS and _may_sleep_unseen(thread):
+                is_sure = False
+            if is_sure is not None:
+                since = former.since if former else max(began, self.window_began)
+                # More threads would only queue up to load one more model each.
+                asleep[permit] = Sleep(began, since, is_sure and not thread.is_setting_up)
+        has_idle_cores = load < _FULL_LOAD * cpus
+        if has_idle_cores and asleep and load > _POLLING_LOAD:
+            # The sleepers may be waiting for a library's own threads. If other processes take a
+            # share of the cores from those, our load is low although no core is idle.
+            has_idle_cores = _count_running({busy[permit].native_id for permit in asleep}) < cpus
+        return Look((), asleep, has_idle_cores, load < _IDLE_LOAD, is_gil_wanted)
+
+    def _sleeps(
+        self, thread: PlacedThread, former: Sleep | None, window: float, is_gil_wanted: bool
+    ) -> bool | None:
+        """True if it surely does, False if it probably does, and None if it is awake."""
+        if (thread_id := thread.native_id) is None:
+            return None
+        used = self.used_by(thread_id)
+        if not used and former is not None and former.is_sure:
+            return True  # So a hundred blocked calls cost a hundred clock readings, and no more.
+        # A clock that moves in ticks misses the stirring of a thread that waits for the GIL.
+        may_want_gil = is_gil_wanted and (used or CLOCK_STEP)
+        if used > _POLLING_LOAD * window or may_want_gil or is_running(thread_id):
+            return None
+        processes = {*thread.companion_ids(), *_descendants_of(thread_id)}
+        theirs = sum(self.used_by(each, is_process=True) for each in processes)
+        if theirs > _ASLEEP_LOAD * window or any(map(is_running, processes)):
+            return None
+        # A child that sleeps now may compute next, and holds its memory meanwhile.
+        return used < _ASLEEP_LOAD * window and not processes
+
+
+def _may_sleep_unseen(thread: PlacedThread) -> bool:
+    return thread.has_waiting_threads() if HAS_THREAD_CLOCKS else not thread.waits_for_companion()
+
+
+def _descendants_of(thread_id: int) -> list[int]:
+    children = lineage.children_of(os.getpid(), thread_id) if has_children(thread_id) else []
+    return [each for child in children for each in (child, *lineage.descendants_of(child))]
+
+
+def _count_running(asleep: set[int | None]) -> int:
+    others = set(lineage.threads_of(os.getpid())) - asleep - {threading.get_native_id()}
+    return sum(map(is_running, others))
