@@ -1,45 +1,57 @@
 """What anyio knows about a task, and has no public way to tell another task.
 
-If anyio is not in use, or keeps its records differently, tasks have no scopes and no children.
+If anyio is not in use, or keeps its records differently, tasks have no shields and no members.
 """
 
 from __future__ import annotations
 
 import asyncio
 import sys
-from collections.abc import Mapping
 from typing import Any
 
 Task = asyncio.Task[Any]
 
 
-def _states() -> Mapping[Task, object]:
-    return getattr(sys.modules.get("anyio._backends._asyncio"), "_task_states", {})
+def _backend() -> Any:
+    return sys.modules.get("anyio._backends._asyncio")
 
 
-def innermost_scope(task: Task) -> object:
-    return getattr(_states().get(task), "cancel_scope", None)
-
-
-def is_shielded(task: Task, within: object) -> bool:
-    """Whether ``task`` is behind a shield that lies inside the scope ``within``."""
-    scope = innermost_scope(task)
-    while scope is not None and scope is not within:
-        if getattr(scope, "shield", False):
-            return True
+def scopes(task: Task) -> list[Any]:
+    """The cancel scopes around ``task``, innermost first."""
+    found = []
+    scope = getattr(getattr(_backend(), "_task_states", {}).get(task), "cancel_scope", None)
+    while scope is not None:
+        found.append(scope)
         scope = getattr(scope, "_parent_scope", None)
-    return False
+    return found
 
 
-def children(task: Task) -> list[Task]:
+def members(task: Task) -> list[Task]:
     """The running members of the task groups that ``task`` has opened."""
     found: list[Task] = []
-    scope = innermost_scope(task)
-    while getattr(scope, "_host_task", None) is task:
-        # A member that opens a scope of its own moves from the group's scope to that one.
-        found += getattr(scope, "_tasks", ())
-        found += [
-            getattr(inner, "_host_task", task) for inner in getattr(scope, "_child_scopes", ())
-        ]
-        scope = getattr(scope, "_parent_scope", None)
-    return [child for child in found if child not in (task, None) and not child.done()]
+    for scope in scopes(task):
+        if getattr(scope, "_host_task", None) is task:
+            # A member that opens a scope of its own moves from the group's scope to that one.
+            found += getattr(scope, "_tasks", ())
+            found += [inner._host_task for inner in getattr(scope, "_child_scopes", ())]
+    return [member for member in found if member not in (task, None) and not member.done()]
+
+
+def is_in_thread_call(coroutine: object) -> bool:
+    """Whether it awaits ``to_thread.run_sync``, and is past the queue for a thread."""
+    run_sync = getattr(sys.modules.get("anyio.to_thread"), "run_sync", None)
+    queue = _backend().CapacityLimiter.acquire_on_behalf_of
+    return _awaits(coroutine, run_sync) and not _awaits(coroutine, queue)
+
+
+def is_at_end_of_group(coroutine: object) -> bool:
+    return _awaits(coroutine, _backend().TaskGroup.__aexit__)
+
+
+def _awaits(coroutine: object, function: Any) -> bool:
+    """Python shows what a coroutine awaits, but not beyond a step of an async generator."""
+    while (code := getattr(coroutine, "cr_code", None)) is not None:
+        if code is getattr(function, "__code__", None):
+            return True
+        coroutine = getattr(coroutine, "cr_await", None)
+    return False

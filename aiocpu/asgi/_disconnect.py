@@ -17,14 +17,18 @@ _CLIENT_CLOSED_REQUEST = 499
 async def until_disconnect(app: App, scope: Message, server: Server, send: Send) -> None:
     inbox, response = Inbox(scope, server.receive), Progress(scope)
     server.on_content_sent = inbox.allow_reading  # It is too late for "100 Continue" by then.
-    has_begun = False
+    has_begun = has_paused = False
     app_knows = False  # That its client has left.
 
     async def watched_receive() -> Message:
-        nonlocal app_knows
+        nonlocal app_knows, has_paused
         message = await inbox.receive()
         if message["type"] == "http.disconnect":
-            await cancellation.last_chance()  # Frameworks turn this message into an error.
+            # Frameworks turn this message into an error, so a cancellation that a shield has put
+            # off gets a wait to strike at. Only one: an app that polls gives up at any wait.
+            if should_cancel() and not (cancellation.struck or has_paused):
+                has_paused = True
+                await asyncio.sleep(0)
             app_knows = True
         return message
 
@@ -53,7 +57,7 @@ async def until_disconnect(app: App, scope: Message, server: Server, send: Send)
         await cancellation.run()
     finally:
         await stop(watcher)
-    if (cancellation.has_struck or app_knows) and not has_begun:
+    if (cancellation.struck or app_knows) and not has_begun:
         # Nobody will read this, but outer middleware takes the lack of a response for an error.
         with contextlib.suppress(OSError):
             headers = [(b"content-length", b"0")]

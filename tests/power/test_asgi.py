@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import logging
 import socket
 
@@ -516,6 +517,294 @@ async def test_a_call_in_a_thread_ends_first_and_so_does_its_clean_up(runtime, g
     await call
     assert log == ["acquired", 1, "released"]
     assert peer.sent[0]["status"] == 499
+
+
+async def more(log):
+    """One batch of many."""
+    await turns(1)
+    log.append("batch")
+    return log.count("batch") < 50
+
+
+async def while_true(pause, log):
+    await pause()
+    while True:
+        if not await more(log):
+            break
+
+
+async def while_await(pause, log):
+    await pause()
+    while await more(log):
+        pass
+
+
+async def for_range(pause, log):
+    await pause()
+    for _ in range(50):
+        await more(log)
+
+
+async def async_for(pause, log):
+    async def batches():
+        await pause()
+        while await more(log):
+            yield
+
+    async for _ in batches():
+        pass
+
+
+async def comprehension(pause, log):
+    await pause()
+    return [await more(log) for _ in range(50)]
+
+
+async def entering(pause, log):
+    @contextlib.asynccontextmanager
+    async def slow_to_enter():
+        yield await more(log)
+
+    await pause()
+    async with slow_to_enter():
+        pass
+
+
+def raw(work, log):
+    async def app(a, b, c):
+        async with connection(log):
+            await work()
+
+    return app
+
+
+def in_a_group(app):
+    async def relay(*arguments):
+        async with anyio.create_task_group() as group:
+            group.start_soon(functools.partial(app, *arguments))
+        pytest.fail("the middleware carried on")
+
+    return relay
+
+
+def behind_call_next(app):
+    require("starlette")
+    from starlette.middleware.base import BaseHTTPMiddleware
+
+    return BaseHTTPMiddleware(app, lambda request, call_next: call_next(request))
+
+
+def with_a_helper(work, log):
+    """The helper's parameters are an app's, but the app is the task that has started it."""
+
+    async def helper(scope, receive, send):
+        await forever()
+
+    async def app(*arguments):
+        async with anyio.create_task_group() as group:
+            group.start_soon(helper, *arguments)
+            await raw(work, log)(*arguments)
+
+    return app
+
+
+def on_starlette(work, log):
+    require("starlette")
+    from starlette.applications import Starlette
+    from starlette.routing import Route
+
+    async def handle(_):
+        async with connection(log):
+            await work()
+
+    return Starlette(routes=[Route("/", handle, methods=["GET", "POST"])])
+
+
+def on_fastapi(work, log):
+    require("fastapi")
+    import fastapi
+
+    async def dependency():
+        async with connection(log):
+            yield
+
+    app = fastapi.FastAPI()
+
+    @app.api_route("/", methods=["GET", "POST"], dependencies=[fastapi.Depends(dependency)])
+    async def handle():
+        await work()
+
+    return app
+
+
+APPS = {
+    "raw": raw,
+    "lambda": lambda work, log: lambda *arguments: raw(work, log)(*arguments),
+    "with a helper": with_a_helper,
+    "raw in a group": lambda *parts: in_a_group(raw(*parts)),
+    "raw behind call_next": lambda *parts: behind_call_next(raw(*parts)),
+    "starlette": on_starlette,
+    "fastapi": on_fastapi,
+    "fastapi behind three": lambda *parts: behind_call_next(
+        in_a_group(behind_call_next(on_fastapi(*parts)))
+    ),
+}
+LOOPS = [while_true, while_await, for_range, async_for, comprehension, entering]
+
+
+def in_thread(gate):
+    return anyio.to_thread.run_sync(gate)
+
+
+async def in_shield(gate):
+    with anyio.CancelScope(shield=True):
+        await asyncio.to_thread(gate)
+        await turns()
+
+
+async def leave_at(gate, app, runtime):
+    """The client leaves while the app is at the gate."""
+    peer = Peer(path="/", query_string=b"")
+    call = await started(peer.call(PowerMiddleware(app, runtime, cancel_on_disconnect=True)))
+    await gate.reached()
+    await peer.leave()
+    assert not call.done()
+    gate.open()
+    await call
+    assert peer.sent[0]["status"] == 499
+
+
+@pytest.mark.parametrize("pause", [in_thread, in_shield])
+@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("make", ["raw", "fastapi behind three"])
+async def test_no_batch_runs_however_the_loop_is_spelled(runtime, gate, make, loop, pause):
+    log = []
+    await leave_at(gate, APPS[make](lambda: loop(lambda: pause(gate), log), log), runtime)
+    assert log == ["acquired", "released"]
+
+
+@pytest.mark.parametrize("pause", [in_thread, aiocpu.Runtime.run])
+@pytest.mark.parametrize("make", APPS)
+async def test_clean_up_is_whole_however_the_app_is_spelled(runtime, gate, make, pause):
+    async def work():
+        try:
+            await (in_thread(gate) if pause is in_thread else runtime.run(gate))
+        finally:
+            await turns()
+            log.append(len(gate.passed))
+
+    log = []
+    await leave_at(gate, APPS[make](work, log), runtime)
+    assert log == ["acquired", 1, "released"]
+
+
+@pytest.mark.parametrize("make", APPS)
+async def test_a_real_client_stops_a_loop_and_leaves_its_clean_up(runtime, gate, make):
+    async def noting(scope, receive, send):
+        async def noted():
+            seen.append((message := await receive())["type"])
+            return message
+
+        await middleware(scope, noted, send)
+
+    log, seen = [], []
+    app = APPS[make](lambda: while_await(lambda: in_thread(gate), log), log)
+    middleware = PowerMiddleware(app, runtime, cancel_on_disconnect=True)
+    async with serving(noting) as request:
+        _, writer = await request("/")
+        await gate.reached()
+        writer.close()
+        await until(lambda: "http.disconnect" in seen)
+        gate.open()
+    assert log == ["acquired", "released"]
+
+
+@pytest.mark.parametrize("abandons", [False, True])
+async def test_a_shield_outlasts_the_thread_calls_in_it(runtime, gate, abandons):
+    limiter, log = anyio.CapacityLimiter(1), []
+
+    async def app(*_):
+        async with anyio.create_task_group() as group:
+            group.start_soon(functools.partial(anyio.to_thread.run_sync, gate, limiter=limiter))
+            await until(lambda: limiter.borrowed_tokens)
+            with anyio.CancelScope(shield=True):
+                is_shielded.set()
+                for _ in range(2):  # The first has to queue for its thread.
+                    await anyio.to_thread.run_sync(int, limiter=limiter, abandon_on_cancel=abandons)
+                log.append("finished")
+            await forever()
+
+    is_shielded, peer = asyncio.Event(), Peer()
+    call = await started(peer.call(PowerMiddleware(app, runtime, cancel_on_disconnect=True)))
+    await is_shielded.wait()
+    await peer.leave()
+    gate.open()
+    await call
+    assert log == ["finished"]
+
+
+@pytest.mark.parametrize("relays", [0, 2])
+@pytest.mark.parametrize("where", ["dependency", "handler"])
+async def test_def_dependencies_are_left_after_def_handlers(runtime, fastapi, gate, where, relays):
+    app, log = fastapi.FastAPI(), []
+
+    def dependency():
+        if where == "dependency":
+            gate()
+        try:
+            yield
+        except asyncio.CancelledError:  # A generator that was only dropped gets GeneratorExit.
+            log.append(len(gate.passed))
+            raise
+
+    @app.get("/", dependencies=[fastapi.Depends(dependency)])
+    def handle():
+        gate()
+
+    add_relays(app, relays)
+    await leave_at(gate, app, runtime)
+    assert log == [1]
+
+
+@pytest.mark.parametrize("relays", [0, 2])
+async def test_background_tasks_outlast_the_client(runtime, fastapi, gate, relays):
+    app, log, peer = fastapi.FastAPI(), [], Peer(path="/", query_string=b"")
+
+    @app.get("/")
+    async def handle(later: fastapi.BackgroundTasks):
+        later.add_task(gate)
+        later.add_task(more, log)
+
+    add_relays(app, relays)
+    call = await started(peer.call(PowerMiddleware(app, runtime, cancel_on_disconnect=True)))
+    await gate.reached()
+    await until(lambda: len(peer.sent) > 1)
+    await peer.leave()
+    gate.open()
+    await call
+    assert log == ["batch"]
+
+
+@pytest.mark.parametrize("make", ["raw", "raw behind call_next"])
+async def test_a_cancellation_finds_the_gap_between_two_shields(runtime, gate, make):
+    async def work():
+        await in_shield(gate)
+        for _ in range(50):
+            with anyio.CancelScope(shield=True):
+                await more(log)
+            await asyncio.sleep(0)
+
+    log = []
+    await leave_at(gate, APPS[make](work, log), runtime)
+    assert log == ["acquired", "batch", "released"]
+
+
+async def test_a_cancellation_that_was_put_off_comes_before_the_news(runtime, gate):
+    async def app(scope, receive, send):
+        await in_shield(gate)
+        pytest.fail(f"it got {await receive()}")
+
+    await leave_at(gate, app, runtime)
 
 
 @pytest.mark.parametrize("how", ["task", "timeout", "scope"])
