@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 import functools
 import math
 import sys
@@ -20,7 +21,7 @@ from typing import Any, ParamSpec, TypeVar
 from .._checks import name_of, require_sync
 from .._errors import Overloaded
 from .._reporting import log
-from .._sched import Call, Scheduler
+from .._sched import Call, Permit, Scheduler
 from .._session.options import Power
 from .._session.session import Session
 from .._system import ctrl_c
@@ -28,9 +29,14 @@ from .._workers.exiting import EXIT
 from .._workers.local import LocalHost
 from .._workers.pool import Pool
 from .._workers.runners import CallRunner
+from .._workers.worker import this_thread
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+# The executor's call that is running. The jobs that it starts inherit this, on whichever worker.
+_enclosing: contextvars.ContextVar[weakref.ref[_FutureSink]]
+_enclosing = contextvars.ContextVar("aiocpu.executor_call")
 
 
 class _Future(concurrent.futures.Future[Any]):
@@ -74,6 +80,7 @@ class _FutureSink:
         self.call: Call | None = None
         self.is_answered = False
         self.handler: int | None = threading.get_ident()  # the thread submitting or delivering it
+        self.runs_on: int | None = None  # the thread that has started its call
         self._unfinished = unfinished
         self._notices = [self.future.set_running_or_notify_cancel]  # It may be called once.
         self._callbacks_done = threading.Lock()
@@ -124,6 +131,14 @@ class _FutureSink:
         self.call = call.error = None
         call.release()
 
+    def encloses_this_code(self) -> bool:
+        """Whether the caller is its running call, or a job that this call has started.
+
+        A loop's callback can inherit the call's context too, but it is no part of the call.
+        """
+        is_nested = this_thread.host is not None and _enclosing.get(None) == weakref.ref(self)
+        return not self.is_answered and (is_nested or self.runs_on == threading.get_ident())
+
     def _end(self) -> None:
         self._unfinished.pop(self, None)
         with contextlib.suppress(RuntimeError):
@@ -148,6 +163,8 @@ class _FutureRunner(CallRunner):
     def run(self, call: Call, worker: LocalHost) -> int:
         assert isinstance(call.sink, _FutureSink)
         worker.has_afterwork = True
+        call.sink.runs_on = threading.get_ident()
+        call.context.run(_enclosing.set, weakref.ref(call.sink))
         return self._run(call, worker) if call.sink.start() else 0
 
 
@@ -159,6 +176,7 @@ class RuntimeExecutor(concurrent.futures.Executor):
         self._power = power
         self._runner = _FutureRunner(runner)
         self._unfinished: dict[_FutureSink, None] = {}
+        self._waiting: set[Permit] = set()  # of the workers whose callbacks wait in `shutdown`
         self._is_shut_down = False
 
     @property
@@ -230,6 +248,11 @@ class RuntimeExecutor(concurrent.futures.Executor):
             raise
 
     def _wait_for(self, sinks: list[_FutureSink]) -> None:
+        if any(sink.encloses_this_code() for sink in sinks):
+            raise RuntimeError(
+                "shutdown(wait=True) was called inside one of the executor's own calls, which "
+                "cannot wait for itself. Pass wait=False there."
+            )
         # A callback or a signal handler cannot wait for what its own thread is in the middle of.
         here = threading.get_ident()
         is_callback = any(sink.handler == here and sink.is_answered for sink in sinks)
@@ -242,9 +265,29 @@ class RuntimeExecutor(concurrent.futures.Executor):
                 "shutdown(wait=True) was called by a signal handler or finalizer that interrupted "
                 "the scheduler, so the futures could never finish. Pass wait=False there."
             )
-        if is_callback or pool.is_calling_back() or pool.own_worker() is not None:
+        worker = pool.own_worker()
+        if worker is not None and not (worker.is_in_call() or pool.spills):
+            self._wait_in_callback(sinks, worker.permit)
+        elif is_callback or pool.is_calling_back() or worker is not None:
             # Callbacks could wait for each other.
             concurrent.futures.wait([sink.future for sink in sinks])
-            return
-        for sink in sinks:
-            sink.wait()
+        else:
+            for sink in sinks:
+                sink.wait()
+
+    def _wait_in_callback(self, sinks: list[_FutureSink], permit: Permit) -> None:
+        """A worker takes no work during a callback, so one must be left for each queued call.
+
+        Each callback adds its permit and then looks, so the last of them sees them all.
+        """
+        try:
+            self._waiting.add(permit)
+            queued = [sink.call for sink in sinks if sink.runs_on is None]
+            if any(call and self._waiting.issuperset(call.route.permits) for call in queued):
+                raise RuntimeError(
+                    "shutdown(wait=True) was called by a done-callback, on a worker that the "
+                    "executor's queued calls need. Pass wait=False or cancel_futures=True there."
+                )
+            concurrent.futures.wait([sink.future for sink in sinks])
+        finally:
+            self._waiting.discard(permit)

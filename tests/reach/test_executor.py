@@ -1,5 +1,6 @@
 import asyncio
 import concurrent.futures
+import contextvars
 import threading
 
 import pytest
@@ -108,6 +109,106 @@ async def test_a_callback_may_shut_its_executor_down(solo, gate, is_aborted):
     await until(returned.is_set)
     if is_aborted:
         await cancelled(closing)
+
+
+def leave_its_block(runtime, executor):
+    with executor:
+        pass
+
+
+def from_another_worker(runtime, executor):
+    def item(_):
+        both_run.wait(PATIENCE)
+        if threading.get_ident() != caller:
+            executor.shutdown()
+
+    both_run, caller = threading.Barrier(2), threading.get_ident()
+    runtime.blocking.parallel_map(item, range(2), chunk_size=1)
+
+
+SHUTDOWNS = {
+    "directly": lambda _, executor: executor.shutdown(),
+    "with": leave_its_block,
+    "in another context": lambda _, executor: contextvars.Context().run(executor.shutdown),
+    "nested": lambda runtime, executor: runtime.blocking.run(executor.shutdown),
+    "nested on another worker": from_another_worker,
+}
+
+
+@pytest.mark.parametrize("shut_down", SHUTDOWNS.values(), ids=SHUTDOWNS)
+async def test_a_call_cannot_wait_for_its_own_executor(runtime, shut_down):
+    executor = runtime.executor()
+    with pytest.raises(RuntimeError, match="wait=False"):
+        executor.submit(shut_down, runtime, executor).result(PATIENCE)
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        executor.submit(int)
+    executor.shutdown()
+
+
+@pytest.mark.parametrize("wait", [False, True])
+@pytest.mark.parametrize("cancel", [False, True])
+@pytest.mark.parametrize("is_peer", [False, True])
+async def test_a_call_shuts_its_executor_down_as_a_thread_pools(solo, gate, is_peer, cancel, wait):
+    with concurrent.futures.ThreadPoolExecutor(1) if is_peer else solo.executor() as executor:
+        own = executor.submit(lambda: (gate(), executor.shutdown(wait, cancel_futures=cancel)))
+        queued = executor.submit(int)
+        gate.open()
+        assert isinstance(own.exception(PATIENCE), RuntimeError) == wait
+    assert (queued.done(), queued.cancelled()) == (True, cancel)
+
+
+async def test_two_calls_that_both_shut_down_do_not_wait_for_each_other(runtime):
+    executor, both_run = runtime.executor(), threading.Barrier(2)
+    futures = [
+        executor.submit(lambda: (both_run.wait(PATIENCE), executor.shutdown())) for _ in "ab"
+    ]
+    assert [type(future.exception(PATIENCE)) for future in futures] == [RuntimeError] * 2
+
+
+@pytest.mark.parametrize("through", ["executor", "loop"])
+async def test_a_call_may_hand_the_shutdown_on(runtime, through):
+    def shut_down():
+        may_end.set()
+        executor.shutdown()
+        outcome.set_result(own.done())
+
+    def call():
+        assert is_known.wait(PATIENCE)
+        (runtime_too.executor().submit if through == "executor" else loop.call_soon_threadsafe)(
+            shut_down
+        )
+        assert may_end.wait(PATIENCE)
+
+    loop, outcome = asyncio.get_running_loop(), concurrent.futures.Future()
+    executor, is_known, may_end = runtime.executor(), threading.Event(), threading.Event()
+    async with aiocpu.Runtime(threads=1) as runtime_too:
+        own = executor.submit(call)
+        is_known.set()
+        await until(outcome.done)
+    assert outcome.result()
+
+
+@pytest.mark.parametrize("spill_after", [None, 0.001])
+@pytest.mark.parametrize("mode", ["high", "low"])
+@pytest.mark.parametrize("count", [1, 2])
+async def test_callbacks_do_not_wait_for_a_call_that_needs_their_workers(count, mode, spill_after):
+    def shut_down(_):
+        try:
+            executor.shutdown()
+            outcomes.append(queued.done())
+        except RuntimeError:
+            outcomes.append("refused")
+
+    topology, go, outcomes = aiocpu.Topology.synthetic(big=range(count)), threading.Event(), []
+    async with aiocpu.Runtime(topology=topology, pin="none", spill_after=spill_after) as runtime:
+        executor = runtime.executor(mode)
+        for _ in range(count):
+            executor.submit(go.wait).add_done_callback(shut_down)
+        queued = executor.submit(int)
+        go.set()
+        await until(lambda: len(outcomes) == count and queued.done())
+    assert all(outcomes)
+    assert outcomes.count("refused") == (0 if spill_after else 1)
 
 
 async def test_an_aborted_close_fails_queued_futures(solo, gate):
