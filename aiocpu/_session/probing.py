@@ -1,12 +1,12 @@
 """Read the topology off the loop."""
 
 import os
+import threading
 
 from .._loop.waiting import running_loop, waiter_for
 from .._system.locking import import_between_forks
 from .._system.masks import widen_this_thread
 from .._system.promise import Promise
-from .._workers.control import start_thread
 from ..topology import Topology
 
 
@@ -23,7 +23,9 @@ async def probe(root: str | os.PathLike[str] = "/") -> Topology:
         widen_this_thread()
         return read_blocking(root)
 
-    thread = start_thread(lambda: outcome.fulfil(read), "aiocpu-probe")
+    # No daemon, so that its imports end before `ctrl_c.restore_exit_status`, which they would undo.
+    thread = threading.Thread(target=outcome.fulfil, args=[read], name="aiocpu-probe", daemon=False)
+    thread.start()
     await waiter_for(outcome)
     thread.join()
     return outcome.result()

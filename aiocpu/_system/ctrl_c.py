@@ -1,6 +1,7 @@
 """Know whether a cancellation came from Ctrl-C, without taking the signal from anyone."""
 
 import asyncio
+import contextlib
 import math
 import signal
 import sys
@@ -35,6 +36,23 @@ def moment() -> float:
 def was_pressed_since(moment: float) -> bool:
     """Or earlier, if the program is still unwinding from it."""
     return _look_at_asyncio() or _last_pressed > moment
+
+
+def restore_exit_status() -> None:
+    """At exit, when our threads have ended: if Ctrl-C ended the program, let it die by SIGINT.
+
+    That is how a shell loop or make knows to stop. Python notes it in a flag, but clears the flag
+    whenever any thread evaluates a string, as importing a dataclass or a named tuple does. A
+    runtime that was still starting has done so since. The flag is set by a KeyboardInterrupt that
+    leaves an evaluated string.
+    """
+    error = getattr(sys, "last_value", None)
+    if type(error) is not KeyboardInterrupt or error.__traceback__ is None:
+        return
+    # A prompt or a toolkit also records the errors that it catches, and then carries on.
+    if error.__traceback__.tb_frame.f_back is None and not hasattr(sys, "ps1"):
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt", {})
 
 
 def _look_at_asyncio() -> bool:

@@ -86,6 +86,7 @@ class Exit:
             pool.abort(lambda job: self._is_owed(job, is_closing=True), _EXITING)
         for pool in pools:
             pool.control.thread.join()
+        ctrl_c.restore_exit_status()
 
 
 EXIT = Exit()

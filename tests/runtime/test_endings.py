@@ -1,10 +1,15 @@
 """Accepted work is done, however its block, its loop or its program ends."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import gc
 import itertools
 import os
+import queue
+import signal
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -14,11 +19,13 @@ import aiocpu
 from ..support import (
     PATIENCE,
     cancelled,
+    child,
     cores,
     own_threads,
     posix_only,
     run_script,
     same,
+    script,
     started,
     until,
 )
@@ -182,6 +189,45 @@ def test_the_end_of_a_loop_runs_the_calls_that_asyncio_would_have_started(new_lo
         aiocpu.set_default_runtime(None)
 
 
+@pytest.mark.parametrize("is_cancelled", [False, True], ids=["left running", "cancelled"])
+def test_the_end_of_a_loop_waits_for_an_abandoned_call(new_loop, default, gate, is_cancelled):
+    """The call is held until a thread of the default executor goes to sleep on an empty queue.
+
+    The end of the loop joins that thread. If there is none, the loop ends with the call still held.
+    """
+
+    class Watched(concurrent.futures.ThreadPoolExecutor):
+        def submit(self, fn, *args):
+            def watched():
+                sys.setprofile(notice_a_wait)
+                try:
+                    fn(*args)
+                finally:
+                    sys.setprofile(None)
+                    if not gate.passed:
+                        left_early.append(fn)
+
+            return super().submit(watched)
+
+    def notice_a_wait(frame, event, function):
+        waits_on = getattr(function, "__self__", None)
+        if event == "c_call" and isinstance(waits_on, queue.SimpleQueue) and waits_on.empty():
+            gate.open()
+
+    async def main():
+        asyncio.get_running_loop().set_default_executor(Watched())
+        tasks.append(asyncio.create_task(aiocpu.to_thread(gate)))
+        await gate.reached()
+        if is_cancelled:
+            tasks[0].cancel()
+            await cancelled(tasks[0])
+
+    tasks, left_early = [], []
+    with asyncio.Runner(loop_factory=new_loop) as runner:
+        runner.run(main())
+    assert (len(gate.passed), left_early) == (1, [])
+
+
 async def test_a_call_that_is_cancelled_before_it_starts_still_never_runs(solo, default, gate):
     aiocpu.set_default_runtime(solo)
     running, waiting = [await started(aiocpu.to_thread(gate, n)) for n in range(2)]
@@ -272,6 +318,56 @@ in_a_child(lambda: (aiocpu.default_runtime().blocking.run(int), after_the_main_t
 )
 def test_a_program_ends_after(ending):
     assert run_script(START + ending) == "saved"
+
+
+INTERRUPTED = """
+import asyncio, signal, sys, threading
+import aiocpu, aiocpu.topology._reading as reading
+
+def read_late(*args, read=reading.read_topology):
+    is_reading.set()
+    is_exiting.wait()
+    if threading.current_thread().name == "aiocpu-probe":  # No exit hook waits for this one.
+        threading.main_thread().join()
+    eval("0")  # as does importing any module that has a dataclass or a named tuple
+    print("read", flush=True)
+    return read(*args)
+
+async def main():
+    task = asyncio.create_task({call})
+    await asyncio.to_thread(is_reading.wait)
+    signal.raise_signal(signal.SIGINT)
+    await task
+
+is_reading, is_exiting, reading.read_topology = threading.Event(), threading.Event(), read_late
+threading._register_atexit(is_exiting.set)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+asyncio.run(main())
+"""
+
+
+@posix_only
+@pytest.mark.parametrize("call", ["aiocpu.to_thread(int)", "aiocpu.probe()"])
+def test_ctrl_c_during_a_start_ends_the_program_by_sigint(call):
+    with child(script(INTERRUPTED.format(call=call))) as process:
+        output, errors = process.communicate(timeout=3 * PATIENCE)
+    assert (process.returncode, output) == (-signal.SIGINT, "read\n"), errors
+
+
+@pytest.mark.parametrize(
+    ("flags", "typed"),
+    [
+        (["-i"], "import aiocpu\nraise KeyboardInterrupt\npass\n"),
+        (["-"], "import aiocpu, code\ncode.InteractiveInterpreter().runsource(PRESS)\n"),
+    ],
+    ids=["prompt", "embedded"],
+)
+def test_a_ctrl_c_that_a_prompt_has_outlived_leaves_the_status_alone(flags, typed):
+    typed = f"PRESS = 'raise KeyboardInterrupt'\n{typed}"
+    with child([sys.executable, *flags], stdin=subprocess.PIPE) as process:
+        _, errors = process.communicate(typed, timeout=3 * PATIENCE)
+    assert "KeyboardInterrupt" in errors
+    assert process.returncode == 0
 
 
 async def test_no_thread_that_users_code_starts_is_a_daemon_by_default(pair):
