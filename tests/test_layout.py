@@ -67,9 +67,7 @@ def test_a_row_imports_only_rows_above_it():
 def test_no_modules_form_a_cycle():
     order = graphlib.TopologicalSorter()
     for name, target in OWN:
-        # Topology's class methods load its readers, which build a Topology.
-        if not (name == "aiocpu.topology._model" and place(target) == "topology"):
-            order.add(name, target)
+        order.add(name, target)
     assert len(list(order.static_order())) > 50
 
 

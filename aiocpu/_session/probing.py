@@ -33,9 +33,7 @@ async def probe(root: str | os.PathLike[str] = "/") -> Topology:
 
 def read_blocking(root: str | os.PathLike[str] = "/") -> Topology:
     import_between_forks("aiocpu.topology._reading")
-    from ..topology._reading import read_topology
-
-    return read_topology(root)
+    return Topology.read(root)
 
 
 def read_again(topology: Topology) -> Topology:

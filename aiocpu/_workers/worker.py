@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from .._checks import require_sync
 from .._sched import Job
 from ..topology import Cpu
-from ..topology._model import l2_share
+from ..topology._cpu import l2_share
 from .scratch import Workspace
 
 if TYPE_CHECKING:

@@ -1,5 +1,6 @@
 """What the machine is. Nothing here knows of threads or the pool."""
 
-from ._model import Cpu, Topology
+from ._cpu import Cpu
+from ._model import Topology
 
 __all__ = ["Cpu", "Topology"]

@@ -2,11 +2,10 @@
 
 import os
 import sys
-from dataclasses import replace
 
 from .._system.locking import import_between_forks
+from ._facts import MachineFacts
 from ._linux.files import Tree
-from ._model import Topology
 
 if sys.platform == "win32":
     from ._windows import calls as windows_calls
@@ -19,33 +18,32 @@ else:
     from ._linux.reader import read_tree
 
 
-def read_topology(root: str | os.PathLike[str]) -> Topology:
+def read_machine(root: str | os.PathLike[str]) -> tuple[MachineFacts, bool]:
+    """Its facts, and whether it is the machine that this process runs on."""
     tree = Tree(root)
     if not tree.live:
         import_between_forks("aiocpu.topology._saved")
         from ._saved import open_tree, read_saved
 
-        return read_saved(open_tree(root))
-    topology = _read_live(tree)
-    object.__setattr__(topology, "_replay", ())
-    return topology
+        return read_saved(open_tree(root)), False
+    return _read_live(tree), True
 
 
-def _read_live(tree: Tree) -> Topology:
+def _read_live(tree: Tree) -> MachineFacts:
     if sys.platform == "win32":
         try:
             machine = parse_records(windows_calls.processor_records())
         except ValueError as error:  # A 32-bit process sees a large machine's masks folded up.
             cores = [Core((cpu,), 0) for cpu in range(windows_calls.cpu_count())]
             uniform = windows.assemble(Processors(cores), windows_calls.extras())
-            return replace(uniform, evidence=f"one tier: Windows' answer is unusable, as {error}")
+            return uniform | {"evidence": f"one tier: Windows' answer is unusable, as {error}"}
         return windows.assemble(machine, windows_calls.extras())
     elif sys.platform == "darwin":
-        facts = darwin_calls.facts()
+        values = darwin_calls.values()
         try:
-            return darwin.assemble(facts)
+            return darwin.assemble(values)
         except ValueError as error:  # A sandbox may hide some keys of a level.
-            uniform = darwin.assemble({k: v for k, v in facts.items() if "perflevel" not in k})
-            return replace(uniform, evidence=f"one tier: macOS's answer is unusable, as {error}")
+            uniform = darwin.assemble({k: v for k, v in values.items() if "perflevel" not in k})
+            return uniform | {"evidence": f"one tier: macOS's answer is unusable, as {error}"}
     else:
         return read_tree(tree)

@@ -8,10 +8,10 @@ from .._checks import brief
 from .._errors import TopologyError
 from ._archive import Archive
 from ._darwin import reader as darwin
-from ._darwin.keys import Facts, parse_sysctl
+from ._darwin.keys import Values, parse_sysctl
+from ._facts import MachineFacts
 from ._linux.files import Tree
 from ._linux.reader import read_tree
-from ._model import Topology
 from ._windows import reader as windows
 from ._windows.records import parse_records
 from ._windows.saved import parse_extras
@@ -24,19 +24,19 @@ def open_tree(root: str | os.PathLike[str]) -> Tree:
     return Archive(root) if os.path.isfile(root) else Tree(root)
 
 
-def read_saved(tree: Tree) -> Topology:
+def read_saved(tree: Tree) -> MachineFacts:
     if (saved := saved_file(tree)) == RECORDS_FILE:
         with _blaming(tree, RECORDS_FILE):
             machine = parse_records(saved_bytes(tree, RECORDS_FILE))
         extras = saved_extras(tree)
-        topology = windows.assemble(machine, extras)
+        facts = windows.assemble(machine, extras)
         with _blaming(tree, EXTRAS_FILE):
-            if absent := sorted(set(extras.allowed).difference(topology.cpus)):
+            if absent := sorted(set(extras.allowed).difference(facts["cpus"])):
                 raise ValueError(f"it allows CPUs {brief(absent)}, which {RECORDS_FILE} lacks")
-        return topology
+        return facts
     if saved == SYSCTL_FILE:
         with _blaming(tree, SYSCTL_FILE):
-            return darwin.assemble(saved_facts(tree))
+            return darwin.assemble(saved_values(tree))
     return read_tree(tree)
 
 
@@ -56,7 +56,7 @@ def saved_bytes(tree: Tree, name: str) -> bytes:
     return content
 
 
-def saved_facts(tree: Tree) -> Facts:
+def saved_values(tree: Tree) -> Values:
     return parse_sysctl(saved_bytes(tree, SYSCTL_FILE))
 
 

@@ -60,11 +60,11 @@ def _collect(tree: Tree) -> tuple[dict[str, bytes], Iterable[str]]:
         elif sys.platform == "darwin":
             from ._darwin import calls
 
-            return {SYSCTL_FILE: dump_sysctl(calls.facts())}, ()
+            return {SYSCTL_FILE: dump_sysctl(calls.values())}, ()
     elif saved := _saved.saved_file(tree):
         _saved.read_saved(tree)  # Refuse what could not be read back.
         if saved == SYSCTL_FILE:
-            return {saved: dump_sysctl(_saved.saved_facts(tree))}, ()
+            return {saved: dump_sysctl(_saved.saved_values(tree))}, ()
         extras = dump_extras(_saved.saved_extras(tree))
         return {saved: _saved.saved_bytes(tree, saved), EXTRAS_FILE: extras}, ()
     return record(tree)

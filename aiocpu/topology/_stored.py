@@ -11,7 +11,8 @@ from typing import Any, get_args
 from .._checks import brief
 from .._errors import TopologyError
 from . import _typed
-from ._model import Cpu, Placement, Topology
+from ._cpu import Cpu
+from ._facts import MachineFacts, Placement
 
 VERSION = 1
 
@@ -24,21 +25,22 @@ _CPU_NUMBERS = (
 )
 
 
-def to_dict(topology: Topology) -> dict[str, Any]:
+def to_dict(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """From a topology's fields by name, the derived ones included."""
     return {
         "version": VERSION,
-        "online": list(topology.online),
-        "allowed": list(topology.allowed),
-        "tiers": [list(tier) for tier in topology.tiers],
-        "big": list(topology.big),
-        "little": list(topology.little),
-        "physical_cores": topology.physical_cores,
-        "quota": topology.quota,
-        "memory": topology.memory,
-        "soc": topology.soc,
-        "evidence": topology.evidence,
-        **({"isolated": list(topology.isolated)} if topology.isolated else {}),
-        **({"placement": topology.placement} if topology.placement != "pins" else {}),
+        "online": list(fields["online"]),
+        "allowed": list(fields["allowed"]),
+        "tiers": [list(tier) for tier in fields["tiers"]],
+        "big": list(fields["big"]),
+        "little": list(fields["little"]),
+        "physical_cores": fields["physical_cores"],
+        "quota": fields["quota"],
+        "memory": fields["memory"],
+        "soc": fields["soc"],
+        "evidence": fields["evidence"],
+        **({"isolated": list(fields["isolated"])} if fields["isolated"] else {}),
+        **({"placement": fields["placement"]} if fields["placement"] != "pins" else {}),
         "cpus": [
             {
                 "id": cpu.id,
@@ -49,12 +51,12 @@ def to_dict(topology: Topology) -> dict[str, Any]:
                 "features": sorted(cpu.features),
                 **({"l2_cores": cpu.l2_cores} if cpu.l2_cores != 1 else {}),
             }
-            for cpu in topology.cpus.values()
+            for cpu in fields["cpus"].values()
         ],
     }
 
 
-def from_dict(stored: Mapping[str, Any]) -> Topology:
+def from_dict(stored: Mapping[str, Any]) -> MachineFacts:
     if isinstance(stored, str | bytes):
         raise TopologyError(
             f"{brief(stored)} is text, not a dict. Pass it through json.loads first."
@@ -67,21 +69,21 @@ def from_dict(stored: Mapping[str, Any]) -> Topology:
             "is newer."
         )
     try:
-        topology = _from_version_1(stored)
-        _check_consistent(topology)
+        facts = _from_version_1(stored)
+        _check_consistent(facts)
     except (KeyError, RecursionError, TypeError, ValueError) as error:
         raise TopologyError(
             f"the stored topology is damaged: {_cause(error)}. "
             "Correct that, or store it again with Topology.to_dict()."
         ) from error
-    return topology
+    return facts
 
 
 def _cause(error: Exception) -> str:
     return f"the key {error} is missing" if isinstance(error, KeyError) else str(error).rstrip(".")
 
 
-def _from_version_1(stored: Mapping[str, Any]) -> Topology:
+def _from_version_1(stored: Mapping[str, Any]) -> MachineFacts:
     named = 0
 
     def ids(name: str, value: Any) -> tuple[int, ...]:
@@ -118,7 +120,7 @@ def _from_version_1(stored: Mapping[str, Any]) -> Topology:
     _typed.count("physical_cores", stored.get("physical_cores", 0))
     if (placement := stored.get("placement", "pins")) not in get_args(Placement):
         raise ValueError(f"placement={brief(placement)} is none of {get_args(Placement)}")
-    return Topology(
+    return MachineFacts(
         cpus=cpus,
         allowed=ids("allowed", stored["allowed"]),
         tiers=tuple(
@@ -135,30 +137,28 @@ def _from_version_1(stored: Mapping[str, Any]) -> Topology:
     )
 
 
-def _check_consistent(topology: Topology) -> None:
-    present = set(topology.cpus)
-    listed = Counter(cpu for tier in topology.tiers for cpu in tier)
+def _check_consistent(facts: MachineFacts) -> None:
+    present = set(facts["cpus"])
+    online = {cpu.id for cpu in facts["cpus"].values() if cpu.online}
+    listed = Counter(cpu for tier in facts["tiers"] for cpu in tier)
     if not present:
         raise ValueError("its cpus are empty")
     for wrong, message in (
         (listed.keys() - present, "its tiers list CPUs {}, which are not among its cpus"),
         (present - listed.keys(), "its tiers leave out CPUs {}"),
         ({cpu for cpu in listed if listed[cpu] > 1}, "CPUs {} are in more than one of its tiers"),
-        (
-            set(topology.allowed).difference(topology.online),
-            "allowed has CPUs {} that are not online",
-        ),
-        (set(topology.little) - present, "its little cores {} are not among its CPUs"),
-        (set(topology.isolated) - present, "its isolated cores {} are not among its CPUs"),
+        (set(facts["allowed"]) - online, "allowed has CPUs {} that are not online"),
+        (set(facts["little"]) - present, "its little cores {} are not among its CPUs"),
+        (set(facts["isolated"]) - present, "its isolated cores {} are not among its CPUs"),
     ):
         if wrong:
             raise ValueError(message.format(brief(sorted(wrong))))
-    if not all(topology.tiers):
+    if not all(facts["tiers"]):
         raise ValueError("one of its tiers is empty")
-    if not topology.allowed:
+    if not facts["allowed"]:
         raise ValueError("it allows no CPU")
-    members = Counter(cpu.siblings for cpu in topology.cpus.values())
-    for cpu in topology.cpus.values():
+    members = Counter(cpu.siblings for cpu in facts["cpus"].values())
+    for cpu in facts["cpus"].values():
         if cpu.id not in cpu.siblings or members[cpu.siblings] != len(cpu.siblings):
             raise ValueError(
                 f"the siblings of CPU {cpu.id}, {brief(list(cpu.siblings))}, are not a core "

@@ -106,7 +106,7 @@ def test_a_file_that_does_not_count_the_cpus_is_refused(tmp_path, text, words):
 @given(st.dictionaries(st.sampled_from(KEYS[:32]), st.text("0123456789 -x", max_size=2)))
 def test_any_damage_is_refused_or_leaves_a_consistent_topology(damage):
     try:
-        topology = assemble(parse_sysctl(FOUR_AND_TWO.encode()) | damage)
+        topology = Topology(**assemble(parse_sysctl(FOUR_AND_TWO.encode()) | damage))
     except ValueError:
         return
     assert Topology.from_dict(topology.to_dict()) == topology
@@ -138,7 +138,7 @@ def test_the_native_layer_decodes_by_key_and_size(monkeypatch):
         return 0
 
     monkeypatch.setattr(calls, "_sysctlbyname", lambda: sysctlbyname)
-    assert calls.facts() == {
+    assert calls.values() == {
         "hw.ncpu": "10",
         "hw.memsize": str(1 << 36),
         "hw.cacheconfig": "10 1 4",
@@ -146,7 +146,7 @@ def test_the_native_layer_decodes_by_key_and_size(monkeypatch):
     }
     failure = errno.ENOMEM
     with pytest.raises(OSError, match=r"hw\.packages"):
-        calls.facts()
+        calls.values()
 
 
 async def test_a_macs_runtime_pins_nothing_on_any_system(tmp_path):

@@ -100,7 +100,7 @@ not_numbers = st.sampled_from([None, b"", b"\0\xff", b"<unknown>", b"-1", b"1-",
 
 @given(st.dictionaries(st.sampled_from(sorted(FULL)), garbage, max_size=30))
 def test_any_damage_leaves_a_consistent_topology(full_root, damage):
-    topology = read_tree(DamagedTree(full_root, damage))
+    topology = Topology(**read_tree(DamagedTree(full_root, damage)))
     assert Topology.from_dict(topology.to_dict()) == topology
     assert aiocpu.plan(topology, "high").cpus
 
@@ -130,7 +130,7 @@ FIELD_OF = {
 @given(content=not_numbers)
 def test_a_bad_file_degrades_its_own_field_only(full_root, ending, field, content):
     def others(tree):
-        stored = read_tree(tree).to_dict()
+        stored = Topology(**read_tree(tree)).to_dict()
         for entry in (stored, *stored["cpus"]):
             for key in (field, "evidence"):
                 entry.pop(key, None)
@@ -143,7 +143,7 @@ def test_a_bad_file_degrades_its_own_field_only(full_root, ending, field, conten
 
 def test_a_cpu_that_vanishes_mid_probe(full_root):
     damage = dict.fromkeys(path for path in FULL if "/cpu1/" in path)
-    topology = read_tree(DamagedTree(full_root, damage))
+    topology = Topology(**read_tree(DamagedTree(full_root, damage)))
     assert (topology.little, topology.cpus[1].max_khz, topology.cpus[1].l2) == (
         (0, 1),
         1_800_000,
@@ -171,7 +171,7 @@ def test_2048_cpus_take_reads_in_proportion(tmp_path):
         siblings = [f"{i % (count // 2)},{i % (count // 2) + count // 2}" for i in range(count)]
         files = present(count) | column("topology/thread_siblings_list", siblings)
         tree = CountingTree(write(tmp_path / str(count), files))
-        assert read_tree(tree).physical_cores == count // 2
+        assert Topology(**read_tree(tree)).physical_cores == count // 2
         reads.append(tree.reads)
     assert reads[1] <= 8 * reads[0]
 

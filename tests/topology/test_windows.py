@@ -89,8 +89,8 @@ def test_a_buffer_that_is_cut_anywhere_is_refused():
     ("buffer", "words"),
     [
         (b"", "no core"),
-        (struct.pack("<II", 2, 0) + core(1), "claims 0 bytes"),
-        (b"core: 0/1 class 1\n", "claims"),
+        (struct.pack("<II", 2, 0) + core(1), "asks for 0 bytes"),
+        (b"core: 0/1 class 1\n", "asks for"),
         (record(0, b"\1"), "too short"),
         (core(1) + core(3) + groups(2), "CPUs once"),
         (core(1) + groups(2), "CPUs once"),
@@ -112,7 +112,7 @@ def test_any_damage_is_refused_or_leaves_a_consistent_topology(damage):
         machine = parse_records(buffer)
     except ValueError:
         return
-    topology = assemble(machine, Extras())
+    topology = Topology(**assemble(machine, Extras()))
     assert Topology.from_dict(topology.to_dict()) == topology
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..._checks import MAX_ITEMS
 from ..._sched import Route
-from ...topology._model import l2_share
+from ...topology._cpu import l2_share
 from .kinds import Stored
 from .operands import Operands
 

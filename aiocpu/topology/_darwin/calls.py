@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from functools import cache
 
-from .keys import KEYS, Facts, holds_text
+from .keys import KEYS, Values, holds_text
 
 _MAX_VALUE_BYTES = 4096
 
@@ -35,6 +35,6 @@ def sysctl(key: str) -> str | None:
     return " ".join(str(int.from_bytes(word, sys.byteorder)) for word in words)
 
 
-def facts() -> Facts:
+def values() -> Values:
     found = {key: value for key in KEYS if (value := sysctl(key))}
     return {"hw.ncpu": str(os.cpu_count() or 1)} | found

@@ -2,7 +2,7 @@
 
 import re
 
-Facts = dict[str, str]
+Values = dict[str, str]
 
 MAX_LEVELS = 8
 BRAND = "machdep.cpu.brand_string"
@@ -51,7 +51,7 @@ def holds_text(key: str) -> bool:
     return key in (BRAND, *X86_LISTS) or key.endswith(".name")
 
 
-def parse_sysctl(content: bytes) -> Facts:
+def parse_sysctl(content: bytes) -> Values:
     """Pick our keys from lines of ``key: value`` or ``key = value``."""
     # Those lines are ASCII, so without NULs and high bytes any UTF, with any BOM, reads the same.
     lines = content.replace(b"\0", b"").decode("ascii", "ignore").splitlines()
@@ -60,5 +60,5 @@ def parse_sysctl(content: bytes) -> Facts:
     return {match[1]: match[2].strip().strip('"') for match in matches if match[1] in wanted}
 
 
-def dump_sysctl(facts: Facts) -> bytes:
-    return "".join(f"{key}: {value}\n" for key, value in facts.items()).encode()
+def dump_sysctl(values: Values) -> bytes:
+    return "".join(f"{key}: {value}\n" for key, value in values.items()).encode()

@@ -1,4 +1,4 @@
-"""Assemble a Topology from a machine's files, in one blocking pass."""
+"""Assemble a machine's facts from its files, in one blocking pass."""
 
 import contextlib
 import os
@@ -12,7 +12,8 @@ from ..._cpulist import parse_cpu_list
 from ..._errors import TopologyError
 from ..._system import CAN_PIN
 from ..._system.masks import process_mask
-from .._model import Cpu, Topology
+from .._cpu import Cpu
+from .._facts import MachineFacts
 from .._tiers import Kinds, with_low_power_tier
 from . import sysfs
 from .cgroups import Cgroups
@@ -33,7 +34,7 @@ from .uarch import (
 )
 
 
-def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> Topology:
+def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> MachineFacts:
     info = parse_cpuinfo(tree.text("proc/cpuinfo"))
     if not tree.live:
         affinity = _recorded_affinity(tree)
@@ -98,7 +99,7 @@ def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> Topology:
     isolated = set(tree.cpu_list(f"{sysfs.CPU_DIR}/isolated") or ())
     if cgroups.is_isolated():
         isolated.update(cpuset or allowed)
-    return Topology(
+    return MachineFacts(
         cpus=cpus,
         allowed=tuple(sorted(allowed)),
         tiers=kinds.tiers,

@@ -1,10 +1,11 @@
-"""Assemble a Topology from Windows' processor records, and the few facts that they lack."""
+"""Assemble a machine's facts from Windows' processor records, and from what other calls tell."""
 
 import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from .._model import Cpu, Topology
+from .._cpu import Cpu
+from .._facts import MachineFacts
 from .._tiers import Kinds, with_low_power_tier
 from .records import Core, Ids, Processors
 
@@ -37,7 +38,7 @@ def job_quota(flags: int, rate: int, cpu_count: int) -> float | None:
     return float(whole) if abs(quota - whole) < cpu_count / _WHOLE_MACHINE and whole else quota
 
 
-def assemble(machine: Processors, extras: Extras) -> Topology:
+def assemble(machine: Processors, extras: Extras) -> MachineFacts:
     siblings = {cpu: core.cpus for core in machine.cores for cpu in core.cpus}
     facts: dict[int, dict[str, Any]] = {cpu: {} for cpu in sorted(siblings)}
 
@@ -59,7 +60,7 @@ def assemble(machine: Processors, extras: Extras) -> Topology:
 
     without_l3 = [cpu for cpu, known in facts.items() if "l3" not in known]
     kinds = with_low_power_tier(_classify(machine.cores, extras), without_l3)
-    return Topology(
+    return MachineFacts(
         cpus={
             cpu: Cpu(id=cpu, siblings=siblings[cpu], features=extras.features, **known)
             for cpu, known in facts.items()

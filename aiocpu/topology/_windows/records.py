@@ -54,7 +54,7 @@ def _split(buffer: bytes) -> Iterator[tuple[int, bytes]]:
         relation, size = _HEADER.unpack_from(buffer, start)
         if not _HEADER.size <= size <= len(buffer) - start:
             raise ValueError(
-                f"the record at byte {start:,} claims {size:,} bytes, of the "
+                f"the record at byte {start:,} asks for {size:,} bytes, of the "
                 f"{len(buffer) - start:,} that are left"
             )
         yield relation, buffer[start : start + size]
