@@ -11,12 +11,13 @@ from ._errors import (
     TopologyError,
     WorkerCrashed,
 )
+from ._exports import export as _export
 from ._isolate.sharing import share
 from ._moved import register_former_homes as _register_former_homes
 from ._session.probing import probe
 from ._work.schedule import Chunk, KernelJob
-from ._work.steps.step import Step
-from ._workers.instances import PerWorker, per_worker
+from ._work.steps.step import Step, _rebuild
+from ._workers.instances import PerWorker, _receive, per_worker
 from ._workers.observers import ChunkStats
 from ._workers.stats import BatcherStats, QueueStats, Stats, WorkerStats
 from ._workers.worker import Worker, current_worker, unpinned
@@ -24,9 +25,8 @@ from .power import Plan, PowerMode, plan
 from .runtime import Runtime
 from .streams import Batcher, Completions, Pipeline, PipelineStats, StageStats, Stream
 from .topology import Cpu, Topology
+from .topology._model import _CpuTable
 from .window import Window
-
-_register_former_homes()
 
 __version__ = "0.1.0"
 
@@ -72,3 +72,11 @@ __all__ = [
     "to_thread",
     "unpinned",
 ]
+
+# Stored pickles of a Topology, a Step and a PerWorker name these, so they must keep their names.
+_NAMED_BY_PICKLES = (_CpuTable, _rebuild, _receive)
+_EXPORTED = [*__all__, *(each.__name__ for each in _NAMED_BY_PICKLES)]
+
+for _name in _EXPORTED:
+    _export(globals()[_name])
+_register_former_homes(_EXPORTED)

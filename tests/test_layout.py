@@ -13,7 +13,7 @@ ROOT = Path(aiocpu.__file__).parent
 ROWS = [
     {"_clock"},
     {"_errors", "_error_copies", "_checks", "_containers", "_cpulist", "_reporting", "window"},
-    {"_system"},
+    {"_system", "_exports", "_moved"},
     {"topology"},
     {"power", "_placement"},
     {"_sched"},
@@ -24,7 +24,7 @@ ROWS = [
     {"_session"},
     {"_work"},
     {"streams"},
-    {"runtime", "_blocking", "_default", "asgi", "integrations", "_cli", "_moved", "", "__main__"},
+    {"runtime", "_blocking", "_default", "asgi", "integrations", "_cli", "", "__main__"},
 ]
 FILES = {
     ".".join(("aiocpu", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(

@@ -4,16 +4,21 @@ import dataclasses
 import enum
 import importlib
 import inspect
+import io
+import pickle
 import pkgutil
 import subprocess
 import sys
+import traceback
 import typing
 from pathlib import Path
 
 import pytest
 
 import aiocpu
+from aiocpu import _moved
 
+from .public_values import constants, public_values
 from .support import PROJECT, require, run_script
 
 # Users get these from the runtime, so their constructors are private.
@@ -132,6 +137,100 @@ def test_pickles_made_by_the_first_release_load_in_a_fresh_process():
         print(all(getattr(aiocpu, name) is value for name, value in values.pop("names").items()))
     """
     assert run_script(source, Path(__file__).with_name("first_release.pickle")) == "True"
+
+
+SECOND_RELEASE = Path(__file__).with_name("second_release.pickle")
+CLASSES = [name for name in aiocpu.__all__ if inspect.isclass(getattr(aiocpu, name))]
+
+
+def test_pickles_made_by_the_second_release_load_in_a_fresh_process():
+    source = """
+        import pickle, sys
+        with open(sys.argv[1], "rb") as file:
+            values = pickle.load(file)
+        import aiocpu
+        from tests.public_values import constants
+        assert values["constants"].items() <= constants().items()
+        assert [error.args for error in values["errors"]] == [("why",)] * 6
+        stats, chunk, stages = values["stats"], values["chunk stats"], values["pipeline stats"]
+        parts = stats, *stats.workers, stats.queues["low"], *stats.batchers, chunk, stages
+        for part in (*parts, *stages.stages):
+            assert type(part) is getattr(aiocpu, type(part).__name__)
+            assert repr(part)  # It reads every field.
+        assert (stats.batchers[0].items, chunk.function) == (1, "sorted")
+        step = values["step"]
+        assert (step.kernel, step.args) == (print, ("argument",))
+        assert (step.extent, step.chunk_size) == (7, 2)
+        assert values["middleware"].app is print
+        assert values["decorator"](abs).__wrapped__ is abs
+        print(aiocpu.default_runtime().blocking.run(values["per_worker"]))
+    """
+    assert run_script(source, SECOND_RELEASE) == "[]"
+
+
+def modules_named_by(pickled):
+    modules = set()
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            modules.add(module)
+            return super().find_class(module, name)
+
+    Unpickler(io.BytesIO(pickled)).load()
+    return {module for module in modules if module.startswith("aiocpu")}
+
+
+def test_the_former_homes_are_the_private_modules_that_the_releases_named():
+    files = SECOND_RELEASE, SECOND_RELEASE.with_name("first_release.pickle")
+    named = {module for file in files for module in modules_named_by(file.read_bytes())}
+    assert {module for module in named if "._" in module} == set(_moved.FORMER_HOMES)
+
+
+def test_a_former_home_answers_when_its_class_has_left_it(monkeypatch):
+    monkeypatch.delattr(sys.modules["aiocpu.topology._model"], "Topology")
+    assert pickle.loads(b"caiocpu.topology._model\nTopology\n.") is aiocpu.Topology
+
+
+def test_no_stand_in_for_a_former_home_hides_a_module_that_is_loaded_later():
+    stand_ins = [
+        PROJECT.joinpath(*name.split("."))
+        for name, module in sys.modules.copy().items()
+        if name.startswith("aiocpu.") and not hasattr(module, "__file__")
+    ]
+    assert stand_ins
+    for path in stand_ins:
+        assert not path.with_suffix(".py").exists() and not (path / "__init__.py").exists()
+
+
+async def test_new_pickles_name_only_public_modules():
+    pickled = pickle.dumps(await public_values())
+    assert modules_named_by(pickled) == {"aiocpu", "aiocpu.asgi"}
+
+
+def test_public_names_reach_a_companion_by_reference():
+    values = constants()
+    read, to_dict, _ = values.pop("methods")  # cloudpickle copies any class method.
+    with aiocpu.Runtime(threads=1) as runtime:
+        assert runtime.blocking.run(dict, values, isolate=True) == values
+        machine = runtime.blocking.run(read, isolate=True)
+        assert runtime.blocking.run(to_dict, machine, isolate=True) == machine.to_dict()
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_a_public_class_says_that_it_is_aiocpus_and_its_hints_resolve(name):
+    kind = getattr(aiocpu, name)
+    assert kind.__module__ == "aiocpu"
+    hints = typing.get_type_hints(kind)
+    if dataclasses.is_dataclass(kind):  # pydantic reads these, and not the hints.
+        assert {field.name: field.type for field in dataclasses.fields(kind)} == hints
+    if issubclass(kind, Exception):
+        assert traceback.format_exception_only(kind("why")) == [f"aiocpu.{name}: why\n"]
+
+
+def test_functions_and_methods_keep_their_source_and_their_hints():
+    assert inspect.getsource(aiocpu.probe).startswith("async def probe(")
+    assert "def override(" in inspect.getsource(aiocpu.Topology.override)
+    assert typing.get_type_hints(aiocpu.Topology.override)["return"] is aiocpu.Topology
 
 
 TYPED_PROGRAM = """

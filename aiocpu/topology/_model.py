@@ -13,7 +13,7 @@ from ._cpu import Cpu
 from ._facts import Placement
 
 
-class CpuTable(Mapping[int, Cpu]):
+class _CpuTable(Mapping[int, Cpu]):
     """A read-only mapping that, unlike a mapping proxy, hashes and pickles."""
 
     def __init__(self, cpus: Iterable[Cpu]) -> None:
@@ -75,7 +75,7 @@ class Topology:
     )
 
     def __post_init__(self) -> None:
-        cpus = CpuTable(self.cpus.values())
+        cpus = _CpuTable(self.cpus.values())
         online = tuple(cpu.id for cpu in cpus.values() if cpu.online)
         object.__setattr__(self, "cpus", cpus)
         object.__setattr__(self, "online", online)
