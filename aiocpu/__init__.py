@@ -12,7 +12,7 @@ from ._errors import (
     WorkerCrashed,
 )
 from ._exports import export as _export
-from ._isolate.sharing import share
+from ._isolate.memory.sharing import share
 from ._moved import register_former_homes as _register_former_homes
 from ._session.probing import probe
 from ._work.schedule import Chunk, KernelJob

@@ -71,6 +71,12 @@ def test_no_modules_form_a_cycle():
     assert len(list(order.static_order())) > 50
 
 
+def test_the_folders_of_isolate_import_one_way():
+    order = ["kept", "terms", "memory", "pickles", "protocol", "child", "parent"]
+    ranks = {n: order.index(n.split(".")[2]) for n in FILES if n.startswith("aiocpu._isolate.")}
+    assert not [(n, t) for n, t in OWN if n in ranks and ranks.get(t, 0) > ranks[n]]
+
+
 def test_the_scheduler_is_reached_only_through_its_wall():
     outside = [name for name in FILES if place(name) != "_sched"]
     assert not [(n, t) for n, t in OWN if n in outside and t.startswith("aiocpu._sched.")]

@@ -8,7 +8,7 @@ from .._isolate.terms import Isolation
 from .._workers.runners import CALL_HERE, CallRunner, ItemRunner
 
 if TYPE_CHECKING:
-    from .._isolate.batches import IsolatedBatches
+    from .._isolate.parent.batches import IsolatedBatches
 
 
 def call_runner(*, isolate: Isolation | None) -> CallRunner:
@@ -33,13 +33,13 @@ def item_runner(
 
 def isolated_batches(fn: Any, isolate: Isolation) -> "IsolatedBatches":
     """For a batcher. This too imports cloudpickle only when it is needed."""
-    from .._isolate.batches import IsolatedBatches
+    from .._isolate.parent.batches import IsolatedBatches
 
     return IsolatedBatches(fn, isolate)
 
 
 @functools.cache
 def _isolated() -> ModuleType:
-    from .._isolate import runners  # It imports cloudpickle, which most programs never need.
+    from .._isolate.parent import runners  # It imports cloudpickle, which most programs never need.
 
     return runners

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import aiocpu
-from aiocpu._isolate import companion
-from aiocpu._isolate.pickling import pack
+from aiocpu._isolate.parent import companion
+from aiocpu._isolate.pickles.pickling import pack
 from aiocpu._system import get_mask, set_mask
 from aiocpu._system.quality import Quality
 from aiocpu._workers import grants
@@ -106,7 +106,7 @@ async def test_an_unpinned_companion_may_keep_a_narrower_mask(pair, monkeypatch)
 def test_a_companion_that_is_closed_before_it_has_started_ends_quietly():
     source = """
         import os
-        from aiocpu._isolate.launch import launch
+        from aiocpu._isolate.parent.launch import launch
         process, link, board = launch(dict(os.environ), is_low=False)
         link.close()
         board.close()
@@ -324,10 +324,10 @@ async def test_no_companion_outlives_a_killed_parent(at_start, tmp_path):
 
 async def test_a_companion_takes_its_workers_quality(mixed, monkeypatch):
     def record():
-        from aiocpu._isolate import remote_host
+        from aiocpu._isolate.child import main_thread
 
         sys.calls = []
-        remote_host.set_quality = lambda quality, is_low: sys.calls.append((quality, is_low))
+        main_thread.set_quality = lambda quality, is_low: sys.calls.append((quality, is_low))
 
     monkeypatch.setattr(grants, "HAS_QUALITY", True)
     async with aiocpu.Runtime(

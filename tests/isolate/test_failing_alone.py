@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import aiocpu
-from aiocpu._isolate import companion
+from aiocpu._isolate.parent import companion
 
 from ..support import IS_WINE, cores, until
 from . import ways

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 import aiocpu
-from aiocpu._isolate import board, exchange, runners
+from aiocpu._isolate.parent import exchange, runners
+from aiocpu._isolate.protocol import board
 
 from ..support import IS_WINE, PATIENCE, cancelled, child, run_script, script, started, until
 from . import ways

@@ -350,7 +350,7 @@ def test_closing_waits_for_the_threads_that_a_function_has_started(tmp_path, mon
         time.sleep(0.5)
         (tmp_path / "saved").touch()
 
-    monkeypatch.setattr("aiocpu._isolate.companion._EXIT_SECONDS", 0.3)
+    monkeypatch.setattr("aiocpu._isolate.parent.companion._EXIT_SECONDS", 0.3)
     with aiocpu.Runtime(threads=1) as runtime:
         isolated(runtime.blocking, lambda: threading.Thread(target=save).start())
     assert (tmp_path / "saved").exists()

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import aiocpu
-from aiocpu._isolate import mapped_files
+from aiocpu._isolate.memory import mapped_files
 from aiocpu._system import children
 
 from ..support import CHILD_ENV, PATIENCE, child, cores, run_command, script, until, windows_only

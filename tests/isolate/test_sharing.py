@@ -18,7 +18,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import aiocpu
-from aiocpu._isolate import mapped_files
+from aiocpu._isolate.memory import mapped_files
 from aiocpu._system import children
 
 from ..support import child, linux_only, require, run_script, script, until

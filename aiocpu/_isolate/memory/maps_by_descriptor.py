@@ -11,9 +11,9 @@ import os
 import struct
 import sys
 
-from .._system import children
+from ..._system import children
+from ..kept import KEPT
 from . import mapped_files
-from .kept import KEPT
 from .mapped_files import Region
 
 assert sys.platform != "win32"

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .._reporting import glimpse
-from .._sched import Call
-from .._workers.local import LocalHost
+from ..._reporting import glimpse
+from ..._sched import Call
+from ..._workers.local import LocalHost
+from ..protocol.request import Style
+from ..terms import Isolation
 from .exchange import Exchange, Undelivered
-from .request import Style
 from .shipment import Shipment
-from .terms import Isolation
 
 # It gives a result for each item, and the errors of some, by position.
 BatchFunction = Callable[[list[Any]], tuple[list[Any], dict[int, BaseException]]]

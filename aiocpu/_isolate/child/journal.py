@@ -8,10 +8,19 @@ from marshal import dumps
 from time import perf_counter_ns
 from typing import Any
 
-from .board import BEGUN, CLOCK, JOURNAL_BYTES, MARK, MARSHAL_VERSION, ONE_RESULT, STOP, Board
-from .pickling import Parts, ResultPacker
-from .remote_errors import pack_error
-from .wire import Channel, Kind
+from ..pickles.pickling import Parts, ResultPacker
+from ..pickles.remote_errors import pack_error
+from ..protocol.board import (
+    BEGUN,
+    CLOCK,
+    JOURNAL_BYTES,
+    MARK,
+    MARSHAL_VERSION,
+    ONE_RESULT,
+    STOP,
+    Board,
+)
+from ..protocol.wire import Kind, Wire
 
 _NUMBERS = (int, float, type(None), bool)
 _TEXTS = (str, bytes)
@@ -24,10 +33,10 @@ class Journal:
     """Of one request."""
 
     def __init__(
-        self, board: Board, channel: Channel, new_context: Callable[[], Context], *, is_timed: bool
+        self, board: Board, wire: Wire, new_context: Callable[[], Context], *, is_timed: bool
     ) -> None:
         self._words, self._journal = board.words, board.journal
-        self._channel, self._is_timed = channel, is_timed
+        self._wire, self._is_timed = wire, is_timed
         self._new_context = new_context
         self.has_results = False  # whether an item has returned anything but None
         self._pack = ResultPacker().pack
@@ -110,8 +119,8 @@ class Journal:
     def _send(self, kind: Kind, parts: Parts) -> None:
         """The parent reads the journal first, and clears MARK before it answers."""
         self._words[CLOCK] = 0
-        self._channel.send((kind, parts))
-        self._channel.receive()
+        self._wire.send((kind, parts))
+        self._wire.receive()
         self.start_clock()  # Finalizers follow, and may hang.
 
     def start_clock(self) -> None:

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from .._workers.instances import PerWorker
+from ..._workers.instances import PerWorker
+from ..kept import token_of
+from ..memory.arrays import reduce_array, reduce_masked_array
+from ..memory.shared_memory import CTYPES, SharedMemoryGuard
 from . import draws, script_objects
-from .arrays import reduce_array, reduce_masked_array
-from .kept import token_of
-from .shared_memory import CTYPES, SharedMemoryGuard
 
 # The pickle, and then what it refers to. An error stands for a map that could not be passed on.
 Parts = list[bytes | bytearray | memoryview | mmap.mmap | OSError]

@@ -8,13 +8,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from .._checks import name_of
-from .aftermath import Aftermath
+from ..._checks import name_of
+from ..kept import token_of
+from ..memory.shared_memory import NotShareable
+from ..pickles.draws import Repeats
+from ..pickles.pickling import Parcel, can_pack, pack
+from ..protocol.aftermath import Aftermath
 from .choosing import Home
-from .draws import Repeats
-from .kept import token_of
-from .pickling import Parcel, can_pack, pack
-from .shared_memory import NotShareable
 
 
 class _Lease:

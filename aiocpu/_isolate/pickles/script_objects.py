@@ -19,8 +19,8 @@ from typing import Any
 
 import cloudpickle
 
-from .._workers.instances import PerWorker
-from .kept import KEPT
+from ..._workers.instances import PerWorker
+from ..kept import KEPT
 
 Anchor = Callable[[object], int | None]  # gives a token, if the receiver is to keep anything
 

@@ -8,7 +8,7 @@ import pickle
 import traceback
 from typing import Any
 
-from .._checks import brief
+from ..._checks import brief
 from .pickling import Parts, ResultPacker, unpack_result
 
 _LOST = object()

@@ -7,8 +7,8 @@ import os
 import weakref
 from typing import Any, NamedTuple
 
-from .._system import children
-from .._system.children import open_mapped_file
+from ..._system import children
+from ..._system.children import open_mapped_file
 
 NO_DEVICE = -1  # of memory that is no file
 

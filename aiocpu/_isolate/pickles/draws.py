@@ -15,7 +15,7 @@ import sys
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from .._system.locking import lock_between_forks
+from ..._system.locking import lock_between_forks
 
 _KINDS = {
     "numpy.random": ("Generator", "RandomState", "BitGenerator", "SeedSequence"),

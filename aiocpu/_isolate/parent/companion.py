@@ -13,16 +13,16 @@ from collections import deque
 from collections.abc import Iterable
 from time import monotonic
 
-from .._system import get_mask, set_mask
-from .._system.children import IS_LIKE_A_THREAD, start_tracker
-from .._workers.local import LocalHost, Shared
-from .._workers.pinning import Pin
-from .board import AT_THREADS, IS_FORGETTING, STAGE
-from .kept import token_of
+from ..._system import get_mask, set_mask
+from ..._system.children import IS_LIKE_A_THREAD, start_tracker
+from ..._workers.local import LocalHost, Shared
+from ..._workers.pinning import Pin
+from ..kept import token_of
+from ..protocol.board import AT_THREADS, IS_FORGETTING, STAGE
+from ..protocol.request import Placement
+from ..protocol.surroundings import Surroundings
+from ..protocol.wire import Kind, Wire
 from .launch import exit_if_misplaced, launch
-from .request import Placement
-from .surroundings import Surroundings
-from .wire import Channel, Kind
 
 GRACE_SECONDS = 1.0  # after Ctrl-C, or a cancelled close
 _EXIT_SECONDS = 5.0
@@ -52,12 +52,12 @@ class Companion:
         shared.control.call(start_tracker).wait(GRACE_SECONDS)
         environment = self.surroundings.environment | variables
         self._process, self.link, self.board = launch(environment, is_low=is_low)
-        self.channel = Channel(self.link, is_parent=True)
+        self.wire = Wire(self.link, is_parent=True)
         self.kind = id(shared), is_low  # Those of a kind can stand in for each other.
         self.has_worker = False  # whether it is some worker's own
         self.residents: weakref.WeakSet[object] = weakref.WeakSet()  # stages, whose home it is
         self.in_use = threading.Lock()  # held by the worker whose chunk it runs
-        self.talking = threading.Lock()  # held by whoever uses the channel
+        self.talking = threading.Lock()  # held by whoever uses the wire
         self.has_answered = self.is_killed = self.is_closed = self._is_forgetting_due = False
         self._placement: Placement | None = None
         self._mask: frozenset[int] | None = None
@@ -140,7 +140,7 @@ class Companion:
             else:
                 self.board.words[IS_FORGETTING], self._unanswered = 1, 0
                 with contextlib.suppress(EOFError):
-                    self.channel.send((Kind.FORGET, [pickle.dumps(self.take_forgotten())]))
+                    self.wire.send((Kind.FORGET, [pickle.dumps(self.take_forgotten())]))
         finally:
             self.talking.release()
         if not self.is_closed and self._unanswered < _MAX_UNANSWERED:

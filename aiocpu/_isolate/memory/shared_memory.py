@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .._system import children
+from ..._system import children
 from . import mapped_files
 
 CTYPES = ctypes.Array.__mro__[1]  # the base of them all

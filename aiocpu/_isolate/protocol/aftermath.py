@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from . import draws
-from .pickling import Parcel
+from ..pickles import draws
+from ..pickles.pickling import Parcel
 
 
 class Report(NamedTuple):

@@ -7,17 +7,17 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from .._checks import name_of
-from .._reporting import glimpse
-from .._sched import Call, SplitSlot
-from .._workers.local import LocalHost
-from .._workers.runners import CallRunner, ItemJob, ItemRunner
-from .draws import is_generator_type
-from .exchange import TURN_SECONDS, Exchange, MustGoAlone, Undelivered
-from .pickling import can_pack
-from .request import Style
+from ..._checks import name_of
+from ..._reporting import glimpse
+from ..._sched import Call, SplitSlot
+from ..._workers.local import LocalHost
+from ..._workers.runners import CallRunner, ItemJob, ItemRunner
+from ..pickles.draws import is_generator_type
+from ..pickles.pickling import can_pack
+from ..protocol.request import Style
+from ..terms import Isolation
+from .exchange import YIELD_SECONDS, Exchange, MustGoAlone, Undelivered
 from .shipment import Shipment, unpicklable
-from .terms import Isolation
 
 _LONG_SECONDS = 0.06
 _LATE_SECONDS = 0.09
@@ -97,7 +97,7 @@ class IsolatedItemRunner(ItemRunner):
     """
 
     is_isolated = True
-    chunk_seconds = TURN_SECONDS
+    chunk_seconds = YIELD_SECONDS
 
     def __init__(
         self, fn: Callable[..., Any], terms: Isolation, *, star: bool, keeps_state: bool
@@ -142,7 +142,7 @@ class IsolatedItemRunner(ItemRunner):
         if exchange.bytes_sent >= _LIGHT_BYTES:
             self._is_light = False
         self.is_bold = may_be_bold and self._is_light and not is_contested()
-        self.chunk_seconds = _LONG_SECONDS if self.is_bold else TURN_SECONDS
+        self.chunk_seconds = _LONG_SECONDS if self.is_bold else YIELD_SECONDS
 
     def _deliver(self, exchange: Exchange, span: range, items: list[Any]) -> None:
         """Items go together, so that what they share is copied once. If that fails, they split."""

@@ -18,7 +18,7 @@ from typing import Any
 
 import cloudpickle
 
-from .._system.children import Folder, identify_folder
+from ..._system.children import Folder, identify_folder
 from .number_settings import Settings, context_maker, read_settings
 
 Changes = dict[str, Any]

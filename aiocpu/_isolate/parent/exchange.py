@@ -9,26 +9,26 @@ from collections.abc import Callable
 from time import monotonic, perf_counter_ns
 from typing import Any
 
-from .._errors import WorkerCrashed
-from .._reporting import add_note
-from .._sched import Slot
-from .._system import ctrl_c
-from .._system.children import describe_exit
-from .._system.locking import call_locked
-from .._workers.local import LocalHost
-from .aftermath import Report
-from .board import AT_ITEMS, BEGUN, CLOCK, MARK, NOT_RECEIVED, STAGE, STOP, Board
+from ..._errors import WorkerCrashed
+from ..._reporting import add_note
+from ..._sched import Slot
+from ..._system import ctrl_c
+from ..._system.children import describe_exit
+from ..._system.locking import call_locked
+from ..._workers.local import LocalHost
+from ..pickles.pickling import OverBudget, Parcel, Parts, pack, size_of, unpack_result
+from ..pickles.remote_errors import unpack_error
+from ..protocol.aftermath import Report
+from ..protocol.board import AT_ITEMS, BEGUN, CLOCK, MARK, NOT_RECEIVED, STAGE, STOP, Board
+from ..protocol.request import Request, Style
+from ..protocol.wire import Kind
+from ..terms import Isolation
 from .choosing import take_companion
 from .companion import GRACE_SECONDS, Companion
 from .launch import NO_FREEZE_SUPPORT
-from .pickling import OverBudget, Parcel, Parts, pack, size_of, unpack_result
-from .remote_errors import unpack_error
-from .request import Request, Style
 from .shipment import Shipment, unpicklable
-from .terms import Isolation
-from .wire import Kind
 
-TURN_SECONDS = 0.015  # the longest that other work should wait for a chunk of short items
+YIELD_SECONDS = 0.015  # the longest that other work should wait for a chunk of short items
 _LOOK_SECONDS = 0.05
 _MAX_DEATHS = 3  # of companions that had begun none of the items
 
@@ -213,7 +213,7 @@ class Exchange:
     def _converse(
         self, companion: Companion, function: Parcel, parcel: Parcel, style: Style
     ) -> tuple[int, Parts]:
-        channel, board = companion.channel, companion.board
+        wire, board = companion.wire, companion.board
         slot, token, aftermath = self._slot, self._shipment.token, self._shipment.aftermath
         sends_function, is_timed = not companion.keeps(token), self._terms.timeout is not None
         request = Request(
@@ -231,19 +231,19 @@ class Exchange:
             companion.watch(each.anchors)
         patience = min(self._usual_patience(), max(self._terms.timeout or 1.0, 0.001))
         companion.link.set_patience(patience)
-        channel.send(
+        wire.send(
             (Kind.REQUEST, [pickle.dumps(tuple(request))]),
             *((Kind.PARCEL, each.parts) for each in parcels),
         )
         while True:
-            kind, parts = channel.receive()
+            kind, parts = wire.receive()
             self._read_journal(board, board.words[MARK])
             if kind >= Kind.DONE:
                 return kind, parts
             self._book(kind, parts)
             self.yield_if_asked()
             board.words[MARK] = self._read = self._seen = 0
-            channel.send((Kind.GO_ON, []))
+            wire.send((Kind.GO_ON, []))
 
     def _conclude(self, companion: Companion, kind: int, parts: Parts) -> None:
         shipment = self._shipment
@@ -319,7 +319,7 @@ class Exchange:
         self._seen, self._was_stopped = board.words[MARK], bool(board.words[STOP])
 
     def _usual_patience(self) -> float:
-        return _LOOK_SECONDS if self.must_yield is None or self.is_cut else TURN_SECONDS
+        return _LOOK_SECONDS if self.must_yield is None or self.is_cut else YIELD_SECONDS
 
     def yield_if_asked(self) -> None:
         """Cut the chunk if `must_yield` says so."""

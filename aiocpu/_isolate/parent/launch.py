@@ -13,9 +13,9 @@ import sys
 from multiprocessing import context, reduction, spawn, util
 from typing import Any
 
-from .._system import children
-from .board import BOARD_BYTES, Board
-from .companion_main import main
+from ..._system import children
+from ..child.server import main
+from ..protocol.board import BOARD_BYTES, Board
 
 NO_FREEZE_SUPPORT = 78  # an exit code
 

@@ -11,10 +11,10 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
-from .._system.children import Link
-from . import maps
-from .kept import token_of
-from .pickling import Parts
+from ..._system.children import Link
+from ..kept import token_of
+from ..memory import maps
+from ..pickles.pickling import Parts
 
 _HEAD = struct.Struct("<IIQ")  # kind, further parts, size of the first
 _IS_MAP = -1
@@ -39,7 +39,7 @@ class Kind(enum.IntEnum):
     BAD_ITEMS = enum.auto()
 
 
-class Channel:
+class Wire:
     """Whole messages, over a link."""
 
     def __init__(self, link: Link, *, is_parent: bool) -> None:

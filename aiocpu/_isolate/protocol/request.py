@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 from typing import Any, NamedTuple
 
-from .._system.quality import Quality
-from ..topology import Cpu
+from ..._system.quality import Quality
+from ...topology import Cpu
 
 
 class Style(enum.IntEnum):

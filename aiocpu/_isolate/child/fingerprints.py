@@ -22,10 +22,10 @@ from typing import Any
 
 import cloudpickle
 
-from .._workers.instances import PerWorker
-from . import draws
-from .script_objects import CACHED_FUNCTION
-from .shared_memory import storage_of
+from ..._workers.instances import PerWorker
+from ..memory.shared_memory import storage_of
+from ..pickles import draws
+from ..pickles.script_objects import CACHED_FUNCTION
 
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, range, type(None)})
 _DATA = _ATOMS | {list, dict, set, tuple, bytearray}

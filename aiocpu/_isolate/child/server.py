@@ -13,11 +13,16 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._system import children, lower_priority
-from .._workers.worker import this_thread
-from . import kept
-from .aftermath import Report
-from .board import (
+from ..._system import children, lower_priority
+from ..._workers.worker import this_thread
+from .. import kept
+from ..kept import KEPT
+from ..pickles.draws import Clones, Imports
+from ..pickles.pickling import Parts, size_of, unpack, unpack_result
+from ..pickles.remote_errors import pack_error
+from ..pickles.script_objects import OF_MAIN, find_in_main
+from ..protocol.aftermath import Report
+from ..protocol.board import (
     AT_FUNCTION,
     AT_ITEMS,
     AT_THREADS,
@@ -28,17 +33,12 @@ from .board import (
     STAGE,
     Board,
 )
-from .draws import Clones, Imports
+from ..protocol.request import Request, Style
+from ..protocol.surroundings import Follower
+from ..protocol.wire import Kind, Wire
 from .fingerprints import Watched, can_change, is_a_copy
 from .journal import Journal
-from .kept import KEPT
-from .pickling import Parts, size_of, unpack, unpack_result
-from .remote_errors import pack_error
-from .remote_host import RemoteHost
-from .request import Request, Style
-from .script_objects import OF_MAIN, find_in_main
-from .surroundings import Follower
-from .wire import Channel, Kind
+from .main_thread import MainThread
 
 # A script's functions and classes are in cycles with their globals, which only a collection frees.
 # One can take 0.1 s, so it waits for a pause, unless so much has been dropped that it cannot.
@@ -57,20 +57,20 @@ class _Function(NamedTuple):
 
 class _Server:
     def __init__(self, link: children.Link, board: Board, *, is_low: bool) -> None:
-        self._link, self._channel, self._board = link, Channel(link, is_parent=False), board
-        self._host = this_thread.host = RemoteHost(board, is_low=is_low)
+        self._link, self._wire, self._board = link, Wire(link, is_parent=False), board
+        self._thread = this_thread.host = MainThread(board, is_low=is_low)
         self._follower = Follower()
         self._imports = Imports()
         self._dropped_bytes = 0
         link.on_silence = self._collect
 
     def serve(self) -> None:
-        link, channel, folder = self._link, self._channel, self._follower.folder
+        link, wire, folder = self._link, self._wire, self._follower.folder
         folder.vacate()
         while True:
             if self._dropped_bytes >= _WORTH_COLLECTING_BYTES:
                 link.set_patience(_PAUSE_SECONDS)
-            kind, parts = channel.receive()
+            kind, parts = wire.receive()
             link.set_patience(0)
             if kind == Kind.FORGET:
                 self._board.words[IS_FORGETTING] = 0
@@ -84,7 +84,7 @@ class _Server:
             for output in (sys.stdout, sys.stderr):
                 with contextlib.suppress(AttributeError, OSError, ValueError):
                     output.flush()
-            channel.send(answer)
+            wire.send(answer)
 
     def finish(self) -> None:
         with contextlib.suppress(OSError):
@@ -111,10 +111,10 @@ class _Server:
         self.forget(request.forgotten)
         if request.has_function and self._dropped_bytes >= _URGENT_BYTES:
             self._collect()
-        function_parts = self._channel.receive()[1] if request.has_function else []
-        item_parts = self._channel.receive()[1]
+        function_parts = self._wire.receive()[1] if request.has_function else []
+        item_parts = self._wire.receive()[1]
         try:
-            self._host.prepare(request)
+            self._thread.prepare(request)
             self._follower.follow(request.changes)
             function = (
                 self._load(request, function_parts) if function_parts else KEPT[request.token]
@@ -124,12 +124,12 @@ class _Server:
         function_parts.clear()
         words[STAGE] = AT_ITEMS
         journal = Journal(
-            self._board, self._channel, self._follower.new_context, is_timed=request.is_timed
+            self._board, self._wire, self._follower.new_context, is_timed=request.is_timed
         )
         journal.start_clock()
         try:
             OF_MAIN.update(function.of_main)  # Another job may have brought other copies.
-            items, generators, _ = unpack(item_parts, self._host.off_the_clock)
+            items, generators, _ = unpack(item_parts, self._thread.off_the_clock)
             words[CLOCK] = 0
             self._imports.look()
             lent, watched = Clones(generators), _watch_items(request, items)

@@ -6,18 +6,18 @@ import contextlib
 from collections.abc import Iterator
 from time import perf_counter_ns
 
-from .._native.team import Team
-from .._system import get_mask, set_mask, set_quality
-from .._system.masks import assume_process_mask
-from .._system.quality import Quality
-from .._workers import imports
-from .._workers.worker import Host, Worker
-from .board import CLOCK, Board
-from .request import Placement, Request
+from ..._native.team import Team
+from ..._system import get_mask, set_mask, set_quality
+from ..._system.masks import assume_process_mask
+from ..._system.quality import Quality
+from ..._workers import imports
+from ..._workers.worker import Host, Worker
+from ..protocol.board import CLOCK, Board
+from ..protocol.request import Placement, Request
 
 
-class RemoteHost(Host):
-    """The host of a companion's main thread."""
+class MainThread(Host):
+    """A companion's main thread, which stands in for the worker that has sent the request."""
 
     _placement: Placement
 

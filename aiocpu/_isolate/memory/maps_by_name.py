@@ -9,9 +9,9 @@ import os
 import pickle
 import sys
 
-from .._system import children
+from ..._system import children
+from ..kept import KEPT
 from . import mapped_files
-from .kept import KEPT
 from .mapped_files import NO_DEVICE, Region, Source
 
 assert sys.platform == "win32"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from .._checks import brief
-from . import kept
+from ..._checks import brief
+from .. import kept
 
 if TYPE_CHECKING:
     import numpy as np

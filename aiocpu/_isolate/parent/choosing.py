@@ -14,10 +14,10 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 
-from .._errors import WorkerCrashed
-from .._system.locking import lock_between_forks
-from .._workers.local import LocalHost
-from .aftermath import Aftermath
+from ..._errors import WorkerCrashed
+from ..._system.locking import lock_between_forks
+from ..._workers.local import LocalHost
+from ..protocol.aftermath import Aftermath
 from .companion import Companion
 
 _LOOK_SECONDS = 0.02
@@ -38,7 +38,7 @@ class Home:
                 f"the process that held the state of {self._name} has ended, by a crash, a kill or "
                 "a change of cores, so the stage cannot go on. Run the pipeline again."
             )
-        # Two stages in one process would take turns, though each had a core.
+        # Two stages in one process could not run at the same time, though each had a core.
         peers = _peers_of(own)
         homes = [each for each in peers if each.residents]
         if len(homes) >= len(worker.shared.scheduler.router.main):

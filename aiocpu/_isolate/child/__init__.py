@@ -1,0 +1,1 @@
+"""What runs only in a companion: answering requests, and running their items."""

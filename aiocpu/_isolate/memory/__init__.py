@@ -1,0 +1,1 @@
+"""How arrays and memory maps are shared with a companion, and not copied."""

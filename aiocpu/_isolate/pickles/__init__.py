@@ -1,0 +1,1 @@
+"""How functions, items, results and errors are pickled for the other process."""

@@ -1,0 +1,1 @@
+"""What a worker and its companion tell each other. Both sides use these modules."""
