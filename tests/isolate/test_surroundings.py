@@ -233,6 +233,19 @@ def test_it_follows_the_path_the_environment_and_the_limits(blocking, tmp_path, 
         sys.setrecursionlimit(limit)
 
 
+def test_a_variable_may_go_while_the_environment_is_being_read(blocking, monkeypatch):
+    def list_and_then_remove(environ):  # as another thread might
+        names = list(list_names(environ))
+        environ.pop("AIOCPU_TEST_GOES", None)
+        return iter(names)
+
+    list_names = type(os.environ).__iter__
+    monkeypatch.setenv("AIOCPU_TEST_GOES", "1")
+    assert blocking.run(os.getenv, "AIOCPU_TEST_GOES", isolate=True) == "1"
+    monkeypatch.setattr(type(os.environ), "__iter__", list_and_then_remove)
+    assert blocking.run(os.getenv, "AIOCPU_TEST_GOES", isolate=True) is None
+
+
 def test_it_follows_an_environment_that_a_test_has_replaced(blocking):
     with mock.patch("os.environ", {**os.environ, "AIOCPU_TEST_COMES": "1"}):
         assert blocking.run(os.getenv, "AIOCPU_TEST_COMES", isolate=True) == "1"

@@ -29,8 +29,7 @@ class Surroundings:
 
     def __init__(self, own_variables: Collection[str]) -> None:
         self._own_variables = own_variables
-        self._raw_environment = dict(_raw_environment())
-        self.environment = _decode(self._raw_environment)  # to start it with
+        self.environment = _copy_environment()  # to start it with
         self._told: dict[str, Any] = {}
 
     def changes(self, context: contextvars.Context) -> Changes:
@@ -46,9 +45,8 @@ class Surroundings:
         if now != self._told:
             changes = {k: _TO_SEND[k](v) for k, v in now.items() if self._told.get(k, ...) != v}
             self._told = now
-        if _raw_environment() != self._raw_environment:
-            self._raw_environment = dict(_raw_environment())
-            before, self.environment = self.environment, _decode(self._raw_environment)
+        before, self.environment = self.environment, _copy_environment()
+        if before != self.environment:
             names = {name for name, _ in before.items() ^ self.environment.items()}
             names.difference_update(self._own_variables)
             changes["environment"] = {name: self.environment.get(name) for name in names}
@@ -59,13 +57,15 @@ class Surroundings:
         self._told = {}
 
 
-def _raw_environment() -> Any:
-    """A dict, which is copied in one step. Decoding it would take as long as a round trip."""
-    return getattr(os.environ, "_data", os.environ)
-
-
-def _decode(raw: dict[Any, Any]) -> dict[str, str]:
-    return {os.fsdecode(name): os.fsdecode(value) for name, value in raw.items()}
+def _copy_environment() -> dict[str, str]:
+    """``os.environ.copy()`` raises KeyError if another thread removes a variable meanwhile."""
+    environ, copy = os.environ, {}
+    for name in list(environ):
+        try:  # noqa: SIM105 - This runs for each variable and request, and `suppress` is slower.
+            copy[name] = environ[name]
+        except KeyError:
+            pass
+    return copy
 
 
 def _name_folder(identity: object) -> str | None:
