@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import inspect
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ..._checks import brief
@@ -56,7 +56,7 @@ def share(array: Any, /) -> Any:
 
 def _refuse_if_imported_again() -> None:
     """Handing it the parent's array would let the rest of the module initialise that again."""
-    frame = sys._getframe() if kept.is_companion else None
+    frame = inspect.currentframe() if kept.is_companion else None
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
     if frame is not None and getattr(frame.f_globals.get("__spec__"), "_initializing", False):

@@ -83,12 +83,17 @@ def reduce_generator(generator: object) -> Any:
 
 def _process_generator(library: str) -> object:
     if library == "random":
-        return vars(random)["_inst"]
+        return _owner_of(random.getstate)
     if library == "torch":
         return __import__("torch").default_generator
     import numpy.random
 
-    return vars(numpy.random.mtrand)["_rand"]
+    return _owner_of(numpy.random.get_state)
+
+
+def _owner_of(function: Any) -> object:
+    """These modules' functions are the bound methods of one hidden generator."""
+    return function.__self__
 
 
 # In a companion

@@ -10,7 +10,7 @@ import sys
 import typing
 import weakref
 from collections.abc import Callable
-from multiprocessing.connection import _ConnectionBase
+from multiprocessing import connection
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -21,6 +21,9 @@ from ..kept import token_of
 from ..memory.arrays import reduce_array, reduce_masked_array
 from ..memory.shared_memory import CTYPES, SharedMemoryGuard
 from . import draws, script_objects
+
+# Only Windows has the second.
+_CONNECTIONS = connection.Connection, getattr(connection, "PipeConnection", ())
 
 # The pickle, and then what it refers to. An error stands for a map that could not be passed on.
 Parts = list[bytes | bytearray | memoryview | mmap.mmap | OSError]
@@ -189,7 +192,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.generators.append((generator, draws.state_of(generator)))
         return recipe
 
-    def refuse_connection(self, connection: object) -> Any:
+    def refuse_connection(self, end: object) -> Any:
         raise TypeError("a multiprocessing Connection would arrive as a stray descriptor's number")
 
 
@@ -221,7 +224,7 @@ def _reducer_for(kind: Any) -> Callable[[_Pickler, Any], Any] | None:
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     if issubclass(kind, (CTYPES, memoryview, tensor)):
         return _Pickler.check_memory
-    if issubclass(kind, _ConnectionBase):
+    if issubclass(kind, _CONNECTIONS):
         return _Pickler.refuse_connection
     return _Pickler.reduce_generator if draws.is_generator_type(kind) else None
 
