@@ -109,3 +109,8 @@ def test_no_folder_holds_over_a_quarter_of_the_package():
         folder = place(name) if path.parent != ROOT else ""
         lines[folder] += len(path.read_text("utf-8").splitlines())
     assert max(lines.values()) <= lines.total() / 4
+
+
+def test_no_folder_holds_over_twenty_files():
+    counts = Counter(path.parent.relative_to(ROOT).as_posix() for path in FILES.values())
+    assert {folder: count for folder, count in counts.items() if count > 20} == {}
