@@ -30,7 +30,3 @@ class TopologyError(AiocpuError):
 
 class AiocpuWarning(RuntimeWarning):
     """The work goes on, but something about it is probably not what was intended."""
-
-
-for _kind in (AiocpuError, RuntimeClosed, Overloaded, WorkerCrashed, TopologyError, AiocpuWarning):
-    _kind.__module__ = "aiocpu"

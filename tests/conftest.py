@@ -101,6 +101,12 @@ def gate():
 
 
 @pytest.fixture
+def impatient(monkeypatch):
+    """Chunks count as stuck long before they have slept for a second."""
+    monkeypatch.setattr("aiocpu._sched.rules.deadlocks.STUCK_SECONDS", 0.03)
+
+
+@pytest.fixture
 def looks(monkeypatch):
     """What the monitors see from now on, look by look."""
     seen, look = [], Readings.look

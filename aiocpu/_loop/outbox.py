@@ -44,7 +44,6 @@ class Outbox:
     __slots__ = (
         "__weakref__",
         "_receipts",
-        "_resumes_directly",
         "_rung",
         "_scheduled_at",
         "bell",
@@ -65,8 +64,6 @@ class Outbox:
         self.scheduler = scheduler
         self._receipts: list[Receipt] = []
         self.run_token: object = _NO_TOKEN
-        # Not on asyncio's own loop, which notebooks patch to run nested, nor when debugging.
-        self._resumes_directly = not (isinstance(loop, asyncio.BaseEventLoop) or loop.get_debug())
         self._rung = False
         self._scheduled_at = -inf
         # A job whose workers may ring from native code, which can add no receipt.
@@ -117,14 +114,9 @@ class Outbox:
                 raise
 
     def _schedule_drains(self) -> None:
-        loop = self.loop
-        # asyncio's own `call_soon` is the other without its wake-up, of which one is enough.
-        # A subclass's need not be safe on this thread: Qt's starts a timer.
-        is_own = getattr(loop.call_soon, "__func__", None) is asyncio.BaseEventLoop.call_soon
-        first = loop.call_soon if is_own and not loop.get_debug() else loop.call_soon_threadsafe
-        for schedule in (first, loop.call_soon_threadsafe):
+        for _ in range(2):  # Ctrl-C can swallow one.
             with contextlib.suppress(RuntimeError):  # The loop has closed.
-                schedule(self._drain, None, context=Context())
+                self.loop.call_soon_threadsafe(self._drain, None, context=Context())
 
     def _drain(self, bell: Bell | None) -> None:
         try:
@@ -141,8 +133,6 @@ class Outbox:
                 self._collect(job)
             # What is added from here on rings again, so a busy pool cannot keep the loop here.
             receipts = self._receipts.copy()
-            if len(receipts) == 1 and self._resumes_directly and self._resume(receipts[0]):
-                return
             for receipt in receipts:
                 if not isinstance(receipt, Future):
                     _call_or_try_again(receipt)
@@ -163,28 +153,6 @@ class Outbox:
         finally:  # also after Ctrl-C, since nobody else delivers a job that was collected
             if job.finished:
                 self._receipts.append(job.receipt)
-
-    def _resume(self, waiter: Receipt) -> bool:
-        """Run a lone waiter's task here and now. That spares its call a turn of the loop."""
-        if not isinstance(waiter, Future):
-            return False
-        # Nothing is called between reading the callback and removing it, so no signal handler can
-        # cancel the task there. After that, each step happens whatever the one before has raised.
-        try:
-            ((wake_task, context),) = waiter._callbacks
-        except (AttributeError, TypeError, ValueError):  # It is done, or not simply awaited.
-            return False
-        del self._receipts[0]
-        try:
-            waiter.remove_done_callback(wake_task)
-        finally:
-            try:
-                waiter.set_result(None)
-            except InvalidStateError:
-                pass
-            finally:
-                context.run(wake_task, waiter)
-        return True
 
     def close(self) -> None:
         """From any thread. Later deliveries still arrive, the slower way."""

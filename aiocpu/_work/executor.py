@@ -21,7 +21,7 @@ from typing import Any, ParamSpec, TypeVar
 from .._checks import name_of, require_sync
 from .._errors import Overloaded
 from .._reporting import log
-from .._sched import Call, Permit, Scheduler
+from .._sched import Call, Scheduler
 from .._session.options import Power
 from .._session.session import Session
 from .._system import ctrl_c
@@ -176,7 +176,6 @@ class RuntimeExecutor(concurrent.futures.Executor):
         self._power = power
         self._runner = _FutureRunner(runner)
         self._unfinished: dict[_FutureSink, None] = {}
-        self._waiting: set[Permit] = set()  # of the workers whose callbacks wait in `shutdown`
         self._is_shut_down = False
 
     @property
@@ -265,29 +264,9 @@ class RuntimeExecutor(concurrent.futures.Executor):
                 "shutdown(wait=True) was called by a signal handler or finalizer that interrupted "
                 "the scheduler, so the futures could never finish. Pass wait=False there."
             )
-        worker = pool.own_worker()
-        if worker is not None and not (worker.is_in_call() or pool.spills):
-            self._wait_in_callback(sinks, worker.permit)
-        elif is_callback or pool.is_calling_back() or worker is not None:
+        if is_callback or pool.is_calling_back() or pool.own_worker() is not None:
             # Callbacks could wait for each other.
             concurrent.futures.wait([sink.future for sink in sinks])
         else:
             for sink in sinks:
                 sink.wait()
-
-    def _wait_in_callback(self, sinks: list[_FutureSink], permit: Permit) -> None:
-        """A worker takes no work during a callback, so one must be left for each queued call.
-
-        Each callback adds its permit and then looks, so the last of them sees them all.
-        """
-        try:
-            self._waiting.add(permit)
-            queued = [sink.call for sink in sinks if sink.runs_on is None]
-            if any(call and self._waiting.issuperset(call.route.permits) for call in queued):
-                raise RuntimeError(
-                    "shutdown(wait=True) was called by a done-callback, on a worker that the "
-                    "executor's queued calls need. Pass wait=False or cancel_futures=True there."
-                )
-            concurrent.futures.wait([sink.future for sink in sinks])
-        finally:
-            self._waiting.discard(permit)

@@ -1,7 +1,12 @@
 """`spill_after`, on real threads. tests/sched/test_relief.py has its rules, on a fake clock."""
 
 import asyncio
+import concurrent.futures
+import copy
 import hashlib
+import os
+import re
+import subprocess
 import threading
 import time
 
@@ -10,12 +15,14 @@ import pytest
 import aiocpu
 from aiocpu._sched.rules import relief as rules
 from aiocpu._workers import relief
+from aiocpu._workers.monitor import readings
 from aiocpu._workers.monitor.readings import Readings
 
 from ..support import (
     PATIENCE,
     cancelled,
     cpu,
+    linux_only,
     mask,
     needs_pins,
     needs_thread_clocks,
@@ -98,6 +105,161 @@ async def test_their_number_is_bounded(spilling, gate, monkeypatch):
     assert (len(gate.arrived), stats.pending) == (8, 4)
     gate.open()
     assert await calls == [*range(12)]
+
+
+async def look_for_a_while(looks, count=6):
+    looks.clear()
+    await until(lambda: len(looks) >= count)
+
+
+async def test_the_default_runtime_has_asyncios_threads_for_calls_that_compute(default, looks):
+    has_begun, may_end = [], threading.Event()
+    calls = asyncio.gather(*(aiocpu.to_thread(computing, has_begun, may_end) for _ in range(99)))
+    try:
+        await aiocpu.default_runtime().start()
+        most = len(default.topology.allowed) + 4
+        await until(lambda: len(has_begun) >= min(most, default.plan.threads + 4))
+        await look_for_a_while(looks, 3)
+        assert len(has_begun) <= most
+    finally:
+        may_end.set()
+    await calls
+
+
+@needs_thread_clocks
+async def test_low_calls_that_compute_get_none(spilling, looks):
+    has_begun, may_end = [], threading.Event()
+    calls = (spilling.run(computing, has_begun, may_end, mode="low") for _ in range(6))
+    calls = asyncio.gather(*calls)
+    try:
+        await until(lambda: len(has_begun) >= 2)
+        await look_for_a_while(looks, 3)
+        assert len(has_begun) == 2
+    finally:
+        may_end.set()
+    await calls
+
+
+@linux_only
+async def test_calls_that_wait_for_subprocesses_get_no_more_than_asyncios(spilling, looks):
+    def wait_for_a_child():
+        with subprocess.Popen(["cat"], stdin=readable) as process:
+            children.append(process)
+
+    children, (readable, writable) = [], os.pipe()
+    calls = asyncio.gather(*(spilling.run(wait_for_a_child) for _ in range(12)))
+    try:
+        await until(lambda: len(children) >= 6)
+        await until(lambda: looks and len(looks[-1].asleep) >= 6)
+        await look_for_a_while(looks, 2)
+        assert len(children) == 6
+    finally:
+        os.close(writable)
+    await calls
+    os.close(readable)
+
+
+@linux_only
+async def test_nor_do_calls_that_wait_for_a_librarys_busy_threads(spilling, looks):
+    has_begun, waiting, may_end = [], [], threading.Event()
+
+    def compute_at_length():
+        has_begun.append(1)
+        while not may_end.is_set():
+            hashlib.pbkdf2_hmac("sha256", b"key", b"salt", 200_000)
+
+    def query():
+        waiting.append(1)
+        engine.submit(int).result()
+
+    threads = len(spilling.topology.allowed) + 1
+    with concurrent.futures.ThreadPoolExecutor(threads) as engine:
+        try:
+            for _ in range(threads):
+                engine.submit(compute_at_length)
+            await until(lambda: len(has_begun) == threads)
+            calls = asyncio.gather(*(spilling.run(query) for _ in range(20)))
+            await until(lambda: looks and len(looks[-1].asleep) >= 6)
+            await look_for_a_while(looks, 2)
+            assert len(waiting) == 6
+        finally:
+            may_end.set()
+        await calls
+
+
+async def test_calls_that_wait_to_load_a_model_earn_no_threads(spilling, gate, looks):
+    calls = asyncio.gather(*map(spilling.run, [aiocpu.per_worker(gate)] * 20))
+    await until(lambda: looks and len(looks[-1].asleep) >= 6)
+    await look_for_a_while(looks, 2)
+    assert spilling.stats().running == 6
+    gate.open()
+    await calls
+
+
+async def test_a_call_asks_the_kernel_nothing_about_the_blocked_ones(pair, gate, monkeypatch):
+    def note(reader):
+        return lambda *a, **k: readers.add(threading.current_thread().name) or reader(*a, **k)
+
+    readers = set()
+    for name in ("cpu_seconds", "is_running"):
+        monkeypatch.setattr(readings, name, note(getattr(readings, name)))
+    async with aiocpu.Runtime(topology=pair, spill_after=0, native_threads="auto") as runtime:
+        calls = asyncio.gather(*(runtime.run(gate) for _ in range(12)))
+        await gate.reached(12)
+        assert [await runtime.run(same, i) for i in range(20)] == [*range(20)]
+        gate.open()
+        await calls
+    assert readers <= {"aiocpu-control"}
+
+
+@needs_pins
+@needs_thread_clocks
+@pytest.mark.parametrize("native_threads", [1, None])
+async def test_one_that_is_used_again_moves_to_the_core_that_is_quiet_now(pair, native_threads):
+    def hold(may_end):
+        while not may_end.is_set():
+            may_end.wait(PATIENCE) if cpu() == quiet else hashlib.sha256(bytes(1 << 20))
+
+    def where():
+        return threading.current_thread().name, cpu(), mask()
+
+    seen = []
+    async with aiocpu.Runtime(
+        topology=pair, spill_after=0, native_threads=native_threads
+    ) as runtime:
+        permits = runtime._session.pool().scheduler.router.main
+        for quiet in (*pair.allowed, *pair.allowed):
+            may_end = threading.Event()
+            calls = asyncio.gather(*(runtime.run(hold, may_end) for _ in range(2)))
+            try:
+                await until(lambda: runtime.stats().running == 2)
+                await until(permits[quiet].is_surely_asleep)
+                seen.append(await runtime.run(where))
+            finally:
+                may_end.set()
+            await calls
+    assert seen == [(seen[0][0], each, {each}) for each in (*pair.allowed, *pair.allowed)]
+
+
+def time_slice(*_):
+    """In nanoseconds, as the kernel reports it."""
+    with open("/proc/thread-self/sched") as lines:
+        return next((int(line.split()[-1]) for line in lines if "se.slice" in line), None)
+
+
+def slices_around():
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return time_slice(), pool.submit(time_slice).result()
+
+
+@linux_only
+async def test_high_work_has_a_short_time_slice_which_nothing_else_inherits(solo):
+    version = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    if version < (6, 12) or not os.path.exists("/proc/thread-self/sched") or os.nice(0) < 0:
+        pytest.skip("needs Linux 6.12, and its scheduler's statistics")
+    usual = time_slice()
+    assert await solo.run(slices_around, mode="high") == (100_000, usual)
+    assert await solo.run(slices_around) == (usual, usual)
 
 
 async def test_they_end_when_idle_and_their_work_stays_counted(spilling, gate, monkeypatch):
@@ -206,13 +368,14 @@ async def test_a_blocked_auto_call_leaves_its_cores_to_the_next(pair, gate):
         await blocked
 
 
+@pytest.mark.parametrize("error", [RuntimeError("can't start new thread"), MemoryError()], ids=repr)
 @pytest.mark.parametrize("ends_by", ["a thread that starts", "the workers"])
 async def test_work_goes_on_waiting_if_no_thread_can_start(
-    spilling, gate, monkeypatch, caplog, ends_by
+    spilling, gate, monkeypatch, caplog, ends_by, error
 ):
     def refuse(self):
         refusals.append(self)
-        raise RuntimeError("can't start new thread")
+        raise copy.copy(error)
 
     refusals = []
     monkeypatch.setattr(threading.Thread, "start", refuse)

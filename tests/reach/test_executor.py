@@ -191,13 +191,11 @@ async def test_a_call_may_hand_the_shutdown_on(runtime, through):
 @pytest.mark.parametrize("spill_after", [None, 0.001])
 @pytest.mark.parametrize("mode", ["high", "low"])
 @pytest.mark.parametrize("count", [1, 2])
-async def test_callbacks_do_not_wait_for_a_call_that_needs_their_workers(count, mode, spill_after):
+@pytest.mark.usefixtures("impatient")
+async def test_callbacks_may_wait_for_a_call_that_needs_their_workers(count, mode, spill_after):
     def shut_down(_):
-        try:
-            executor.shutdown()
-            outcomes.append(queued.done())
-        except RuntimeError:
-            outcomes.append("refused")
+        executor.shutdown()
+        outcomes.append(queued.done())
 
     topology, go, outcomes = aiocpu.Topology.synthetic(big=range(count)), threading.Event(), []
     async with aiocpu.Runtime(topology=topology, pin="none", spill_after=spill_after) as runtime:
@@ -208,7 +206,6 @@ async def test_callbacks_do_not_wait_for_a_call_that_needs_their_workers(count, 
         go.set()
         await until(lambda: len(outcomes) == count and queued.done())
     assert all(outcomes)
-    assert outcomes.count("refused") == (0 if spill_after else 1)
 
 
 async def test_an_aborted_close_fails_queued_futures(solo, gate):

@@ -16,12 +16,12 @@ import sys
 import zlib
 from collections.abc import Iterable
 from functools import cache, cached_property
-from time import perf_counter
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
+from ..._clock import perf_counter
 from ..._workers.instances import PerWorker
 from ..memory.shared_memory import storage_of
 from ..pickles import draws

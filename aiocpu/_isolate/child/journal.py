@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import Context
 from marshal import dumps
-from time import perf_counter_ns
 from typing import Any
 
+from ..._clock import perf_counter_ns
 from ..pickles.pickling import Parts, ResultPacker
 from ..pickles.remote_errors import pack_error
 from ..protocol.board import (

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from time import perf_counter_ns
 
+from ..._clock import perf_counter_ns
 from ..._native.team import Team
 from ..._system import get_mask, set_mask, set_quality
 from ..._system.masks import assume_process_mask

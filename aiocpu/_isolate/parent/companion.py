@@ -11,8 +11,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from time import monotonic
 
+from ..._clock import monotonic
 from ..._system import get_mask, set_mask
 from ..._system.children import IS_LIKE_A_THREAD, start_tracker
 from ..._workers.local import LocalHost, Shared

@@ -6,9 +6,9 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable
-from time import monotonic, perf_counter_ns
 from typing import Any
 
+from ..._clock import monotonic, perf_counter_ns
 from ..._errors import WorkerCrashed
 from ..._reporting import add_note
 from ..._sched import Slot

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from time import perf_counter
 from typing import Any
 
 from ..._checks import name_of
+from ..._clock import perf_counter
 from ..._reporting import glimpse
 from ..._sched import Call, SplitSlot
 from ..._workers.local import LocalHost

@@ -27,7 +27,7 @@ from typing import Any
 from ..dispatch import Dispatcher
 from ..guard import Effects
 from ..job import Job
-from ..look import Look
+from ..look import SOON_SECONDS, Look
 from ..permits import Permit, ReliefPermit
 from ..queues import Level
 from ..routes import Route
@@ -209,8 +209,10 @@ class Relief:
             chunks = permit.tallies[0].chunks + permit.tallies[1].chunks
             self._counts[permit] = seconds, chunks
             former_seconds, former_chunks = before.get(permit, (0.0, 0))
-            # A chunk whose thread has yet to get the GIL grows old too, but that says nothing.
-            has_begun = permit in look.begun
+            # A chunk whose thread has yet to get the GIL grows old too, but only by so much.
+            has_begun = permit in look.begun or (
+                permit.slot is not None and now - permit.chunk_began() > 2 * SOON_SECONDS
+            )
             if chunks == former_chunks and not has_begun:
                 continue
             is_brisk = seconds - former_seconds < _BRIEF_SECONDS * (chunks - former_chunks)
