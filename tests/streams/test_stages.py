@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import itertools
 import os
 import queue
@@ -90,6 +91,20 @@ async def test_filter_skips_an_item_whose_answer_has_no_truth(runtime, caplog):
 async def test_flat_map_keeps_the_order(runtime, fn, buffer, concurrency):
     pipeline = runtime.pipeline(range(200), buffer).flat_map(fn, concurrency=concurrency)
     assert await collect(pipeline) == [item for i in range(200) for item in repeat(i)]
+
+
+@both_kinds
+async def test_an_items_context_variables_reach_no_other_item(solo, kind):
+    variable = contextvars.ContextVar("variable")
+
+    def mark(item):
+        yield variable.get()
+        variable.set(item)
+        yield variable.get()
+
+    variable.set("entry")
+    seen = await collect(solo.pipeline(range(3)).flat_map(kind(mark)))
+    assert (seen, variable.get()) == (["entry", 0, "entry", 1, "entry", 2], "entry")
 
 
 async def test_flat_map_in_companions(runtime):

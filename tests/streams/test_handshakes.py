@@ -1,0 +1,211 @@
+"""A channel's writer and its reader share no lock, so a wake-up could be lost between two lines.
+
+One side is paused before each of its lines in turn, while the other goes as far as it can. Wherever
+the pause was, every item must then arrive, with no later item or end to set things going again.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import queue
+import sys
+import threading
+import time
+
+import pytest
+
+import aiocpu
+
+from ..support import PACKAGE, PATIENCE, turns
+
+STREAMS = os.path.join(PACKAGE, "streams")
+ITEMS = [0, 1]
+
+
+class Race:
+    """Pauses one side before its line number ``point``, counting the lines of `streams/` alone."""
+
+    def __init__(self, paused_side, point, writer_ends):
+        self.was_paused = False
+        self.has_input = asyncio.Event()
+        self._paused_side, self._point, self._writer_ends = paused_side, point, writer_ends
+        self._lines = itertools.count()
+        # The writer sleeps on these as it does on aiocpu's own bells, so one hook sees all of it.
+        self._may_start, self._may_go_on, self._may_end = (queue.SimpleQueue() for _ in range(3))
+        self._writer = self._asleep_on = None
+        self._is_over = False
+
+    def write(self, items=ITEMS):
+        """The generator behind the channel."""
+        self._writer = threading.current_thread()
+        sys.setprofile(self._note_sleep)
+        yield "warm-up"  # It uses up any ring from the start, which would hide a lost one.
+        self._may_start.get()
+        if self._paused_side == "writer":
+            self._trace_this_thread()
+        yield from items
+        if not self._writer_ends:
+            self._may_end.get()
+
+    async def run(self, items, has_head_start):
+        """With a head start, the side that is not paused is already asleep when the other begins."""
+
+        async def read():
+            self.has_input.set()
+            if self._writer_ends:
+                return [item async for item in items]
+            return [await anext(items) for _ in ITEMS]
+
+        try:
+            while not self._is_writer_asleep():
+                await asyncio.sleep(0)
+            assert await anext(items) == "warm-up"
+            while self._asleep_on is not self._may_start:
+                await asyncio.sleep(0)
+            await turns()
+            if self._paused_side == "writer":
+                reading = asyncio.create_task(read()) if has_head_start else None
+                await turns()
+                self._let_the_writer_run()
+                reading = reading or asyncio.create_task(read())
+            else:
+                if has_head_start:
+                    self._let_the_writer_run()
+                self._trace_this_thread()
+                reading = asyncio.create_task(read())
+            await turns()
+            self._is_over = True
+            self._may_start.put(None)
+            self._may_go_on.put(None)
+            async with asyncio.timeout(PATIENCE):
+                return await reading
+        finally:
+            self._is_over = True
+            sys.settrace(None)
+            self._may_end.put(None)
+
+    def _let_the_writer_run(self):
+        """Hold the loop still until the writer is paused, is asleep or has gone."""
+        self._may_start.put(None)
+        deadline = time.monotonic() + PATIENCE
+        while self._writer.is_alive() and not self._is_writer_asleep():
+            assert time.monotonic() < deadline
+            time.sleep(0.0001)
+
+    def _is_writer_asleep(self):
+        return (bell := self._asleep_on) is not None and bell.empty()
+
+    def _note_sleep(self, frame, event, arg):
+        if self._is_over:  # The thread may be kept for another stream.
+            sys.setprofile(None)
+            sys.settrace(None)
+        elif event.startswith("c_") and arg.__qualname__ == "SimpleQueue.get":
+            self._asleep_on = arg.__self__ if event == "c_call" else None
+
+    def _trace_this_thread(self):
+        sys.settrace(self._trace)
+        frame = sys._getframe()
+        while frame := frame.f_back:  # These began before the tracing did.
+            frame.f_trace = self._trace
+
+    def _trace(self, frame, event, arg):
+        if self._is_over or not frame.f_code.co_filename.startswith(STREAMS):
+            return None
+        if event == "line" and next(self._lines) == self._point:
+            self.was_paused = True
+            if self._paused_side == "writer":
+                self._asleep_on = self._may_go_on  # No hook is called from inside another.
+                with contextlib.suppress(queue.Empty):  # The loop may be joining this thread.
+                    self._may_go_on.get(timeout=0.1)
+                self._asleep_on = None
+            else:
+                self._let_the_writer_run()
+        return self._trace
+
+
+def a_stream(runtime, race, buffer):
+    return runtime.stream(race.write, buffer=buffer)
+
+
+def a_librarys_thread(runtime, race, buffer):
+    def delegate():
+        emit = aiocpu.current_worker().emit
+        thread = threading.Thread(target=lambda: [emit(item) for item in race.write()])
+        thread.start()
+        thread.join()
+
+    return runtime.stream(delegate, buffer=buffer)
+
+
+def a_source(runtime, race, buffer):
+    return runtime.pipeline(race.write(), buffer)
+
+
+def a_source_before_a_stage(runtime, race, buffer):
+    return runtime.pipeline(race.write(), buffer).batch(1).unbatch()
+
+
+def a_flat_map(runtime, race, buffer):
+    return runtime.pipeline([ITEMS], buffer).flat_map(race.write)
+
+
+def a_transform_that_waits_for_input(runtime, race, buffer):
+    async def source():
+        await race.has_input.wait()
+        for item in ITEMS:
+            yield item
+        await asyncio.Event().wait()
+
+    pipeline = runtime.pipeline(source(), buffer)
+    return pipeline.transform(lambda items: race.write(itertools.islice(items, len(ITEMS))))
+
+
+def at_every_pause(block, paused_side, *, buffer, writer_ends=False):
+    async def race_at(runtime, point, has_head_start):
+        race = Race(paused_side, point, writer_ends)
+        async with block(runtime, race, buffer) as items:
+            assert await race.run(items, has_head_start) == ITEMS
+        return race.was_paused
+
+    async def main():
+        async with aiocpu.Runtime(threads=1) as runtime:
+            for has_head_start in (False, True):
+                point = 0
+                while await race_at(runtime, point, has_head_start):
+                    point += 1
+                assert point
+
+    asyncio.run(main())
+
+
+either_side = pytest.mark.parametrize("paused_side", ["writer", "reader"])
+every_writer = pytest.mark.parametrize(
+    "block",
+    [
+        a_stream,
+        a_librarys_thread,
+        a_source,
+        a_source_before_a_stage,
+        a_flat_map,
+        a_transform_that_waits_for_input,
+    ],
+)
+
+
+@either_side
+@every_writer
+def test_an_item_is_never_held_back(block, paused_side):
+    at_every_pause(block, paused_side, buffer=len(ITEMS) + 1)
+
+
+@either_side
+@every_writer
+def test_a_writer_never_sleeps_beside_room_or_input(block, paused_side):
+    at_every_pause(block, paused_side, buffer=1)
+
+
+@either_side
+@pytest.mark.parametrize("block", [a_stream, a_source])
+def test_the_end_comes_and_overtakes_no_item(block, paused_side):
+    at_every_pause(block, paused_side, buffer=len(ITEMS) + 1, writer_ends=True)
