@@ -66,8 +66,8 @@ from ._workers.runners import CALL_HERE
 from ._workers.trace import tracing
 from .power import Plan, PowerMode
 from .streams import Batcher, Completions, Pipeline, Stream
+from .streams._batchers.waiting_room import WaitingRoom
 from .streams._limits import BatchLimits
-from .streams._waiting_room import WaitingRoom
 from .topology import Topology
 from .window import Window
 

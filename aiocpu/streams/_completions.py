@@ -23,7 +23,7 @@ from .._work.reading import snapshot_without_blocking
 from .._work.runners import item_runner
 from .._workers.local import LocalHost
 from .._workers.runners import ItemJob, ItemRunner
-from ._reader import Reader
+from ._channel.reader import Reader
 
 T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)

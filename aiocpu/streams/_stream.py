@@ -18,9 +18,9 @@ from .._sched import Route
 from .._session.options import Options
 from .._session.session import Session
 from .._workers.pool import Pool
-from ._producer import Listener, Producer
-from ._reader import Reader
-from ._stage import MAX_BUFFER
+from ._channel.producer import Listener, Producer
+from ._channel.reader import Reader
+from ._pipelines.stages.stage import MAX_BUFFER
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

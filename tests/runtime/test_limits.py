@@ -8,7 +8,7 @@ import pytest
 import aiocpu
 from aiocpu import Topology, Window
 from aiocpu._work import inputs
-from aiocpu.streams import _stage
+from aiocpu.streams._pipelines.stages import stage as _stage
 
 from ..support import linux_only, run_script, same, until
 

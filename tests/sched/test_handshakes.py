@@ -31,9 +31,9 @@ from aiocpu._workers.pinning import Pin, PinTrouble
 from aiocpu._workers.runners import CALL_HERE, ItemRunner
 from aiocpu._workers.thread import Shared, WorkerThread
 from aiocpu._workers.worker import this_thread
-from aiocpu.streams._counters import Counters
-from aiocpu.streams._puller import Puller
-from aiocpu.streams._sources import source_stage
+from aiocpu.streams._pipelines.stages.puller import Puller
+from aiocpu.streams._pipelines.stages.sources import source_stage
+from aiocpu.streams._pipelines.stats import Counters
 
 from ..support import PACKAGE, PATIENCE, Gate, cores, same
 from .simulation import World, machine

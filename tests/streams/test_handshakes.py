@@ -49,7 +49,7 @@ class Race:
             self._may_end.get()
 
     async def run(self, items, has_head_start):
-        """With a head start, the side that is not paused is already asleep when the other begins."""
+        """With a head start, the side that is not paused is asleep before the other begins."""
 
         async def read():
             self.has_input.set()

@@ -530,7 +530,7 @@ async def test_a_costs_error_follows_the_items_before_it(runtime, at):
 
 @pytest.mark.parametrize("route", ["stage error", "error", "cancel"])
 async def test_a_blocked_source_hides_no_error(runtime, gate, route, caplog, monkeypatch):
-    monkeypatch.setattr("aiocpu.streams._sources._BLOCKED_SECONDS", 0)
+    monkeypatch.setattr("aiocpu.streams._pipelines.stages.sources._BLOCKED_SECONDS", 0)
     closed = []
 
     def items():
@@ -562,7 +562,7 @@ async def test_a_blocked_source_hides_no_error(runtime, gate, route, caplog, mon
 async def test_a_transform_that_returns_leaves_a_blocked_source_behind(
     runtime, gate, caplog, monkeypatch
 ):
-    monkeypatch.setattr("aiocpu.streams._sources._BLOCKED_SECONDS", 0.05)
+    monkeypatch.setattr("aiocpu.streams._pipelines.stages.sources._BLOCKED_SECONDS", 0.05)
 
     def items():
         yield 1

@@ -140,9 +140,9 @@ async def cancelling_a_batchers_waiting_items(runtime, count, work):
 )
 async def test_ten_times_the_items_take_about_ten_times_the_work(solo, operation, monkeypatch):
     # Sorting looks a fixed way down the queue, and both sizes must be past that.
-    monkeypatch.setattr("aiocpu.streams._waiting_room._BATCHES_SORTED", 1)
+    monkeypatch.setattr("aiocpu.streams._batchers.waiting_room._BATCHES_SORTED", 1)
     # A large batch is also tried on a timer. Counting lines is so slow that it would keep firing.
-    for module in ("_waiting_room", "_batch_stage"):
+    for module in ("_batchers.waiting_room", "_pipelines.stages.batch"):
         monkeypatch.setattr(f"aiocpu.streams.{module}.look_delay", lambda size: 0.25)
     amounts = []
     for count in (200, 2000):

@@ -13,11 +13,11 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any
 
-from .._checks import brief, name_of, require_sync
-from .._error_copies import copy_error
-from .._loop.waiting import resolve
-from .._reporting import awaitable_error, log
-from ._limits import SMALL_BATCH, BatchLimits, look_delay, next_look
+from ..._checks import brief, name_of, require_sync
+from ..._error_copies import copy_error
+from ..._loop.waiting import resolve
+from ..._reporting import awaitable_error, log
+from .._limits import SMALL_BATCH, BatchLimits, look_delay, next_look
 
 _BATCHES_SORTED = 16  # How far down the queue to look for like-sized items.
 

@@ -14,18 +14,18 @@ from itertools import compress
 from time import perf_counter
 from typing import Any
 
-from .._checks import brief, name_of
-from .._isolate.terms import Isolation
-from .._loop.outbox import Outbox
-from .._loop.waiting import cancel_and_wait, wait_for_tasks
-from .._reporting import awaitable_error, glimpse, log
-from .._session.blocks import PowerBlock
-from .._session.options import Power
-from .._session.session import Session
-from .._work.runners import item_runner
-from .._workers.shared_context import differs
-from ._feed import Failure, FeedJob
-from ._stage import MAX_BUFFER, Stage, spawn
+from ...._checks import brief, name_of
+from ...._isolate.terms import Isolation
+from ...._loop.outbox import Outbox
+from ...._loop.waiting import cancel_and_wait, wait_for_tasks
+from ...._reporting import awaitable_error, glimpse, log
+from ...._session.blocks import PowerBlock
+from ...._session.options import Power
+from ...._session.session import Session
+from ...._work.runners import item_runner
+from ...._workers.shared_context import differs
+from .feed import Failure, FeedJob
+from .stage import MAX_BUFFER, Stage, spawn
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterable, Mapping, Sized
 from functools import partial
 from typing import Any
 
-from .._checks import name_of
-from .._containers import require_rows
-from .._isolate.terms import Isolation
-from .._loop.outbox import Outbox
-from .._loop.waiting import Wakeup
-from .._sched import Admission, Call, Route
-from .._work.runners import isolated_batches
-from .._workers.local import LocalHost
-from .._workers.runners import CallRunner
-from ._map_stages import Named
-from ._waiting_room import Ticket
+from ..._checks import name_of
+from ..._containers import require_rows
+from ..._isolate.terms import Isolation
+from ..._loop.outbox import Outbox
+from ..._loop.waiting import Wakeup
+from ..._sched import Admission, Call, Route
+from ..._work.runners import isolated_batches
+from ..._workers.local import LocalHost
+from ..._workers.runners import CallRunner
+from .._pipelines.stages.maps import Named
+from .waiting_room import Ticket
 
 _NOT_RESULTS = (Mapping, set, frozenset, str, bytes, bytearray)  # They have no order, or are text.
 

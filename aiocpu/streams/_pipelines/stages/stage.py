@@ -13,11 +13,11 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from .._loop.outbox import Outbox
-from .._loop.waiting import Wakeup, is_orphan
-from .._reporting import add_note
-from .._sched import Route
-from ._counters import Counters
+from ...._loop.outbox import Outbox
+from ...._loop.waiting import Wakeup, is_orphan
+from ...._reporting import add_note
+from ...._sched import Route
+from ..stats import Counters
 
 # A stage holds no more than this, whatever it is allowed: reading further ahead gains nothing.
 MAX_BUFFER = 1_000_000

@@ -9,9 +9,9 @@ from collections.abc import Callable, Coroutine
 from time import perf_counter
 from typing import Any
 
-from .._loop.waiting import Wakeup
-from .._reporting import awaitable_error, log_unheard
-from ._stage import Stage, spawn
+from ..._loop.waiting import Wakeup
+from ..._reporting import awaitable_error, log_unheard
+from .._pipelines.stages.stage import Stage, spawn
 
 
 class LoopProducer:

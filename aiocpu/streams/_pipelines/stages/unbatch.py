@@ -8,15 +8,15 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from .._containers import require_rows
-from .._loop.outbox import Outbox
-from .._reporting import awaitable_error
-from .._sched import Admission
-from .._session.options import INHERITED
-from .._session.session import Session
-from ._generator_stages import FlatMapStage
-from ._map_stages import MapSpec
-from ._stage import Stage
+from ...._containers import require_rows
+from ...._loop.outbox import Outbox
+from ...._reporting import awaitable_error
+from ...._sched import Admission
+from ...._session.options import INHERITED
+from ...._session.session import Session
+from .generators import FlatMapStage
+from .maps import MapSpec
+from .stage import Stage
 
 # Iterating one of these runs no Python code, and cannot block.
 _PLAIN = {list, tuple, range, str, bytes, bytearray, set, frozenset, dict, deque}

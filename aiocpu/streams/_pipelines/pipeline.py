@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Generic, NoReturn, TypeGuard, TypeVar, Unpack, overload
 
-from .._checks import (
+from ..._checks import (
     brief,
     flag,
     is_async,
@@ -17,19 +17,19 @@ from .._checks import (
     require_callable,
     whole_number,
 )
-from .._containers import refuse_table
-from .._loop.anchor import Anchor
-from .._loop.scopes import raise_if_cancelled
-from .._session.options import INHERITED, StageOptions, check_options
-from .._session.session import Session
-from ._batch_stage import BatchStage
-from ._generator_stages import FlatMapStage, TransformStage, awaited_items, list_of
-from ._limits import BatchLimits
-from ._map_stages import AsyncStage, MapSpec, Named, ThreadedStage, truth_of
-from ._run import Run
-from ._sources import source_stage
-from ._stage import PipelineStats, Stage
-from ._unbatch_stage import UnbatchStage
+from ..._containers import refuse_table
+from ..._loop.anchor import Anchor
+from ..._loop.scopes import raise_if_cancelled
+from ..._session.options import INHERITED, StageOptions, check_options
+from ..._session.session import Session
+from .._limits import BatchLimits
+from .run import Run
+from .stages.batch import BatchStage
+from .stages.generators import FlatMapStage, TransformStage, awaited_items, list_of
+from .stages.maps import AsyncStage, MapSpec, Named, ThreadedStage, truth_of
+from .stages.sources import source_stage
+from .stages.stage import PipelineStats, Stage
+from .stages.unbatch import UnbatchStage
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, Self, TypeVar
 
-from .._loop.waiting import is_orphan, resolve
+from ..._loop.waiting import is_orphan, resolve
 
 T = TypeVar("T")
 

@@ -21,10 +21,10 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from .._reporting import awaitable_error, log
-from .._system.masks import widen_this_thread
-from .._workers.control import start_thread
-from ._counters import Counters
+from ...._reporting import awaitable_error, log
+from ...._system.masks import widen_this_thread
+from ...._workers.control import start_thread
+from ..stats import Counters
 
 _END = object()
 

@@ -13,21 +13,21 @@ from functools import partial
 from types import GeneratorType
 from typing import Any, NamedTuple
 
-from .._checks import brief, is_async, name_of
-from .._containers import require_rows
-from .._errors import RuntimeClosed
-from .._loop.outbox import Outbox
-from .._loop.waiting import report_unheard, wait_shielded
-from .._reporting import awaitable_error, glimpse, log
-from .._sched import Admission, Route
-from .._session.blocks import PowerBlock
-from .._session.session import Session
-from .._workers.shared_context import differs
-from ._feed import Failure
-from ._loop_producer import LoopProducer
-from ._map_stages import MapSpec, refuse_async
-from ._producer import Listener, Producer
-from ._stage import Stage
+from ...._checks import brief, is_async, name_of
+from ...._containers import require_rows
+from ...._errors import RuntimeClosed
+from ...._loop.outbox import Outbox
+from ...._loop.waiting import report_unheard, wait_shielded
+from ...._reporting import awaitable_error, glimpse, log
+from ...._sched import Admission, Route
+from ...._session.blocks import PowerBlock
+from ...._session.session import Session
+from ...._workers.shared_context import differs
+from ..._channel.producer import Listener, Producer
+from ..._channel.task_producer import LoopProducer
+from .feed import Failure
+from .maps import MapSpec, refuse_async
+from .stage import Stage
 
 _AnyProducer = Producer | LoopProducer
 _NO_ITEM = object()

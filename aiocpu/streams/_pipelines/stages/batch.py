@@ -7,9 +7,9 @@ import math
 from collections import deque
 from typing import Any
 
-from .._reporting import awaitable_error
-from ._limits import SMALL_BATCH, BatchLimits, look_delay, next_look
-from ._stage import Stage
+from ...._reporting import awaitable_error
+from ..._limits import SMALL_BATCH, BatchLimits, look_delay, next_look
+from .stage import Stage
 
 
 class BatchStage(Stage):

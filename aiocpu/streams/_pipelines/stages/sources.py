@@ -10,12 +10,12 @@ from collections.abc import AsyncIterable, Iterable
 from time import perf_counter
 from typing import Any
 
-from .._loop.outbox import Outbox
-from .._loop.waiting import wait_for_tasks, wait_shielded
-from .._reporting import awaitable_error, log
-from ._puller import Puller, closers
-from ._reader import ITEMS_PER_TURN
-from ._stage import Stage, spawn
+from ...._loop.outbox import Outbox
+from ...._loop.waiting import wait_for_tasks, wait_shielded
+from ...._reporting import awaitable_error, log
+from ..._channel.reader import ITEMS_PER_TURN
+from .puller import Puller, closers
+from .stage import Stage, spawn
 
 _BLOCKED_SECONDS = 1.0  # how long an error or a cancellation waits for a source's `next()`
 

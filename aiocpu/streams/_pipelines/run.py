@@ -11,11 +11,11 @@ import functools
 import itertools
 from typing import Any, TypeVar
 
-from .._loop.outbox import Outbox
-from .._loop.waiting import Wakeup, wait_shielded
-from .._reporting import log
-from ._reader import Reader
-from ._stage import Stage, spawn
+from ..._loop.outbox import Outbox
+from ..._loop.waiting import Wakeup, wait_shielded
+from ..._reporting import log
+from .._channel.reader import Reader
+from .stages.stage import Stage, spawn
 
 T = TypeVar("T")
 

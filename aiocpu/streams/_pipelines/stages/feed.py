@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .._loop.outbox import Outbox
-from .._reporting import awaitable_error
-from .._sched import Admission, Route, SplitSlot
-from .._workers.local import LocalHost
-from .._workers.runners import ItemJob, ItemRunner
+from ...._loop.outbox import Outbox
+from ...._reporting import awaitable_error
+from ...._sched import Admission, Route, SplitSlot
+from ...._workers.local import LocalHost
+from ...._workers.runners import ItemJob, ItemRunner
 
 
 class Failure:

@@ -19,12 +19,12 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from .._loop.outbox import Outbox, Receipt
-from .._sched import Route
-from .._workers.borrower import BorrowingJob, StreamThread
-from .._workers.nested import SPARE_FRAMES, require_frames
-from .._workers.pool import Pool
-from .._workers.worker import this_thread
+from ..._loop.outbox import Outbox, Receipt
+from ..._sched import Route
+from ..._workers.borrower import BorrowingJob, StreamThread
+from ..._workers.nested import SPARE_FRAMES, require_frames
+from ..._workers.pool import Pool
+from ..._workers.worker import this_thread
 
 
 class ReaderLeft(GeneratorExit, Exception):

@@ -10,18 +10,18 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, Self, TypeVar
 
-from .._checks import name_of, optional_number, require_sync
-from .._errors import Overloaded, RuntimeClosed
-from .._loop.outbox import Outbox
-from .._loop.scopes import in_cancelled_scope, raise_if_cancelled
-from .._loop.waiting import Wakeup, is_orphan, wait_shielded
-from .._reporting import awaitable_error, log_unheard
-from .._sched import Route
-from .._session.options import Options
-from .._session.session import Session
-from .._workers.stats import BatcherStats
-from ._batch_call import Batch, BatchRunner
-from ._waiting_room import Ticket, WaitingRoom
+from ..._checks import name_of, optional_number, require_sync
+from ..._errors import Overloaded, RuntimeClosed
+from ..._loop.outbox import Outbox
+from ..._loop.scopes import in_cancelled_scope, raise_if_cancelled
+from ..._loop.waiting import Wakeup, is_orphan, wait_shielded
+from ..._reporting import awaitable_error, log_unheard
+from ..._sched import Route
+from ..._session.options import Options
+from ..._session.session import Session
+from ..._workers.stats import BatcherStats
+from .batch import Batch, BatchRunner
+from .waiting_room import Ticket, WaitingRoom
 
 T = TypeVar("T")
 R = TypeVar("R")

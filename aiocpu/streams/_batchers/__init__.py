@@ -1,0 +1,1 @@
+"""Batchers, which gather single items from many callers into one call."""
