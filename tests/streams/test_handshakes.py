@@ -12,6 +12,7 @@ import queue
 import sys
 import threading
 import time
+from typing import ClassVar
 
 import pytest
 
@@ -23,23 +24,51 @@ STREAMS = os.path.join(PACKAGE, "streams")
 ITEMS = [0, 1]
 
 
+class Bell(queue.SimpleQueue):
+    """Stands in for every `SimpleQueue`, to tell exactly when a thread sleeps on one."""
+
+    sleepers: ClassVar = {}
+    race = None
+
+    def __init__(self):
+        self.unheard = []
+
+    def put(self, item):
+        # The pool's own threads ring a stream for reasons of their own, which would hide a fault.
+        is_stray = item is None and threading.current_thread() is not threading.main_thread()
+        if not (is_stray and self.race and self.sleepers.get(self.race.writer) is self):
+            self.unheard.append(item)
+            super().put(item)
+
+    def get(self, block=True, timeout=None):
+        self.sleepers[thread := threading.current_thread()] = self
+        try:
+            item = super().get(block, timeout)
+        finally:
+            del self.sleepers[thread]
+        self.unheard.pop()
+        return item
+
+
+@pytest.fixture(autouse=True)
+def _watch_the_bells(monkeypatch):
+    monkeypatch.setattr(queue, "SimpleQueue", Bell)
+
+
 class Race:
     """Pauses one side before its line number ``point``, counting the lines of `streams/` alone."""
 
     def __init__(self, paused_side, point, writer_ends):
-        self.was_paused = False
+        self.writer = None
         self.has_input = asyncio.Event()
+        self.was_paused = self._is_over = False
         self._paused_side, self._point, self._writer_ends = paused_side, point, writer_ends
         self._lines = itertools.count()
-        # The writer sleeps on these as it does on aiocpu's own bells, so one hook sees all of it.
-        self._may_start, self._may_go_on, self._may_end = (queue.SimpleQueue() for _ in range(3))
-        self._writer = self._asleep_on = None
-        self._is_over = False
+        self._may_start, self._may_go_on, self._may_end = Bell(), Bell(), Bell()
 
     def write(self, items=ITEMS):
         """The generator behind the channel."""
-        self._writer = threading.current_thread()
-        sys.setprofile(self._note_sleep)
+        self.writer = threading.current_thread()
         yield "warm-up"  # It uses up any ring from the start, which would hide a lost one.
         self._may_start.get()
         if self._paused_side == "writer":
@@ -58,11 +87,12 @@ class Race:
             return [await anext(items) for _ in ITEMS]
 
         try:
-            while not self._is_writer_asleep():
+            while not self._writer_sleeps_on():
                 await asyncio.sleep(0)
             assert await anext(items) == "warm-up"
-            while self._asleep_on is not self._may_start:
+            while self._writer_sleeps_on() is not self._may_start:
                 await asyncio.sleep(0)
+            Bell.race = self
             await turns()
             if self._paused_side == "writer":
                 reading = asyncio.create_task(read()) if has_head_start else None
@@ -78,30 +108,25 @@ class Race:
             self._is_over = True
             self._may_start.put(None)
             self._may_go_on.put(None)
-            async with asyncio.timeout(PATIENCE):
-                return await reading
+            return await reading
         finally:
-            self._is_over = True
+            self._is_over, Bell.race = True, None
             sys.settrace(None)
-            self._may_end.put(None)
+            for bell in (self._may_start, self._may_go_on, self._may_end):
+                bell.put(None)
 
     def _let_the_writer_run(self):
         """Hold the loop still until the writer is paused, is asleep or has gone."""
         self._may_start.put(None)
         deadline = time.monotonic() + PATIENCE
-        while self._writer.is_alive() and not self._is_writer_asleep():
+        while self.writer.is_alive() and not self._writer_sleeps_on():
             assert time.monotonic() < deadline
             time.sleep(0.0001)
 
-    def _is_writer_asleep(self):
-        return (bell := self._asleep_on) is not None and bell.empty()
-
-    def _note_sleep(self, frame, event, arg):
-        if self._is_over:  # The thread may be kept for another stream.
-            sys.setprofile(None)
-            sys.settrace(None)
-        elif event.startswith("c_") and arg.__qualname__ == "SimpleQueue.get":
-            self._asleep_on = arg.__self__ if event == "c_call" else None
+    def _writer_sleeps_on(self):
+        bell = Bell.sleepers.get(self.writer)
+        is_asleep = bell and not bell.unheard and Bell.sleepers.get(self.writer) is bell
+        return bell if is_asleep else None
 
     def _trace_this_thread(self):
         sys.settrace(self._trace)
@@ -110,18 +135,21 @@ class Race:
             frame.f_trace = self._trace
 
     def _trace(self, frame, event, arg):
-        if self._is_over or not frame.f_code.co_filename.startswith(STREAMS):
-            return None
-        if event == "line" and next(self._lines) == self._point:
-            self.was_paused = True
-            if self._paused_side == "writer":
-                self._asleep_on = self._may_go_on  # No hook is called from inside another.
-                with contextlib.suppress(queue.Empty):  # The loop may be joining this thread.
-                    self._may_go_on.get(timeout=0.1)
-                self._asleep_on = None
-            else:
-                self._let_the_writer_run()
-        return self._trace
+        if self._is_over:  # The thread may be kept for another stream.
+            sys.settrace(None)
+        elif frame.f_code.co_filename.startswith(STREAMS):
+            if event == "line" and next(self._lines) == self._point:
+                self._pause()
+            return self._trace
+        return None
+
+    def _pause(self):
+        self.was_paused = True
+        if self._paused_side == "reader":
+            self._let_the_writer_run()
+            return
+        with contextlib.suppress(queue.Empty):  # The loop may be joining this thread.
+            self._may_go_on.get(timeout=0.1)
 
 
 def a_stream(runtime, race, buffer):
@@ -164,7 +192,7 @@ def a_transform_that_waits_for_input(runtime, race, buffer):
 def at_every_pause(block, paused_side, *, buffer, writer_ends=False):
     async def race_at(runtime, point, has_head_start):
         race = Race(paused_side, point, writer_ends)
-        async with block(runtime, race, buffer) as items:
+        async with block(runtime, race, buffer) as items, asyncio.timeout(PATIENCE):
             assert await race.run(items, has_head_start) == ITEMS
         return race.was_paused
 
