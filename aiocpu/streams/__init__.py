@@ -3,7 +3,7 @@
 from ._batchers.batcher import Batcher
 from ._completions import Completions
 from ._pipelines.pipeline import Pipeline
-from ._pipelines.stages.stage import PipelineStats, StageStats
+from ._pipelines.stats import PipelineStats, StageStats
 from ._stream import Stream
 
 __all__ = ["Batcher", "Completions", "Pipeline", "PipelineStats", "StageStats", "Stream"]

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import weakref
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
+from functools import partial
 from typing import Any, Generic, NoReturn, TypeVar
 
 from .._checks import flag, name_of, optional_number, require_sync, whole_number
 from .._errors import RuntimeClosed
 from .._loop.outbox import Outbox
 from .._loop.scopes import raise_if_cancelled
-from .._loop.waiting import Wakeup, cancel_and_wait, is_orphan
+from .._loop.waiting import cancel_and_wait
 from .._reporting import add_note, awaitable_error, glimpse
 from .._sched import Admission, Route, SplitSlot
 from .._session.options import Options
@@ -23,6 +22,7 @@ from .._work.reading import snapshot_without_blocking
 from .._work.runners import item_runner
 from .._workers.local import LocalHost
 from .._workers.runners import ItemJob, ItemRunner
+from ._channel.channel import Channel, do_nothing
 from ._channel.reader import Reader
 
 T = TypeVar("T")
@@ -49,7 +49,8 @@ class Completions(Generic[R_co]):
         self._fn = fn
         self._buffer = whole_number("buffer", buffer)
         self._chunk_size = optional_number("chunk_size", chunk_size)
-        # Until it has been admitted. Iterables that may block are read as it is entered.
+        # The inputs are kept until the job is admitted, so that a refused one can be tried again.
+        # Iterables that may block are not read here, on the loop, but on a thread as it is entered.
         self._inputs: Inputs | None = None
         self._unread: tuple[Iterable[Any], ...] = ()
         if all(map(is_in_memory, iterables)):
@@ -100,6 +101,8 @@ class Completions(Generic[R_co]):
 
 
 class _Job(ItemJob):
+    """An open map. Its reader submits more of the items as it takes results."""
+
     is_open = True
     sink: Outbox
 
@@ -143,35 +146,44 @@ class _Job(ItemJob):
 
     def release(self) -> None:
         super().release()
-        self._inputs, self.news, self.receipt = None, None, int  # A late delivery needs a receipt.
+        # A worker may still be about to deliver, and the outbox will call whatever it is given.
+        self._inputs, self.news, self.receipt = None, None, do_nothing
 
 
 class _CompletionReader(Reader[T]):
     def __init__(self, job: _Job, ahead: int) -> None:
         """At most ``ahead`` items are submitted and not yet read."""
-        super().__init__(job.sink.loop, deque(), self._count_one)
+        super().__init__(job.sink)
+        self._read_from(Channel(ahead, self._wake))
+        # The writer here is the job, and to wake it is to submit more items. That is put off to the
+        # loop's next iteration, so that one submission serves all that is read in this one.
+        self._channel.wake_writer = partial(self._loop.call_soon, self._feed)
+        self._channel.is_waiting = ahead < job.count
         self._job = job
         self._scheduler = job.sink.scheduler
         self._ahead = ahead
-        self._arrived = self._taken = 0
-        self._is_complete = self._is_feeding = False
-        self._changed = Wakeup(self._loop)
+        self._arrived = 0
         self._reservation = _Reservation(self)
         job.receipt = self._on_arrival
 
     async def enter(self) -> None:
+        """Only entering may raise `Overloaded`. With a deadline, it waits for the first chunk."""
         job = self._job
         if not job.count:
-            self._is_complete = True
+            self._channel.end()
             return
         has_deadline = job.route.max_wait is not None
-        job.on_first_chunk = self._changed.wake if has_deadline else None
+        job.on_first_chunk = self._wake if has_deadline else None
         job.total = min(job.count, self._ahead)
         self._scheduler.reserve(self._reservation)
         self._scheduler.submit(job)
         while has_deadline and not (job.has_started or job.finished):
-            await self._changed.wait()
-        if job.error is not None and not job.has_started:  # In this order: it may be starting.
+            self.receipt = self._loop.create_future()
+            await self.receipt
+        self.receipt = None
+        # A job starts before an item can fail. So if there is an error and it has still not started
+        # after that, it is a refusal, and is not the function's.
+        if job.error is not None and not job.has_started:
             raise job.take_error()
 
     def _on_arrival(self) -> None:
@@ -179,40 +191,32 @@ class _CompletionReader(Reader[T]):
         is_last = job.finished  # Read first: if it is set, no news can follow what is taken now.
         if not self._is_left:
             for span, results in job.take_news():
-                self._ready.extend(zip(span, results, strict=True))
+                self._channel.put_all(list(zip(span, results, strict=True)))
                 self._arrived += len(results)
-        self._is_complete = is_last or self._arrived == job.count
-        self._changed.wake()
-
-    def _count_one(self) -> None:
-        self._taken += 1
-        if not self._is_feeding and self._job.total < self._job.count:
-            self._is_feeding = True  # One submission serves all that is read in this turn.
-            self._loop.call_soon(self._feed)
+        if is_last or self._arrived == job.count:
+            self._channel.end()
 
     def _feed(self) -> None:
-        job, self._is_feeding = self._job, False
-        total = min(job.count, self._taken + self._ahead)
-        if total < job.count:
+        job, taken = self._job, self._arrived - len(self._ready)
+        self._channel.is_waiting = job.total < job.count
+        total = min(job.count, taken + self._ahead)
+        if total < job.count:  # Only the last chunk may be short.
             total -= total % (job.chunk_size or 1)
         if job.stopped or total <= job.total:
             return
         job.admission = Admission.CONTINUED
-        try:  # The reservation holds until the scheduler has heard of the last item.
+        try:
             job.total = total
             self._scheduler.submit(job)
         except RuntimeClosed as refusal:
             self._scheduler.cancel(job, refusal)
-        finally:
+        finally:  # Not sooner, or closing could end before the last items have been submitted.
             self._reservation.is_owed = job.total < job.count
 
     def hurry(self) -> None:
-        """The runtime is closing, and must not wait for a reader."""
+        """The runtime is closing, and cannot wait for a slow reader. So submit all the rest."""
         self._ahead = self._job.count
         self._feed()
-
-    def _has_ended(self) -> bool:
-        return self._is_complete
 
     def _take_error(self) -> BaseException | None:
         job = self._job
@@ -221,15 +225,11 @@ class _CompletionReader(Reader[T]):
         assert isinstance(job.runner, ItemRunner)
         return job.runner.final_error()
 
-    def _arrival(self) -> asyncio.Future[None]:
-        return self._changed.wait()
-
     async def leave(self, abandon: bool) -> None:
-        self._is_left = True
-        self._ready.clear()
+        self._refuse_reads()
+        self._channel.ready.clear()
+        self._channel.wake_reader = self._channel.wake_writer = do_nothing  # They make cycles.
         self._scheduler.unreserve(self._reservation)
-        if not is_orphan(self._loop):
-            self._changed.wake()
         await cancel_and_wait(self._job, self._job.sink, abandon)
 
 

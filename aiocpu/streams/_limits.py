@@ -65,4 +65,5 @@ def next_look(checked: int) -> int:
 
 
 def look_delay(size: int) -> float:
+    """How many seconds a batch may go untried. It grows as the time that ``cost`` takes does."""
     return 0.001 + 2e-6 * size

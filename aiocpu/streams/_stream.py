@@ -12,15 +12,14 @@ from .._containers import require_rows
 from .._errors import Overloaded
 from .._loop.anchor import Anchor
 from .._loop.outbox import Outbox
-from .._loop.scopes import raise_if_cancelled
+from .._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from .._loop.waiting import is_orphan, report_unheard, resolve, wait_shielded
 from .._sched import Route
 from .._session.options import Options
 from .._session.session import Session
 from .._workers.pool import Pool
-from ._channel.producer import Listener, Producer
+from ._channel.producer import Producer
 from ._channel.reader import Reader
-from ._pipelines.stages.stage import MAX_BUFFER
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -43,7 +42,7 @@ class Stream(Generic[T_co]):
     ) -> None:
         require_sync(fn)
         self._fn, self._args = fn, args
-        self._buffer = min(whole_number("buffer", buffer), MAX_BUFFER)
+        self._buffer = whole_number("buffer", buffer)
         self._options = options
         self._session = session
         self._was_entered = False
@@ -61,14 +60,15 @@ class Stream(Generic[T_co]):
         try:
             if session.needs_start:
                 await session.start(for_a_call=True)
-            await raise_if_cancelled()
+            if in_cancelled_scope():
+                await raise_if_cancelled()
             route, outbox = session.locate(self._options.power)
-            body = partial(_call, self._args)
             reader = self._reader = _StreamReader(
-                self._fn, body, route, session.pool(), outbox, self._buffer
+                self._fn, self._args, route, session.pool(), outbox, self._buffer
             )
             self._anchor = Anchor(outbox.loop, self, reader)
-            await reader.enter()
+            if not reader.start():
+                await reader.wait_for_start()
         except BaseException as error:
             self._was_entered = not isinstance(error, Overloaded)  # It may be tried again.
             await self.__aexit__(None, None, None)
@@ -90,6 +90,10 @@ class Stream(Generic[T_co]):
 
 
 def _call(args: tuple[Any, ...], producer: Producer) -> None:
+    """Call the function, and pour out what it returns, unless it has given its items to `emit`.
+
+    A plain result from a function that never looked for `emit` is most likely meant for `run`.
+    """
     fn, host = producer.fn, producer.host
     assert host is not None
     host.was_asked_for = False
@@ -109,59 +113,60 @@ class _StreamReader(Reader[T]):
     def __init__(
         self,
         fn: Callable[..., Any],
-        body: Callable[[Producer], object],
+        args: tuple[Any, ...],
         route: Route,
         pool: Pool,
         outbox: Outbox,
         buffer: int,
     ) -> None:
-        self._listener = Listener(outbox, int)
-        job = self._job = Producer(fn, body, route, pool, self._listener, buffer)
-        super().__init__(outbox.loop, job.ready, job.nudge)
+        super().__init__(outbox)
+        self._job = Producer(fn, partial(_call, args), route, pool, self, buffer)
+        self._read_from(self._job)
 
-    async def enter(self) -> None:
-        """Wait until nothing can refuse it: for a thread and, if it has a deadline, for a core."""
+    def start(self) -> bool:
+        """Return whether it is past refusing already, as it is if an idle thread has taken it."""
+        self._job.open()
+        self._job.start()
+        return self._is_past_refusing()
+
+    def _is_past_refusing(self) -> bool:
+        """It can be refused for want of a thread and, with `max_queue_wait`, for want of a core."""
         job = self._job
-        has_deadline = job.route.max_wait is not None
-        job.open()
-        job.start()
-        while job.is_open and not (job.has_started or (job.host and not has_deadline)):
-            waiter = self._next_delivery()
-            if not (job.has_started or (job.host and not has_deadline)):
-                await waiter
-        if job.error is not None and not job.has_started:  # In this order: it may be starting.
+        return (job.host is not None and job.route.max_wait is None) or job.has_started
+
+    async def wait_for_start(self) -> None:
+        """Only entering may raise `Overloaded`, so it waits until that can no longer happen."""
+        job = self._job
+
+        def is_decided() -> bool:
+            return self._is_past_refusing() or not job.is_open
+
+        while not is_decided():
+            await self._next_delivery(is_decided)
+        self.receipt = None
+        # The thread sets `has_started` before the function can fail. So if there is an error and
+        # the flag is still clear after that, it is a refusal, and is not the function's.
+        if job.error is not None and not job.has_started:
             raise job.take_error()
+
+    def _next_delivery(self, is_needless: Callable[[], bool]) -> asyncio.Future[None]:
+        """The thread changes the job, and then reads `receipt`. So this sets that, then looks."""
+        waiter = self.receipt = self._loop.create_future()
+        if is_needless():
+            resolve(waiter)
+        return waiter
 
     def _has_ended(self) -> bool:
         return not self._job.is_open
 
-    def _take_error(self) -> BaseException | None:
-        return None if self._job.error is None else self._job.take_error()
-
-    def _next_delivery(self) -> asyncio.Future[None]:
-        # Write, then look; the scheduler closes the stream, and then reads this.
-        waiter = self._listener.receipt = asyncio.Future[None](loop=self._loop)
-        if not self._job.is_open:
-            resolve(waiter)
-        return waiter
-
-    def _arrival(self) -> asyncio.Future[None]:
-        waiter = self._next_delivery()
-        self._job.is_wanted = True
-        if self._ready:
-            resolve(waiter)
-        return waiter
-
     async def leave(self, abandon: bool) -> None:
-        job, self._is_left, self._ready = self._job, True, type(self._ready)()
-        job.close()
+        job = self._job
+        self._refuse_reads()
+        if job.is_open or not job.finished:  # One that has run to its end leaves nothing to stop.
+            job.close()
         report_unheard(job)
-        if is_orphan(self._loop):
-            return
-        if isinstance(self._listener.receipt, asyncio.Future):  # Another task may be reading.
-            resolve(self._listener.receipt)
         try:
-            if not abandon:
-                await wait_shielded(self._has_ended, self._next_delivery)
+            if job.is_open and not (abandon or is_orphan(self._loop)):
+                await wait_shielded(self._has_ended, partial(self._next_delivery, self._has_ended))
         finally:
             job.ready.clear()

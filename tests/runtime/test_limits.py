@@ -8,7 +8,7 @@ import pytest
 import aiocpu
 from aiocpu import Topology, Window
 from aiocpu._work import inputs
-from aiocpu.streams._pipelines.stages import stage as _stage
+from aiocpu.streams._channel import channel
 
 from ..support import linux_only, run_script, same, until
 
@@ -171,7 +171,7 @@ async def test_a_huge_number_means_no_limit(pair, most):
 
 
 async def test_an_unlimited_buffer_does_not_fill_with_an_endless_source(runtime, monkeypatch):
-    monkeypatch.setattr(_stage, "MAX_BUFFER", 500)
+    monkeypatch.setattr(channel, "MAX_BUFFER", 500)
     pipeline = runtime.pipeline(endless(), buffer=sys.maxsize).map(same)
     async with pipeline:
         await until(lambda: [stage.items for stage in pipeline.stats().stages] == [1001, 501])

@@ -31,9 +31,6 @@ from aiocpu._workers.pinning import Pin, PinTrouble
 from aiocpu._workers.runners import CALL_HERE, ItemRunner
 from aiocpu._workers.thread import Shared, WorkerThread
 from aiocpu._workers.worker import this_thread
-from aiocpu.streams._pipelines.stages.puller import Puller
-from aiocpu.streams._pipelines.stages.sources import source_stage
-from aiocpu.streams._pipelines.stats import Counters
 
 from ..support import PACKAGE, PATIENCE, Gate, cores, same
 from .simulation import World, machine
@@ -258,34 +255,6 @@ def test_a_delivery_that_meets_a_drain_arrives_and_so_do_later_ones(loop, closin
         rig.outbox.deliver(waiters[2])
         rig.turn(2)
         assert waiters[2].done()
-
-
-def test_a_source_never_sleeps_beside_room(plain_loop):
-    def wait_for_room():
-        with contextlib.suppress(Asleep):
-            found.append(puller._wait_for_room())
-
-    for race in races():
-        ready, found = collections.deque([1]), []
-        puller = Puller((), ready, 1, Counters(), race.__call__)
-        puller._bell = Bell()
-        race(wait_for_room, lambda: (ready.popleft(), puller.on_taken()))
-        assert found or puller._bell
-
-
-def test_a_sources_item_is_never_held_back(plain_loop):
-    class Reader(list):
-        def wake(self):
-            self[:] = stage.ready
-
-    for race in races():
-        rig, stage = Rig(plain_loop), source_stage(iter(()), 9)
-        stage.reader = Reader()
-        stage.prepare([], rig.outbox)
-        stage._puller._pull(iter([1]))
-        race(lambda: stage._puller._pull(iter([2])), rig.turn)
-        rig.turn(2)
-        assert stage.reader == [1, 2]
 
 
 def test_a_chore_that_meets_the_control_threads_end_is_done_or_refused():

@@ -275,7 +275,7 @@ async def test_an_error_stops_earlier_stages_and_is_logged_while_a_sibling_runs(
 
 
 async def test_an_error_that_meets_leaving_is_logged(solo, gate, caplog, monkeypatch):
-    monkeypatch.setattr("aiocpu.streams._pipelines.stages.generators.glimpse", lambda _: gate(""))
+    monkeypatch.setattr("aiocpu.streams._pipelines.stages.flat_map.glimpse", lambda _: gate(""))
     async with solo.pipeline([0]).flat_map(lambda item: [1 / item]):
         await gate.reached()
         asyncio.get_running_loop().call_later(0.01, gate.open)

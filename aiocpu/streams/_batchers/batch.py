@@ -16,10 +16,10 @@ from ..._sched import Admission, Call, Route
 from ..._work.runners import isolated_batches
 from ..._workers.local import LocalHost
 from ..._workers.runners import CallRunner
-from .._pipelines.stages.maps import Named
+from .._functions import Named
 from .waiting_room import Ticket
 
-_NOT_RESULTS = (Mapping, set, frozenset, str, bytes, bytearray)  # They have no order, or are text.
+_NOT_RESULTS = (Mapping, set, frozenset, str, bytes, bytearray)  # unordered, or text
 
 
 class Batch(Call):
@@ -45,8 +45,10 @@ class Batch(Call):
         return self.stopped
 
     def release(self) -> None:
-        self.tickets, self.result = [], None  # Together, since its arrival may be repeated.
-        self.error, self.receipt = None, self.ended.wake  # A late delivery needs a receipt.
+        # After Ctrl-C the outbox delivers a batch again, and that pairs each ticket with a result.
+        # So the two go in one statement. A later delivery calls `receipt`, which must be harmless.
+        self.tickets, self.result = [], None
+        self.error, self.receipt = None, self.ended.wake
         self.item_errors = {}
         super().release()
 
@@ -65,7 +67,8 @@ class BatchRunner(CallRunner):
 
     def run(self, call: Call, worker: LocalHost) -> int:
         assert isinstance(call, Batch)
-        # The last moment at which a cancelled item can be left out.
+        # A caller may have been cancelled while the batch waited for a worker. This is the last
+        # moment at which its item can be left out.
         tickets = call.tickets = [ticket for ticket in call.tickets if not ticket.waiter.done()]
         if call.stopped or not tickets:
             return 0
@@ -101,7 +104,7 @@ def _call(fn: Callable[[list[Any]], Any], items: list[Any]) -> list[Any]:
     if _may_be_columns(results, expected):
         found = "a tuple that seems to hold columns"
     elif isinstance(results, Iterable) and not isinstance(results, _NOT_RESULTS):
-        listed = list(itertools.islice(results, expected + 1))  # It may be endless.
+        listed = list(itertools.islice(results, expected + 1))  # in case it is endless
         if len(listed) == expected:
             return listed
         is_counted = len(listed) < expected or isinstance(results, Sized)
@@ -114,7 +117,11 @@ def _call(fn: Callable[[list[Any]], Any], items: list[Any]) -> list[Any]:
 
 
 def _may_be_columns(results: object, count: int) -> bool:
-    """``return labels, scores`` has the wrong length for any batch but one of two."""
+    """Whether a tuple looks like ``return labels, scores``, and not like one result for each item.
+
+    For most batches its length gives it away. But in a batch of two, the first caller would get all
+    the labels, and the second all the scores.
+    """
     if not isinstance(results, tuple) or len(results) != count:
         return False
     are_columns = [_length_as_column(each) == count for each in results]

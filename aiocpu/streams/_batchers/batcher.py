@@ -128,7 +128,8 @@ class Batcher(Generic[T, R]):
             await raise_if_cancelled()
         ticket = self._ticket_for(item)
         try:
-            # Add, then look: closing refuses, and then looks for tickets to wait for.
+            # Another thread may be closing the runtime: it sets `refusal`, and then waits for the
+            # tickets that it finds. If this looked before it added, each could miss the other.
             self._room.tickets[ticket] = None
             if self._scheduler.refusal is not None:
                 raise RuntimeClosed(self._scheduler.refusal)
@@ -142,7 +143,7 @@ class Batcher(Generic[T, R]):
             try:
                 raise ticket.error
             finally:
-                ticket.error = None
+                ticket.error = None  # Its traceback holds this frame, which would make a cycle.
         result: R = ticket.result
         return result
 
@@ -182,7 +183,8 @@ class Batcher(Generic[T, R]):
         batch.callers -= 1
         if not batch.callers:
             self._scheduler.cancel(batch)
-        # A batch that is not running yet will see that the waiter is cancelled.
+        # A batch that has not begun will find the waiter cancelled, and leave the item out. One
+        # that has begun may be using the item, so the caller must wait for it.
         if batch.running and not self._options.abandon:
             await wait_shielded(lambda: batch.finished, batch.ended.wait)
 
@@ -201,7 +203,10 @@ class Batcher(Generic[T, R]):
                     deadline = min(due_at, room.look_again_at)
                     break
                 chosen = room.choose()
-            except BaseException as error:  # It is no Exception, and must reach somebody.
+            except BaseException as error:
+                # The room deals with any Exception from `cost` or from comparing keys. This is
+                # something like SystemExit, which must reach somebody, so the oldest caller gets
+                # it.
                 self._fail(room.oldest(1), error)
             else:
                 self._start(chosen)
@@ -235,7 +240,8 @@ class Batcher(Generic[T, R]):
         self._deadline = deadline
 
     def _on_timer(self) -> None:
-        # Loops round their timers, so the clock may say that a little time is left.
+        # Loops round their timers, so the clock may say that a little time is left. Believing it
+        # would set the timer again and again. So `_advance` takes the deadline to have passed.
         self._timer, self._timed_out_at = None, self._deadline or -math.inf
         self._advance()
 
@@ -256,7 +262,9 @@ class Batcher(Generic[T, R]):
             )
             raise
         finally:
-            for ticket in tickets:  # Last, since closing waits only while they are here.
+            # A runtime that is closing waits for these only while they are in the room. If they
+            # left before the batch was submitted, it could finish closing in between.
+            for ticket in tickets:
                 self._room.tickets.pop(ticket, None)
 
     def _fail(self, tickets: list[Ticket], error: BaseException) -> None:
@@ -270,11 +278,12 @@ class Batcher(Generic[T, R]):
             if not batch.tickets[at].resolve(None, awaitable_error(item_error, self._fn)):
                 log_unheard(self._fn, item_error)
         heard = [t.resolve(result, error) for t, result in zip(batch.tickets, results, strict=True)]
-        # Being refused, or closed, is no failure of the function's.
+        # An error that no caller is left to hear is logged, but only if it is the function's own. A
+        # refusal, or the runtime's closing, is no news once the callers have gone.
         is_failure = batch.running and not isinstance(error, RuntimeClosed)
         if error is not None and is_failure and not any(heard):
             log_unheard(self._fn, error)
-        if batch in self._batches and batch.running:
+        if batch in self._batches and batch.running:  # A repeated delivery must not count twice.
             self._batches_run += bool(batch.tickets)
             self._items_run += len(batch.tickets)
         elif isinstance(error, Overloaded):

@@ -1,7 +1,8 @@
 """A batcher's waiting items, and which of them form the next batch.
 
 The oldest item is in every batch that is formed, so none can starve. An item whose own key or cost
-is bad is refused as it comes. Trouble that takes two items is nobody's fault, and fails neither.
+is bad is refused as it comes. But two items may each be fine alone, and have keys that do not
+compare, or a cost that raises for the pair. Neither is to blame, so it is logged and fails nobody.
 """
 
 from __future__ import annotations
@@ -94,6 +95,8 @@ class WaitingRoom:
         waiting = len(self.tickets)
         if waiting >= self.limits.size or self.limits.cost is None:
             return waiting >= self.limits.size
+        # Calling `cost` on a large batch after every item would take quadratic time. So it waits
+        # for the batch to grow by a share of its size, or for a short delay.
         if SMALL_BATCH < waiting < next_look(self._checked):
             self.look_again_at = min(self.look_again_at, now + look_delay(waiting))
             if now < self.look_again_at:
@@ -148,12 +151,15 @@ class WaitingRoom:
         tickets.sort(key=lambda ticket: ticket.key)
         if all(isinstance(ticket.key, Real) for ticket in tickets):
             nearest = sorted(tickets, key=lambda ticket: abs(ticket.key - oldest.key))
-        else:  # Other keys have an order and no distance. The sort is stable: its equals follow it.
+        else:
+            # Keys such as strings have no distance, so go by position in the sorted list. Equal
+            # keys come first. The sort is stable, so those all lie after the oldest.
             at = tickets.index(oldest)
             ranks = sorted(range(len(tickets)), key=lambda rank: abs(rank - at))
             nearest = [ticket for ticket in tickets[at:] if ticket.key == oldest.key]
             nearest += (tickets[rank] for rank in ranks)
-        return list(dict.fromkeys([oldest, *nearest[: 2 * size]]))[:size]  # NaN is near nothing.
+        # A key of NaN is not even near itself, so the oldest is put first by hand.
+        return list(dict.fromkeys([oldest, *nearest[: 2 * size]]))[:size]
 
     def _log_once(self, message: str, fn: object, error: BaseException) -> None:
         if message not in self._logged:

@@ -1,43 +1,59 @@
-"""The iterator that a consumer reads, for pipelines, streams and `as_completed` alike."""
+"""The async iterator over a channel, for streams, pipelines and `as_completed` alike."""
 
 from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
 from typing import Any, Generic, Self, TypeVar
 
+from ..._loop.outbox import Outbox
 from ..._loop.waiting import is_orphan, resolve
+from .channel import Channel
+from .listener import Listener
 
 T = TypeVar("T")
 
-ITEMS_PER_TURN = 1024  # of the loop, however many are ready
+# A thread can keep ahead of its reader for ever. A reader that never waited would hold up every
+# other task, and its own timeout. So it lets the loop run after this many items.
+ITEMS_PER_ITERATION = 1024
+
+_NO_ITEMS: deque[Any] = deque()
 
 
-class Reader(Generic[T]):
-    """Of several tasks that read at once, one waits for the next item and the others for it."""
+class Reader(Listener, Generic[T]):
+    """Several tasks may read at once. One of them, the *leader*, waits for the channel.
 
-    def __init__(
-        self, loop: asyncio.AbstractEventLoop, ready: deque[Any], on_taken: Callable[[], object]
-    ) -> None:
-        self._loop = loop
-        self._ready = ready
-        self._on_taken = on_taken
-        self._is_left = self._has_leader = False
+    The others wait in line, and each is woken when the one before it has stopped waiting. So an
+    item wakes one task and not all of them. `receipt` is the leader's future, if there is a leader.
+    """
+
+    receipt: asyncio.Future[None] | None
+
+    def __init__(self, outbox: Outbox) -> None:
+        super().__init__(outbox)
+        self._loop = outbox.loop
+        self._is_left = False
         self._followers: deque[asyncio.Future[None]] = deque()
-        self._until_break = ITEMS_PER_TURN
+        self._until_break = ITEMS_PER_ITERATION
 
-    def _has_ended(self) -> bool:
-        """Whether nothing more will be added to the ready items."""
-        raise NotImplementedError
+    def _read_from(self, channel: Channel) -> None:
+        """This is apart from ``__init__``, since a stream's channel is made from its listener."""
+        self._channel, self._ready = channel, channel.ready
 
     def _take_error(self) -> BaseException | None:
-        """After the last item. It is given once."""
-        raise NotImplementedError
+        """What to raise after the last item. It is raised once, and later reads find the end."""
+        return None if self._channel.error is None else self._channel.take_error()
 
-    def _arrival(self) -> Awaitable[object]:
-        """It ends at the next item or at the end, and may end sooner."""
-        raise NotImplementedError
+    def _wake(self) -> None:
+        """On the loop. A thread does the same through a `WeakSink`."""
+        if self.receipt is not None:
+            resolve(self.receipt)
+
+    def _refuse_reads(self) -> None:
+        """The block is being left. Another task may still be waiting to read, and must be told."""
+        self._is_left, self._ready = True, _NO_ITEMS
+        if self.receipt is not None and not is_orphan(self._loop):
+            resolve(self.receipt)
 
     def __aiter__(self) -> Self:
         return self
@@ -46,13 +62,15 @@ class Reader(Generic[T]):
         self._until_break -= 1
         if not (self._ready and self._until_break > 0):
             await self._wait()
+        # Nothing is awaited from here on, so a read that is cancelled loses no item.
         item: T = self._ready.popleft()
-        self._on_taken()
+        if self._channel.is_waiting:
+            self._channel.nudge()
         return item
 
     async def _wait(self) -> None:
-        self._until_break = ITEMS_PER_TURN
-        if self._ready:  # A thread can keep ahead for ever, and a timeout would never come.
+        self._until_break, channel = ITEMS_PER_ITERATION, self._channel
+        if self._ready:
             await asyncio.sleep(0)
         try:
             while not self._ready:
@@ -60,22 +78,27 @@ class Reader(Generic[T]):
                     raise RuntimeError(
                         "this block has been left. Read its results inside `async with`."
                     )
-                if self._has_ended() and not self._ready:
+                if not channel.is_open and not self._ready:
                     raise _raisable(self._take_error())
-                if self._has_leader:
+                if self.receipt is not None:
                     await self._follow()
-                elif not self._ready:
-                    self._has_leader = True
-                    try:
-                        await self._arrival()
-                    finally:
-                        self._has_leader = False
+                    continue
+                waiter = self._loop.create_future()
+                try:
+                    self.receipt = waiter  # Before asking, or the writer would find nobody to wake.
+                    if not channel.want():
+                        await waiter
+                finally:
+                    if self.receipt is waiter:  # Leaving may have put its own there, to wait on.
+                        self.receipt = None
         finally:
-            if self._followers and not self._has_leader and not is_orphan(self._loop):
+            has_leader = self.receipt is not None and not self._is_left
+            if self._followers and not has_leader and not is_orphan(self._loop):
                 self._wake_a_follower()
 
     def _follow(self) -> asyncio.Future[None]:
-        while self._followers and self._followers[-1].done():  # One that polls with timeouts.
+        # A task that polls with a timeout leaves a cancelled future here each time.
+        while self._followers and self._followers[-1].done():
             self._followers.pop()
         self._followers.append(follower := self._loop.create_future())
         return follower

@@ -1,57 +1,46 @@
-"""A producer for an async generator: it is a task, and looks like `Producer` to its stage."""
+"""A channel that is filled by an async generator, in a task. A stage uses it like a `Producer`."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections import deque
 from collections.abc import Callable, Coroutine
 from time import perf_counter
 from typing import Any
 
-from ..._loop.waiting import Wakeup
+from ..._loop.waiting import Wakeup, is_orphan
 from ..._reporting import awaitable_error, log_unheard
-from .._pipelines.stages.stage import Stage, spawn
+from .channel import Channel, do_nothing
 
 
-class LoopProducer:
+class TaskProducer(Channel):
     def __init__(
-        self, fn: Callable[..., Any], stage: Stage, on_news: Callable[[LoopProducer], object]
+        self, fn: Callable[..., Any], loop: asyncio.AbstractEventLoop, buffer: int
     ) -> None:
+        super().__init__(buffer)
         self.fn = fn
-        self.ready: deque[Any] = deque()
-        self.error: BaseException | None = None
-        self.is_open = self.is_wanted = self.running = True
-        self.stopped = False
+        self.running = True  # False while it waits for room or input, and once it has ended
         self.busy_seconds = 0.0
-        self._stage = stage
-        self._on_news = on_news
-        self._wakeup = Wakeup(stage.changed.loop)
-        self.nudge = self._wakeup.wake
+        self._wakeup = Wakeup(loop)
+        self.wake_writer = self._wakeup.wake
         self._task: asyncio.Task[None] | None = None
         self._began = perf_counter()
 
-    def start(self, body: Callable[[LoopProducer], Coroutine[Any, Any, None]]) -> None:
-        self._task = spawn(self._main(body), self._stage)
+    def start(self, body: Callable[[TaskProducer], Coroutine[Any, Any, None]], name: str) -> None:
+        self._task = asyncio.create_task(self._main(body), name=name)
         self._task.add_done_callback(self._on_task_end)
 
     def close(self) -> None:
-        was_stopped, self.stopped = self.stopped, True
-        if self._task is not None and not (was_stopped or self._stage.is_orphan):
+        """The task is cancelled only once, so that its clean-up is not interrupted."""
+        was_unwinding, self.stopped = self.is_unwinding(), True
+        if self._task is not None and not was_unwinding:
             self._task.cancel()
 
     def is_unwinding(self) -> bool:
-        return self.stopped or self._stage.is_orphan
+        """Whether an exception in the task means that it is being closed, and has not failed."""
+        return self.stopped or is_orphan(self._wakeup.loop)
 
-    def take_error(self) -> BaseException:
-        error, self.error = self.error, None
-        assert error is not None
-        return error
-
-    def announce(self) -> None:
-        self._on_news(self)
-
-    async def _main(self, body: Callable[[LoopProducer], Coroutine[Any, Any, None]]) -> None:
+    async def _main(self, body: Callable[[TaskProducer], Coroutine[Any, Any, None]]) -> None:
         try:
             await body(self)
         except BaseException as error:
@@ -63,9 +52,11 @@ class LoopProducer:
                 raise
 
     def _on_task_end(self, task: asyncio.Task[None]) -> None:
+        """A task that is cancelled before it begins never runs `_main`, so the end is here."""
         self.busy_seconds += perf_counter() - self._began
-        self.is_open = self.running = False
-        self.announce()
+        self.running = False
+        self.end(self.error)
+        self.wake_reader = do_nothing  # It refers back to this channel, which makes a cycle.
 
     async def pour(self, items: Any) -> None:
         async with contextlib.aclosing(items):
@@ -74,17 +65,17 @@ class LoopProducer:
                 del item
 
     async def emit(self, item: Any) -> None:
-        self.ready.append(item)
-        self.announce()
-        await self.wait_until(lambda: len(self.ready) < self._stage.buffer)
+        if not self.put(item) or self.stopped:
+            await self.wait_until(self.has_room)
 
     async def wait_until(self, condition: Callable[[], object]) -> None:
-        while not (self.stopped or condition()):
+        """Whoever makes the condition true must `nudge`."""
+        while not (self.stopped or self.ask_for(condition)):
             self.busy_seconds += perf_counter() - self._began
             self.running = False
             try:
                 await self._wakeup.wait()
             finally:
                 self._began, self.running = perf_counter(), True
-        if self.stopped:  # Its function has swallowed the cancellation.
+        if self.stopped:  # Its function has swallowed the cancellation, and would go on for ever.
             raise asyncio.CancelledError

@@ -22,14 +22,17 @@ from ..._loop.anchor import Anchor
 from ..._loop.scopes import raise_if_cancelled
 from ..._session.options import INHERITED, StageOptions, check_options
 from ..._session.session import Session
+from .._functions import Named, awaited_items, list_of, truth_of
 from .._limits import BatchLimits
 from .run import Run
 from .stages.batch import BatchStage
-from .stages.generators import FlatMapStage, TransformStage, awaited_items, list_of
-from .stages.maps import AsyncStage, MapSpec, Named, ThreadedStage, truth_of
+from .stages.flat_map import FlatMapStage
+from .stages.maps import AsyncStage, MapSpec, ThreadedStage
 from .stages.sources import source_stage
-from .stages.stage import PipelineStats, Stage
+from .stages.stage import Stage
+from .stages.transform import TransformStage
 from .stages.unbatch import UnbatchStage
+from .stats import PipelineStats
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -295,14 +298,14 @@ class Pipeline(Generic[T_co]):
         session = self._origin.session
         if session.needs_start:
             await session.start(for_a_call=True)
-        session.modes.nested(INHERITED)  # Refuse a closed runtime before all else.
+        session.modes.nested(INHERITED)  # It raises if the runtime is closed.
         outbox = session.outbox()
         await raise_if_cancelled()
         run: Run[T_co] = Run(self._stages, outbox)
         try:
             run.open()
         except BaseException:
-            del self._stages  # It may be tried again.
+            del self._stages  # A refused pipeline may be entered again, and needs fresh ones.
             raise
         self._run = run
         self._origin.is_spent = isinstance(self._origin.source, Iterator | AsyncIterator)

@@ -1,7 +1,8 @@
 """One run of a pipeline: a task per stage, and the iterator that the consumer reads.
 
-They are plain tasks, each cancelled once. A task group would wrap the consumer's errors, and tie
-the block to one task, which generators cannot promise.
+They are plain tasks, and each is cancelled at most once, so that its clean-up is not interrupted. A
+task group would wrap the consumer's errors. It would also have to be left by the task that entered
+it, which a block inside an async generator cannot promise.
 """
 
 from __future__ import annotations
@@ -12,31 +13,35 @@ import itertools
 from typing import Any, TypeVar
 
 from ..._loop.outbox import Outbox
-from ..._loop.waiting import Wakeup, wait_shielded
+from ..._loop.waiting import Wakeup, is_orphan, wait_shielded
 from ..._reporting import log
+from .._channel.channel import do_nothing
 from .._channel.reader import Reader
-from .stages.stage import Stage, spawn
+from .stages.stage import CUT_SHORT, UNHEARD, CutShort, Stage
 
 T = TypeVar("T")
 
 
 class Run(Reader[T]):
     def __init__(self, stages: list[Stage], outbox: Outbox) -> None:
-        loop = outbox.loop
+        super().__init__(outbox)
+        self._read_from(stages[-1].output)
+        self._channel.wake_reader = self._wake
         self._stages = stages
-        self._last = stages[-1]
-        super().__init__(loop, self._last.ready, self._last.on_taken)
-        self._readable = self._last.reader = Wakeup(loop)
-        self._delivered: BaseException | None = None
+        self._delivered: BaseException | None = None  # the error that the consumer has had
         for stage in stages:
-            stage.changed = Wakeup(loop)
-        for upstream, stage in itertools.pairwise(stages):
-            stage.upstream, upstream.reader = upstream, stage.changed
+            stage.changed = Wakeup(self._loop)
+            stage.output.wake_writer = stage.changed.wake
+        for before, stage in itertools.pairwise(stages):
+            stage.input = before.output
+            stage.input.wake_reader = stage.changed.wake
         for position, stage in enumerate(stages):
             stage.prepare(stages[:position], outbox)
         self._cancelled = 0  # how many stages, from the source on, have been told to stop
         self._begun: dict[int, asyncio.Task[Any]] = {}
-        self._failures: dict[int, BaseException] = {}  # Leaving may cancel a stage that has one.
+        # A stage that has failed waits for its other calls before it ends. If leaving cancels it
+        # then, its error never reaches its output, and is logged from here.
+        self._failures: dict[int, BaseException] = {}
         self._tasks: list[asyncio.Task[None]] = []
 
     def open(self) -> None:
@@ -51,7 +56,8 @@ class Run(Reader[T]):
 
     def start(self) -> None:
         for position, stage in enumerate(self._stages):
-            self._tasks.append(task := spawn(self._run_stage(position), stage))
+            task = asyncio.create_task(self._run_stage(position), name=stage.task_name)
+            self._tasks.append(task)
             task.add_done_callback(functools.partial(_end_if_cut_short, stage))
 
     async def _run_stage(self, position: int) -> None:
@@ -66,41 +72,45 @@ class Run(Reader[T]):
         except BaseException as error:
             if stage.is_orphan or isinstance(error, asyncio.CancelledError):
                 raise
-            stage.end(error)
+            stage.output.end(error)
             self._cancel_first(position)
         else:
-            is_early = position and not stage.has_read_all  # A transform may return.
-            stage.end(stage.upstream.error if position and not is_early else None)
-            self._cancel_first(position if is_early else 0)
+            if stage.has_read_all:
+                stage.output.end(stage.input.error)
+            else:  # A transform has returned early, so nothing that comes before it is wanted.
+                stage.output.end()
+                self._cancel_first(position)
         finally:
-            stage.on_failure = id
+            stage.on_failure = do_nothing
 
     def _on_failure(self, position: int, error: BaseException) -> None:
         self._failures[position] = error
         self._cancel_first(position)
 
     def _cancel_first(self, count: int) -> None:
-        """A stage that has not begun cancels itself. Else it would never run its clean-up."""
+        """Cancel the first ``count`` stages, but for those that have been cancelled already.
+
+        A task that is cancelled before it begins runs none of its code, so it would never close its
+        source or its threads. Such a stage is left to cancel itself, as it begins.
+        """
         positions, self._cancelled = range(self._cancelled, count), max(self._cancelled, count)
         for position in positions:
             if position in self._begun:
                 self._begun[position].cancel()
 
-    def _has_ended(self) -> bool:
-        return self._last.ended
-
     def _take_error(self) -> BaseException | None:
-        is_first, self._delivered = self._delivered is None, self._last.error
-        return self._delivered if is_first else None
-
-    def _arrival(self) -> asyncio.Future[None]:
-        return self._readable.wait()
+        """The earlier stages' outputs may hold the same error, and `_clear` must not log it."""
+        error = super()._take_error()
+        if error is not None:
+            self._delivered = error
+        return error
 
     async def leave(self, has_error: bool) -> None:
-        self._is_left = True
-        if self._last.is_orphan:
+        self._refuse_reads()
+        if is_orphan(self._loop):
             return
         try:
+            # After a plain `break` nothing is wrong, so a blocked source may take its time.
             if not (has_error or self._cancelled or self._failures):
                 self._stages[0].is_patient = True
             self._cancel_first(len(self._stages))
@@ -108,42 +118,33 @@ class Run(Reader[T]):
                 lambda: all(task.done() for task in self._tasks), self._wait_for_end
             )
         finally:
-            if not self._last.is_orphan:
-                self._readable.wake()
+            if not is_orphan(self._loop):
                 self._clear()
 
     async def _wait_for_end(self) -> None:
         try:
             await asyncio.wait(self._tasks)
-        except asyncio.CancelledError:
+        except asyncio.CancelledError:  # The consumer will not wait for a blocked source after all.
             self._stages[0].is_patient = False
             self._stages[0].changed.wake()
             raise
 
     def _clear(self) -> None:
+        """Drop the unread items, and log once each error that the consumer has not had."""
         seen: list[Any] = [self._delivered]
         for position, stage in enumerate(self._stages):
-            stage.abandon()  # Its task may never have begun.
-            error = self._failures.pop(position, stage.error)
+            stage.abandon()  # If its task never began, nothing else has closed its threads.
+            error = self._failures.pop(position, stage.output.error)
             if error is not None and not any(error is other for other in seen):
                 seen.append(error)
-                if not isinstance(error, _CutShort):
-                    log(
-                        "pipeline stage %r raised, and no consumer is waiting",
-                        stage.name,
-                        error=error,
-                    )
-            stage.error = None
-            stage.ready.clear()
-        self._delivered = None
-
-
-class _CutShort(RuntimeError):
-    pass
+                if not isinstance(error, CutShort):
+                    log(UNHEARD, stage.name, error=error)
+            stage.output.error = None
+            stage.output.ready.clear()
+        # Both would make a reference cycle, and keep the source and the functions alive.
+        self._delivered, self._channel.wake_reader = None, do_nothing
 
 
 def _end_if_cut_short(stage: Stage, task: asyncio.Task[None]) -> None:
     """If its task was interrupted, or cancelled as the loop shuts down, a reader must not hang."""
-    if not stage.ended:
-        stage.end(_CutShort("the pipeline's tasks were cancelled or interrupted before its end."))
-    stage.reader.wake()
+    stage.output.end(CutShort(CUT_SHORT))

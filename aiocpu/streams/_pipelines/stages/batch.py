@@ -22,11 +22,11 @@ class BatchStage(Stage):
         self._look_timer: asyncio.TimerHandle | None = None
         self._items: list[Any] = []  # taken for the next batch
         self._fit = 0  # how many of them are known to fit it
-        self._sizes: deque[int] = deque()  # of the batches in `ready`, and of some that have left
+        self._sizes: deque[int] = deque()  # of the batches in the output, and of some taken since
         self._items_held = 0
 
     async def run(self) -> None:
-        upstream = self.upstream
+        upstream = self.input
         while self._items or not upstream.is_exhausted:
             if self._held() >= self.buffer:
                 await self.pause("blocked")
@@ -39,11 +39,13 @@ class BatchStage(Stage):
                 await self.pause("starved")
 
     def _held(self) -> int:
-        while len(self._sizes) > len(self.ready):
+        """How many items the output holds. The reader does not say what it takes, so count here."""
+        while len(self._sizes) > len(self.output.ready):
             self._items_held -= self._sizes.popleft()
         return self._items_held
 
     async def _gather(self) -> list[Any]:
+        """Wait until a batch is complete. Items that were taken and do not fit begin the next."""
         loop, max_wait = self.changed.loop, self._limits.max_wait
         timer = None
         self._is_due, self._fit = max_wait == 0, 0
@@ -52,6 +54,8 @@ class BatchStage(Stage):
                 if timer is None and max_wait is not None and max_wait != math.inf:
                     timer = loop.call_later(max_wait, self._on_deadline)
                 if self._look_timer is None and self._fit < len(self._items):
+                    # `cost` has not seen the newest items. The batch may be full already, and if no
+                    # more items come, nothing but this timer would find that out.
                     self._look_timer = loop.call_later(look_delay(self._fit), self._on_look_due)
                 await self.pause("starved")
         except BaseException:
@@ -75,7 +79,7 @@ class BatchStage(Stage):
 
     def _fill(self) -> bool:
         """Take the ready items that may fit, and return whether the batch is complete."""
-        limits, upstream, items = self._limits, self.upstream, self._items
+        limits, upstream, items = self._limits, self.input, self._items
         if limits.cost is None:
             items += upstream.take(limits.size - len(items))
             self._fit = len(items)
@@ -84,7 +88,8 @@ class BatchStage(Stage):
             while True:
                 goal = min(limits.size, next_look(self._fit))
                 items += upstream.take(goal - len(items))
-                is_last = (self._is_due or upstream.ended) and not upstream.ready
+                is_last = (self._is_due or not upstream.is_open) and not upstream.ready
+                # Trying a large batch after every item would take quadratic time, so put it off.
                 if len(items) < goal and self._fit >= SMALL_BATCH:
                     if not (is_last or self._is_look_due):
                         return False

@@ -1,4 +1,8 @@
-"""The job behind a threaded stage: a map whose items keep arriving."""
+"""The job behind a threaded `map` or `filter`: a parallel map whose items keep arriving.
+
+The job is open, so when it runs out of items it holds no core, and `feed` submits it again. Many
+workers write its results, out of order, so they come as the job's news and not through a channel.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +14,7 @@ from ...._reporting import awaitable_error
 from ...._sched import Admission, Route, SplitSlot
 from ...._workers.local import LocalHost
 from ...._workers.runners import ItemJob, ItemRunner
-
-
-class Failure:
-    """Takes the place of the result of an item that raised."""
-
-    __slots__ = ("error", "is_fatal")
-
-    def __init__(self, error: BaseException, *, skip: bool) -> None:
-        self.error = error
-        self.is_fatal = not (skip and isinstance(error, Exception))
+from .stage import Failure
 
 
 class FeedJob(ItemJob):
@@ -41,7 +36,9 @@ class FeedJob(ItemJob):
     ) -> None:
         width = min(concurrency, route.at_once)
         super().__init__(fn, route, outbox, on_arrival, runner, 0, width, makes_news=True)
-        self.goes_before = earlier  # Draining a pipeline is what makes room for its earlier stages.
+        # When workers are scarce, this stage goes before the earlier ones. Their results could only
+        # pile up, whereas draining this one makes room for them.
+        self.goes_before = earlier
         self.inputs: dict[int, Any] = {}  # by number, until the stage has dealt with the result
         self._skip = skip
 
@@ -54,7 +51,8 @@ class FeedJob(ItemJob):
         return list(map(self.inputs.__getitem__, span))
 
     def on_error(self, slot: SplitSlot, error: BaseException, worker: LocalHost) -> bool:
-        if self.stopped:
+        """Return whether the chunk goes on. The items before a fatal error are still wanted."""
+        if self.stopped:  # The stage is leaving, and will look at no further result.
             worker.fail(self, error)
             return False
         failure = Failure(awaitable_error(error, self.fn), skip=self._skip)

@@ -1,31 +1,31 @@
 """Stages that apply a function: on the workers, or on the loop if it is async.
 
 Items are numbered as they enter. A stage holds at most ``buffer + concurrency`` of them, whether
-they are waiting, running, done out of turn, or ready for the next stage.
+they are waiting, running, done ahead of an earlier item, or ready for the next stage.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextvars
-from collections.abc import AsyncGenerator, Callable, Coroutine, Generator
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import compress
 from time import perf_counter
 from typing import Any
 
-from ...._checks import brief, name_of
 from ...._isolate.terms import Isolation
 from ...._loop.outbox import Outbox
 from ...._loop.waiting import cancel_and_wait, wait_for_tasks
-from ...._reporting import awaitable_error, glimpse, log
+from ...._reporting import awaitable_error, glimpse
 from ...._session.blocks import PowerBlock
 from ...._session.options import Power
 from ...._session.session import Session
 from ...._work.runners import item_runner
 from ...._workers.shared_context import differs
-from .feed import Failure, FeedJob
-from .stage import MAX_BUFFER, Stage, spawn
+from ..._channel.channel import MAX_BUFFER
+from .feed import FeedJob
+from .stage import Failure, Stage
 
 
 @dataclass(frozen=True)
@@ -39,52 +39,20 @@ class MapSpec:
     is_filter: bool = False  # If so, a result says whether to pass its item on.
 
 
-class Named:
-    """``helper(fn, item)`` as a function of the item, under ``fn``'s name. It can be pickled."""
-
-    def __init__(self, helper: Callable[[Any, Any], Any], fn: Callable[[Any], Any]) -> None:
-        self._helper, self.__wrapped__ = helper, fn
-        self.__name__ = self.__qualname__ = name_of(fn)
-
-    def __call__(self, item: Any) -> Any:
-        return self._helper(self.__wrapped__, item)
-
-
-def truth_of(fn: Callable[[Any], Any], item: Any) -> bool:
-    answer = fn(item)
-    if type(answer) is not bool:
-        refuse_async(answer, fn)
-        if isinstance(answer, Generator):
-            raise TypeError(
-                f"{name_of(fn)} returned a generator, which is always true. Have it return True "
-                "or False, or use .flat_map()."
-            )
-    return bool(answer)
-
-
-def refuse_async(result: object, fn: object) -> None:
-    if isinstance(result, Coroutine):
-        result.close()
-    if isinstance(result, Coroutine | AsyncGenerator):
-        raise TypeError(
-            f"{name_of(fn)} is a plain function that returned {brief(result)}, and nothing would "
-            "await that. Pass the async function itself; bind its arguments with functools.partial."
-        )
-
-
 class _MapStage(Stage):
-    _inputs: dict[int, Any]  # items that have entered, and whose results are not yet in `ready`
+    _inputs: dict[int, Any]  # by number: the items whose results have not been passed on
 
     def __init__(self, name: str, buffer: int, spec: MapSpec, session: Session) -> None:
         super().__init__(name, buffer, spec.concurrency)
         self._spec = spec
         self._session = session
         self._capacity = self.buffer + min(spec.concurrency, MAX_BUFFER)
-        self._early: dict[int, tuple[range, list[Any]]] = {}  # done out of turn, by first number
-        self._next = 0
+        # Results that must wait for an earlier item's, by the number of their first item.
+        self._early: dict[int, tuple[range, list[Any]]] = {}
+        self._next = 0  # the number of the item whose result is due
 
     def _room(self) -> int:
-        return self._capacity - len(self._inputs) - len(self.ready)
+        return self._capacity - len(self._inputs) - len(self.output.ready)
 
     def _idle_reason(self) -> str | None:
         if self._inputs:
@@ -107,26 +75,22 @@ class _MapStage(Stage):
             self.put(list(compress(items, results)) if self._spec.is_filter else results)
             return
         for number, item, result in zip(span, items, results, strict=True):
-            if type(result) is not Failure:
-                self.put([item][: bool(result)] if self._spec.is_filter else [result])
-                continue
-            detail = f", on item {number}{glimpse(item)}"
-            error = self.blame(result.error, detail, is_fatal=result.is_fatal)
-            if result.is_fatal:
-                raise error
-            log("pipeline stage %r skips item %d", self.name, number, error=error)
+            if type(result) is Failure:
+                self.raise_or_skip(result, number, glimpse(item), "item")
+            elif not self._spec.is_filter or result:
+                self.put([item if self._spec.is_filter else result])
 
     def _log_unseen(self, news: list[tuple[range, list[Any]]]) -> None:
         for _, results in (*self._early.values(), *news):
             for result in results:
-                if type(result) is Failure and not self.counters.errors:
-                    self.counters.errors += 1
-                    message = "pipeline stage %r raised, and no consumer is waiting"
-                    log(message, self.name, error=result.error)
+                if type(result) is Failure:
+                    self.log_unseen(result)
         self._early.clear()
 
 
 class ThreadedStage(_MapStage):
+    """It feeds its items to one open job, which the workers run in chunks like any other map."""
+
     job: FeedJob
 
     def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:
@@ -148,13 +112,13 @@ class ThreadedStage(_MapStage):
         self._inputs = self.job.inputs
 
     async def run(self) -> None:
-        job, upstream = self.job, self.upstream
+        job, upstream = self.job, self.input
         try:
             while True:
                 self.counters.busy_seconds = job.busy_seconds
                 for span, results in job.take_news():
                     self._accept(span, results)
-                if job.finished and job.error is not None:
+                if job.finished and job.error is not None:  # The runtime has stopped it.
                     raise self.blame(job.take_error())
                 if upstream.ready and (room := self._room()):
                     job.feed(upstream.take(room))
@@ -185,7 +149,7 @@ class AsyncStage(_MapStage):
         self._stopping = False
 
     def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:
-        # The tasks keep the mode, for whatever the function asks of the runtime.
+        # The function may itself call the runtime, and such calls must get the stage's mode.
         with PowerBlock(self._session, self._spec.power):
             self._context = contextvars.copy_context()
 
@@ -195,10 +159,12 @@ class AsyncStage(_MapStage):
                 news, self._news = self._news, []
                 for span, results in news:
                     self._accept(span, results)
-                if self.upstream.is_exhausted and not self._inputs:
+                if self.input.is_exhausted and not self._inputs:
                     return
                 while len(self._tasks) < self.concurrency and (number := self._enter()) is not None:
-                    task = self._context.run(spawn, self._work(number), self)
+                    task = self._context.run(
+                        asyncio.create_task, self._work(number), name=self.task_name
+                    )
                     self._tasks.add(task)
                     task.add_done_callback(self._on_task_end)
                 await self.pause(self._idle_reason())
@@ -213,9 +179,9 @@ class AsyncStage(_MapStage):
 
     def _enter(self) -> int | None:
         """Take the next item if there is one and room for it, and return its number."""
-        if self._stopping or not (self.upstream.ready and self._room()):
+        if self._stopping or not (self.input.ready and self._room()):
             return None
-        (self._inputs[self._entered],) = self.upstream.take(1)
+        (self._inputs[self._entered],) = self.input.take(1)
         self._entered += 1
         return self._entered - 1
 
@@ -236,6 +202,6 @@ class AsyncStage(_MapStage):
                 self._stopping |= result.is_fatal
             self.counters.busy_seconds += perf_counter() - began
             self._news.append((range(number, number + 1), [result]))
-            del result
+            del result  # The next item may take long, and must not keep this result alive.
             self.changed.wake()
             number = None if differs(contextvars.copy_context(), self._context) else self._enter()

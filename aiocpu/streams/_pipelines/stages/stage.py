@@ -1,78 +1,59 @@
-"""What every stage of a running pipeline shares: its output, its waits and its counters.
+"""What every stage of a running pipeline shares: its two channels, its waits and its counters.
 
-A stage pulls from the one before it, only as much as it has room for. Its end, and its error,
-come after its ready items. All of this happens on the loop.
+A stage takes from its input only as much as it has room for, so a slow consumer holds back every
+stage before it. Its end, and its error, come after its items. All of this happens on the loop.
 """
 
 from __future__ import annotations
 
 import abc
 import asyncio
-from collections import deque
-from collections.abc import Callable, Coroutine
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 from ...._loop.outbox import Outbox
 from ...._loop.waiting import Wakeup, is_orphan
-from ...._reporting import add_note
+from ...._reporting import log
 from ...._sched import Route
-from ..stats import Counters
+from ..._channel.channel import Channel, do_nothing
+from ..stats import Counters, StageStats
 
-# A stage holds no more than this, whatever it is allowed: reading further ahead gains nothing.
-MAX_BUFFER = 1_000_000
+UNHEARD = "pipeline stage %r raised, and no consumer is waiting"
+CUT_SHORT = "the pipeline's tasks were cancelled or interrupted before its end."
 
-
-@dataclass(frozen=True, kw_only=True)
-class StageStats:
-    """The counters of one stage of a pipeline, or of its source."""
-
-    name: str
-    """Its ``name`` option, or else its function's name; unique within the pipeline."""
-    concurrency: int
-    """How many calls it may run at once."""
-    items: int
-    """How many items it has passed on. A batch counts as one."""
-    errors: int
-    """How many errors it has had, skipped ones included."""
-    busy_seconds: float
-    """Time in its function, summed over its concurrent calls."""
-    blocked_seconds: float
-    """Time idle because its output was full: something later is slower."""
-    starved_seconds: float
-    """Time idle with no input: something earlier is slower."""
+_NO_INPUT = Channel(0)
+_NO_INPUT.end()
 
 
-@dataclass(frozen=True, kw_only=True)
-class PipelineStats:
-    """From `Pipeline.stats`: a snapshot of each stage's counters."""
+class Failure:
+    """Takes the place of the result of an item that raised, so that it keeps that item's order."""
 
-    stages: tuple[StageStats, ...]
-    """The source, and then each stage in order."""
+    __slots__ = ("error", "is_fatal")
 
-    @property
-    def bottleneck(self) -> str | None:
-        """The name of the stage with the most busy time per concurrent call, if any has worked."""
-        slowest = max(self.stages, key=lambda stage: stage.busy_seconds / stage.concurrency)
-        return slowest.name if slowest.busy_seconds else None
+    def __init__(self, error: BaseException, *, skip: bool) -> None:
+        self.error = error
+        self.is_fatal = not (skip and isinstance(error, Exception))
+
+
+class CutShort(RuntimeError):
+    """Ends the output of a stage that was stopped. It is never logged, as it is no news."""
 
 
 class Stage(abc.ABC):
-    upstream: Stage
     changed: Wakeup  # woken when this stage may be able to go on
-    reader: Wakeup  # the next stage's `changed`, or the consumer's
     route: Route | None = None  # if its function runs on the workers
     is_patient = False  # for a source: whether leaving waits for it however long it is blocked
 
     def __init__(self, name: str, buffer: int, concurrency: int = 1) -> None:
-        self.name = name
-        self.buffer = min(buffer, MAX_BUFFER)
+        self.name, self.task_name = name, f"aiocpu stage {name}"
+        self.input = _NO_INPUT  # Its run replaces this with the output of the stage before, if any.
+        self.output = Channel(buffer)
+        self.buffer = self.output.capacity
         self.concurrency = concurrency
-        self.ready: deque[Any] = deque()
-        self.ended = False
-        self.error: BaseException | None = None
-        self.on_failure: Callable[[BaseException], object] = id  # before it waits for its calls
-        self.counters = Counters()
+        # A stage that fails first waits for its other calls, which may take long. This tells its
+        # run at once, so that the earlier stages stop.
+        self.on_failure: Callable[[BaseException], object] = do_nothing
+        self.counters = Counters(name)
 
     def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:  # noqa: B027
         """In the entering task, before any stage runs: take up the mode in force there."""
@@ -88,53 +69,54 @@ class Stage(abc.ABC):
         """Return at the end of the input, or raise. If cancelled, leave nothing running."""
 
     @property
-    def is_exhausted(self) -> bool:
-        return self.ended and not self.ready
-
-    @property
     def has_read_all(self) -> bool:
-        """Once it has returned. If not, what became of the rest of its input does not matter."""
-        return self.upstream.is_exhausted
+        """Asked once it has returned. If not, an error in the rest of its input does not matter."""
+        return self.input.is_exhausted
 
     @property
     def is_orphan(self) -> bool:
         return is_orphan(self.changed.loop)
 
     def put(self, items: list[Any]) -> None:
-        if items:
-            self.ready.extend(items)
-            self.counters.items += len(items)
-            self.reader.wake()
+        self.counters.items += len(items)
+        self.output.put_all(items)
 
-    def take(self, limit: int) -> list[Any]:
-        pop = self.ready.popleft
-        items = [pop() for _ in range(min(limit, len(self.ready)))]
-        self.on_taken()
-        return items
-
-    def on_taken(self) -> None:
-        self.changed.wake()
-
-    def end(self, error: BaseException | None) -> None:
-        self.ended, self.error = True, error
-        self.reader.wake()
-
-    def blame(
-        self, error: BaseException, detail: str = "", *, is_fatal: bool = True
-    ) -> BaseException:
-        self.counters.errors += 1
-        add_note(error, f"aiocpu: raised in pipeline stage {self.name!r}{detail}")
-        if is_fatal:
-            self.on_failure(error)
+    def blame(self, error: BaseException, detail: str = "") -> BaseException:
+        """Return the error that this stage is about to raise."""
+        self.on_failure(self.counters.blame(error, detail))
         return error
 
+    def raise_or_skip(self, failure: Failure, number: int, glimpse: str, skipped: str) -> None:
+        """All that came before item ``number`` has been passed on, so its failure is due."""
+        detail = f", on item {number}{glimpse}"
+        if failure.is_fatal:
+            raise self.blame(failure.error, detail)
+        error = self.counters.blame(failure.error, detail)
+        log("pipeline stage %r skips %s %d", self.name, skipped, number, error=error)
+
+    def log_unseen(self, failure: Failure) -> None:
+        """The stage has ended before this was due. Its siblings fail alike, so one is enough."""
+        if not self.counters.errors:
+            self.counters.errors += 1
+            log(UNHEARD, self.name, error=failure.error)
+
     async def pause(self, reason: str | None) -> None:
-        """A wake since the last pause ends this one. An eager task can wake as it is started."""
+        """Wait for input, for room, or for news of the stage's own calls.
+
+        The output's reader is on this loop, so it cannot take an item between the stage's last look
+        and its request for room here. But the input's writer may be a thread. So the stage asks for
+        input as it wakes, which is before it looks.
+
+        An eager task runs as it is created, and may wake the stage before that has paused. So a
+        wake since the last pause ends this one at once.
+        """
         self.counters.note_idle(reason)
+        self.output.is_waiting = True
         try:
             await (asyncio.sleep(0) if self.changed.was_missed else self.changed.wait())
         finally:
             self.changed.was_missed = False
+            self.input.is_wanted = True
             self.counters.note_idle(None)
 
     def busy_seconds(self) -> float:
@@ -150,7 +132,3 @@ class Stage(abc.ABC):
             blocked_seconds=self.counters.idle_seconds("blocked"),
             starved_seconds=self.counters.idle_seconds("starved"),
         )
-
-
-def spawn(coroutine: Coroutine[Any, Any, None], stage: Stage) -> asyncio.Task[None]:
-    return asyncio.create_task(coroutine, name=f"aiocpu stage {stage.name}")

@@ -14,7 +14,7 @@ from ...._reporting import awaitable_error
 from ...._sched import Admission
 from ...._session.options import INHERITED
 from ...._session.session import Session
-from .generators import FlatMapStage
+from .flat_map import FlatMapStage
 from .maps import MapSpec
 from .stage import Stage
 
@@ -37,20 +37,21 @@ class UnbatchStage(FlatMapStage):
         self.route = earlier[-1].route or self.route
 
     def open(self) -> None:
-        """It may never need a thread."""
+        """Most batches are plain, so no thread is asked for until one is needed."""
 
     async def run(self) -> None:
         await self._spread_plain_batches()
-        if not self.upstream.is_exhausted:
+        if not self.input.is_exhausted:
+            # The pipeline has been entered, so it is too late for `max_streams` to refuse it.
             self._open_threads(Admission.CONTINUED)
             await super().run()
 
     async def _spread_plain_batches(self) -> None:
         """It holds at most ``buffer`` items and the rest of one batch."""
-        upstream = self.upstream
+        upstream = self.input
         rest: Iterator[Any] = iter(())
         while True:
-            room = self.buffer - len(self.ready)
+            room = self.output.room()
             items: list[Any] = []
             try:
                 items.extend(itertools.islice(rest, room))
