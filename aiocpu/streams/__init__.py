@@ -1,4 +1,4 @@
-"""Streams, pipelines and batchers: flows of items, turned into jobs for the one scheduler."""
+"""Streams, pipelines and batchers: flows of items, run as jobs on the one scheduler."""
 
 from ._batchers.batcher import Batcher
 from ._completions import Completions

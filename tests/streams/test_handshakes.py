@@ -1,7 +1,8 @@
 """A channel's writer and its reader share no lock, so a wake-up could be lost between two lines.
 
-One side is paused before each of its lines in turn, while the other goes as far as it can. Wherever
-the pause was, every item must then arrive, with no later item or end to set things going again.
+One side is paused before one of its lines, while the other goes as far as it can. That is repeated
+for every line. Wherever the pause was, every item must then arrive, with no later item or end to
+set things going again.
 """
 
 import asyncio
@@ -22,6 +23,7 @@ from ..support import PACKAGE, PATIENCE, turns
 
 STREAMS = os.path.join(PACKAGE, "streams")
 ITEMS = [0, 1]
+ALL_STEPS = len(ITEMS) + 1
 
 
 class Bell(queue.SimpleQueue):
@@ -58,39 +60,43 @@ def _watch_the_bells(monkeypatch):
 class Race:
     """Pauses one side before its line number ``point``, counting the lines of `streams/` alone."""
 
-    def __init__(self, paused_side, point, writer_ends):
+    def __init__(self, paused_side, point, items, fails):
         self.writer = None
         self.has_input = asyncio.Event()
         self.was_paused = self._is_over = False
-        self._paused_side, self._point, self._writer_ends = paused_side, point, writer_ends
+        self._paused_side, self._point, self._items, self._fails = paused_side, point, items, fails
         self._lines = itertools.count()
-        self._may_start, self._may_go_on, self._may_end = Bell(), Bell(), Bell()
+        self._may_step, self._may_go_on, self._may_end = Bell(), Bell(), Bell()
 
-    def write(self, items=ITEMS):
-        """The generator behind the channel."""
+    def write(self, inputs=None):
+        """The generator behind the channel. Each item, and the end, is a step of its own."""
         self.writer = threading.current_thread()
         yield "warm-up"  # It uses up any ring from the start, which would hide a lost one.
-        self._may_start.get()
+        self._may_step.get()
         if self._paused_side == "writer":
             self._trace_this_thread()
-        yield from items
-        if not self._writer_ends:
-            self._may_end.get()
+        for item in inputs or self._items:
+            yield item
+            self._may_step.get()
+        if self._fails:
+            raise KeyError
+        self._may_end.get()
 
     async def run(self, items, has_head_start):
-        """With a head start, the side that is not paused is asleep before the other begins."""
+        """With a head start, the side that is not paused takes one step before the other begins."""
 
         async def read():
             self.has_input.set()
-            if self._writer_ends:
-                return [item async for item in items]
-            return [await anext(items) for _ in ITEMS]
+            assert [await anext(items) for _ in self._items] == self._items
+            if self._fails:
+                with pytest.raises(KeyError):
+                    await anext(items)
 
         try:
             while not self._writer_sleeps_on():
                 await asyncio.sleep(0)
             assert await anext(items) == "warm-up"
-            while self._writer_sleeps_on() is not self._may_start:
+            while self._writer_sleeps_on() is not self._may_step:
                 await asyncio.sleep(0)
             Bell.race = self
             await turns()
@@ -101,23 +107,41 @@ class Race:
                 reading = reading or asyncio.create_task(read())
             else:
                 if has_head_start:
-                    self._let_the_writer_run()
+                    self._let_the_writer_run(steps=1)
                 self._trace_this_thread()
                 reading = asyncio.create_task(read())
             await turns()
-            self._is_over = True
-            self._may_start.put(None)
-            self._may_go_on.put(None)
-            return await reading
+            self._end_the_pauses()
+            await reading
         finally:
-            self._is_over, Bell.race = True, None
-            sys.settrace(None)
-            for bell in (self._may_start, self._may_go_on, self._may_end):
-                bell.put(None)
+            self._end_the_pauses()
+            Bell.race = None
+            self._may_end.put(None)
 
-    def _let_the_writer_run(self):
+    async def leave(self, stream):
+        """The writer is in the middle of a step, and leaving waits for it to unwind."""
+        while self._writer_sleeps_on() is not self._may_step:
+            await asyncio.sleep(0)
+        self._may_end.put(None)
+        self._trace_this_thread()
+        try:
+            leaving = asyncio.create_task(stream.__aexit__(None, None, None))
+            await turns()
+        finally:
+            self._end_the_pauses()
+        await leaving
+
+    def _end_the_pauses(self):
+        self._is_over = True
+        sys.settrace(None)
+        self._may_go_on.put(None)
+        for _ in range(ALL_STEPS):
+            self._may_step.put(None)
+
+    def _let_the_writer_run(self, steps=ALL_STEPS):
         """Hold the loop still until the writer is paused, is asleep or has gone."""
-        self._may_start.put(None)
+        for _ in range(steps):
+            self._may_step.put(None)
         deadline = time.monotonic() + PATIENCE
         while self.writer.is_alive() and not self._writer_sleeps_on():
             assert time.monotonic() < deadline
@@ -170,8 +194,17 @@ def a_source(runtime, race, buffer):
     return runtime.pipeline(race.write(), buffer)
 
 
-def a_source_before_a_stage(runtime, race, buffer):
-    return runtime.pipeline(race.write(), buffer).batch(1).unbatch()
+def a_source_before_a_batch(runtime, race, buffer):
+    """The stage passes nothing on for the first item, so only the source can wake it again."""
+    pipeline = runtime.pipeline(race.write(), buffer)
+    return pipeline.batch(2, max_cost=1, cost=lambda batch: batch.count("warm-up")).unbatch()
+
+
+def a_source_before_a_map(runtime, race, buffer):
+    async def same(item):
+        return item
+
+    return runtime.pipeline(race.write(), buffer).map(same)
 
 
 def a_flat_map(runtime, race, buffer):
@@ -189,11 +222,11 @@ def a_transform_that_waits_for_input(runtime, race, buffer):
     return pipeline.transform(lambda items: race.write(itertools.islice(items, len(ITEMS))))
 
 
-def at_every_pause(block, paused_side, *, buffer, writer_ends=False):
+def at_every_pause(block, paused_side, *, buffer, items=ITEMS, fails=False):
     async def race_at(runtime, point, has_head_start):
-        race = Race(paused_side, point, writer_ends)
-        async with block(runtime, race, buffer) as items, asyncio.timeout(PATIENCE):
-            assert await race.run(items, has_head_start) == ITEMS
+        race = Race(paused_side, point, items, fails)
+        async with block(runtime, race, buffer) as results, asyncio.timeout(PATIENCE):
+            await race.run(results, has_head_start)
         return race.was_paused
 
     async def main():
@@ -214,7 +247,7 @@ every_writer = pytest.mark.parametrize(
         a_stream,
         a_librarys_thread,
         a_source,
-        a_source_before_a_stage,
+        a_source_before_a_batch,
         a_flat_map,
         a_transform_that_waits_for_input,
     ],
@@ -234,6 +267,18 @@ def test_a_writer_never_sleeps_beside_room_or_input(block, paused_side):
 
 
 @either_side
-@pytest.mark.parametrize("block", [a_stream, a_source])
-def test_the_end_comes_and_overtakes_no_item(block, paused_side):
-    at_every_pause(block, paused_side, buffer=len(ITEMS) + 1, writer_ends=True)
+@pytest.mark.parametrize("block", [a_stream, a_source, a_source_before_a_map])
+@pytest.mark.parametrize("count", [1, 2])
+def test_the_end_comes_with_its_error_and_overtakes_no_item(block, paused_side, count):
+    at_every_pause(block, paused_side, buffer=count + 1, items=ITEMS[:count], fails=True)
+
+
+async def test_leaving_hears_of_an_end_that_comes_as_it_begins_to_wait(solo):
+    for point in itertools.count():
+        race = Race("reader", point, ITEMS, fails=False)
+        await (stream := a_stream(solo, race, 8)).__aenter__()
+        await race.leave(stream)
+        assert not solo.stats().streams
+        if not race.was_paused:
+            break
+    assert point
