@@ -167,7 +167,6 @@ class _CompletionReader(Reader[T]):
         job.receipt = self._on_arrival
 
     async def enter(self) -> None:
-        """Only entering may raise `Overloaded`. With a deadline, it waits for the first chunk."""
         job = self._job
         if not job.count:
             self._channel.end()
@@ -177,14 +176,9 @@ class _CompletionReader(Reader[T]):
         job.total = min(job.count, self._ahead)
         self._scheduler.reserve(self._reservation)
         self._scheduler.submit(job)
-        while has_deadline and not (job.has_started or job.finished):
-            self.receipt = self._loop.create_future()
-            await self.receipt
-        self.receipt = None
-        # A job starts before an item can fail. So if there is an error and it has still not started
-        # after that, it is a refusal, and is not the function's.
-        if job.error is not None and not job.has_started:
-            raise job.take_error()
+        await self._wait_for_admission(
+            job, lambda: not has_deadline or job.has_started or job.finished
+        )
 
     def _on_arrival(self) -> None:
         job = self._job

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Generic, NoReturn, TypeVar
@@ -13,7 +12,7 @@ from .._errors import Overloaded
 from .._loop.anchor import Anchor
 from .._loop.outbox import Outbox
 from .._loop.scopes import in_cancelled_scope, raise_if_cancelled
-from .._loop.waiting import is_orphan, report_unheard, resolve, wait_shielded
+from .._loop.waiting import is_orphan, report_unheard, wait_shielded
 from .._sched import Route
 from .._session.options import Options
 from .._session.session import Session
@@ -67,8 +66,7 @@ class Stream(Generic[T_co]):
                 self._fn, self._args, route, session.pool(), outbox, self._buffer
             )
             self._anchor = Anchor(outbox.loop, self, reader)
-            if not reader.start():
-                await reader.wait_for_start()
+            await reader.enter()
         except BaseException as error:
             self._was_entered = not isinstance(error, Overloaded)  # It may be tried again.
             await self.__aexit__(None, None, None)
@@ -123,38 +121,19 @@ class _StreamReader(Reader[T]):
         self._job = Producer(fn, partial(_call, args), route, pool, self, buffer)
         self._read_from(self._job)
 
-    def start(self) -> bool:
-        """Return whether it is past refusing already, as it is if an idle thread has taken it."""
+    async def enter(self) -> None:
         self._job.open()
         self._job.start()
-        return self._is_past_refusing()
+        await self._wait_for_admission(self._job, self._is_decided)
 
-    def _is_past_refusing(self) -> bool:
-        """It can be refused for want of a thread and, with `max_queue_wait`, for want of a core."""
+    def _is_decided(self) -> bool:
+        """It can be refused for want of a thread and, with `max_queue_wait`, for want of a core.
+
+        If an idle thread has taken it at once, entering does not wait at all.
+        """
         job = self._job
-        return (job.host is not None and job.route.max_wait is None) or job.has_started
-
-    async def wait_for_start(self) -> None:
-        """Only entering may raise `Overloaded`, so it waits until that can no longer happen."""
-        job = self._job
-
-        def is_decided() -> bool:
-            return self._is_past_refusing() or not job.is_open
-
-        while not is_decided():
-            await self._next_delivery(is_decided)
-        self.receipt = None
-        # The thread sets `has_started` before the function can fail. So if there is an error and
-        # the flag is still clear after that, it is a refusal, and is not the function's.
-        if job.error is not None and not job.has_started:
-            raise job.take_error()
-
-    def _next_delivery(self, is_needless: Callable[[], bool]) -> asyncio.Future[None]:
-        """The thread changes the job, and then reads `receipt`. So this sets that, then looks."""
-        waiter = self.receipt = self._loop.create_future()
-        if is_needless():
-            resolve(waiter)
-        return waiter
+        has_enough = job.host is not None and job.route.max_wait is None
+        return has_enough or job.has_started or not job.is_open
 
     def _has_ended(self) -> bool:
         return not self._job.is_open
@@ -167,6 +146,6 @@ class _StreamReader(Reader[T]):
         report_unheard(job)
         try:
             if job.is_open and not (abandon or is_orphan(self._loop)):
-                await wait_shielded(self._has_ended, partial(self._next_delivery, self._has_ended))
+                await wait_shielded(self._has_ended, partial(self._next_wake, self._has_ended))
         finally:
             job.ready.clear()

@@ -1,1 +1,5 @@
-"""The channel, which carries items to a loop, with its writers and the iterator that reads it."""
+"""The channel, which carries items to a loop. Begin with `channel.py`, which has the protocol.
+
+`Producer` and `TaskProducer` are channels that a user's function fills, from a thread or a task.
+`Reader` is the iterator that a consumer is given, and `listener.py` is how a thread wakes it.
+"""

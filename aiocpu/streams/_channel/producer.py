@@ -117,12 +117,16 @@ class Producer(BorrowingJob, Channel):
 
     def pour(self, items: Iterable[Any]) -> None:
         """Emit them all. Whatever happens, a generator is closed here, on its thread."""
-        iterator, emit = iter(items), self.emit
+        iterator, put, host = iter(items), self.put, self.host
+        assert host is not None
         try:
             self._check_stopped()
-            for item in iterator:
-                emit(item)
+            for item in iterator:  # This is `emit`, spelled out to save a call for each item.
+                has_room = put(item)
                 del item  # The next may take long, and the reader may have dropped this one.
+                host.items += 1
+                if not has_room or self.stopped or perf_counter() > host.turn_ends:
+                    self._end_chunk(host, None if has_room else self.has_room)
         finally:
             if callable(close := getattr(iterator, "close", None)):
                 close()
@@ -134,15 +138,19 @@ class Producer(BorrowingJob, Channel):
         """
         host, has_room = self.host, self.put(item)
         assert host is not None
-        if self.stopped:
-            raise GeneratorExit
         host.items += 1
-        if not has_room:
-            require_frames(self._spare_frames)
-            host.pause_until(self, partial(self.ask_for, self.has_room))
-        elif perf_counter() > host.turn_ends:
-            require_frames(self._spare_frames)
-            host.make_way(self)
+        if not has_room or self.stopped or perf_counter() > host.turn_ends:
+            self._end_chunk(host, None if has_room else self.has_room)
+
+    def _end_chunk(self, host: StreamThread, until: Callable[[], object] | None) -> None:
+        """Give up the core: ``until`` that is true, or else just to let waiting work go first."""
+        if not self.stopped:
+            if self._spare_frames:
+                require_frames(self._spare_frames)
+            if until is None:
+                host.make_way(self)
+            else:
+                host.pause_until(self, partial(self.ask_for, until))
         if self.stopped:
             raise GeneratorExit
 
@@ -169,15 +177,10 @@ class Producer(BorrowingJob, Channel):
         host, self._spare_frames = self.host, SPARE_FRAMES
         if host is None or this_thread.host is not host:
             self._wait_on_another_thread(condition)
-            return
-        self._check_stopped()
-        if not condition():
-            require_frames(SPARE_FRAMES)
-            host.pause_until(self, partial(self.ask_for, condition))
+        elif self.stopped or not condition():
+            self._end_chunk(host, condition)
         elif perf_counter() > host.turn_ends:  # It may take inputs for long, and give no item.
-            require_frames(SPARE_FRAMES)
-            host.make_way(self)
-        self._check_stopped()
+            self._end_chunk(host, None)
 
     def _wait_on_another_thread(self, condition: Callable[[], object]) -> None:
         listener = self.sink()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
+from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
 from ..._loop.outbox import Outbox
@@ -48,6 +49,23 @@ class Reader(Listener, Generic[T]):
         """On the loop. A thread does the same through a `WeakSink`."""
         if self.receipt is not None:
             resolve(self.receipt)
+
+    def _next_wake(self, is_needless: Callable[[], object]) -> asyncio.Future[None]:
+        """A thread changes what is looked at, and then reads `receipt`. So set that, then look."""
+        waiter = self.receipt = self._loop.create_future()
+        if is_needless():
+            resolve(waiter)
+        return waiter
+
+    async def _wait_for_admission(self, job: Any, is_decided: Callable[[], object]) -> None:
+        """Only entering a block may raise `Overloaded`, so it waits until that cannot happen."""
+        while not is_decided():
+            await self._next_wake(is_decided)
+        self.receipt = None
+        # A job sets `has_started` before its function can fail. So if there is an error, and the
+        # flag is still clear after that, the error is a refusal and is not the function's.
+        if job.error is not None and not job.has_started:
+            raise job.take_error()
 
     def _refuse_reads(self) -> None:
         """The block is being left. Another task may still be waiting to read, and must be told."""
