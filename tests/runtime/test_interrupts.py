@@ -16,7 +16,7 @@ import pytest
 
 import aiocpu
 from aiocpu._loop.outbox import Outbox
-from aiocpu._sched.express import Express
+from aiocpu._sched.express.calls import CallPath
 from aiocpu._sched.guard import Guard
 
 from ..support import (
@@ -277,7 +277,7 @@ def test_a_storm_of_real_signals_hangs_neither_calls_nor_the_exit():
     )
 
 
-@pytest.mark.parametrize("function", [Guard.run, Express.submit_call, Outbox._drain])
+@pytest.mark.parametrize("function", [Guard.run, CallPath.submit, Outbox._drain])
 def test_no_handler_has_a_hole_where_a_loop_turns(function):
     """Some CPythons leave the backward jump after an ``if`` out of the ``try`` around it.
 

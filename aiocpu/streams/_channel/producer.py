@@ -9,9 +9,9 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Iterable
 from functools import partial
-from time import perf_counter
 from typing import Any
 
+from ..._clock import perf_counter
 from ..._sched import Route
 from ..._workers.borrower import BorrowingJob, StreamThread
 from ..._workers.nested import SPARE_FRAMES, require_frames

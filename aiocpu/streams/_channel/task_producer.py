@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine
-from time import perf_counter
 from typing import Any
 
+from ..._clock import perf_counter
 from ..._loop.waiting import Wakeup, is_orphan
 from ..._reporting import awaitable_error, log_unheard
 from .channel import Channel, do_nothing

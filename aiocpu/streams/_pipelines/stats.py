@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from time import perf_counter
 
+from ..._clock import perf_counter
 from ..._reporting import add_note
 
 

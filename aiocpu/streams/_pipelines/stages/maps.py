@@ -11,9 +11,9 @@ import contextvars
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import compress
-from time import perf_counter
 from typing import Any
 
+from ...._clock import perf_counter
 from ...._isolate.terms import Isolation
 from ...._loop.outbox import Outbox
 from ...._loop.waiting import cancel_and_wait, wait_for_tasks

@@ -11,9 +11,9 @@ import sys
 import threading
 from collections.abc import AsyncIterable, Iterable
 from functools import partial
-from time import perf_counter
 from typing import Any
 
+from ...._clock import perf_counter
 from ...._loop.outbox import Outbox
 from ...._loop.waiting import wait_for_tasks, wait_shielded
 from ...._reporting import awaitable_error, log
