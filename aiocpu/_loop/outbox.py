@@ -99,11 +99,17 @@ class Outbox:
             self._ring()
 
     def _ring(self) -> None:
-        self._rung = True  # Set, then look for the bell; closing removes it, then clears this.
-        if (bell := self.bell) is not None:
-            bell.ring()
-            return
-        self._rung = False
+        try:
+            # Closing removes the bell, and then clears this. If we set it after looking for the
+            # bell, it could stay set for good, with no bell to have the loop clear it.
+            self._rung = True
+            if (bell := self.bell) is not None:
+                bell.ring()
+                return
+            self._rung = False
+        except BaseException:  # Ctrl-C, or a debugger: the next delivery must ring again.
+            self._rung = False
+            raise
         if (now := perf_counter()) - self._scheduled_at > _LAPSE_SECONDS:
             try:
                 self._scheduled_at = now

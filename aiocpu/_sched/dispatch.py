@@ -347,9 +347,10 @@ class Dispatcher:
         if is_current and not (lane.idle or permit.helpers):
             slot, is_contested = turns.whose_turn(lane, permit.bit, now)
             if slot is not None and slot.route.width == 1:
+                self.in_hand = slot.job
                 self._start(slot, is_contested, now)
                 permit.count_wait(slot.route.rank, now - slot.queued_at)
-                permit.took_at, permit.slot = now, slot
+                permit.took_at, permit.slot, self.in_hand = now, slot, None
                 return None
         permit.free(now)
         return self.dispatch(lane, now, effects, permit)

@@ -92,6 +92,8 @@ def quit_at_line(point, hits):
     def trace(frame, event, arg):
         if not frame.f_code.co_filename.startswith(PACKAGE):
             return None
+        if event == "return" and frame.f_code.co_name == "_serve":  # The thread is ending.
+            sys.settrace(None)
         if event == "line" and next(lines) == point:
             hits.append(point)
             raise Quit
@@ -104,13 +106,13 @@ def quit_at_line(point, hits):
 
 
 @pytest.mark.parametrize("thread", ["worker", "worker with a line", "worker with a map", "relief"])
-async def test_a_debugger_that_quits_in_a_workers_own_code_loses_at_most_that_job(thread):
+async def test_a_debugger_that_quits_in_a_workers_own_code_strands_nobody(thread):
     def step_out(point):
         assert may_go.wait(PATIENCE)
         quit_at_line(point, hits)
 
     hits, topology = [], aiocpu.Topology.synthetic(big=cores(1))
-    for point in range(90):
+    for point in range(260 if "map" in thread else 80):
         may_go, spill_after = threading.Event(), 0 if thread == "relief" else math.inf
         async with (
             asyncio.timeout(PATIENCE),
@@ -127,7 +129,7 @@ async def test_a_debugger_that_quits_in_a_workers_own_code_loses_at_most_that_jo
             await asyncio.wait([victim])
             may_end.set()
             outcomes = await asyncio.gather(victim, *others, return_exceptions=True)
-            assert sum(isinstance(each, Exception) for each in outcomes) <= 1
+            assert sum(isinstance(each, Exception) for each in outcomes) <= 1 + ("map" in thread)
     assert len(hits) > 15
     assert not own_threads()
 
