@@ -17,10 +17,10 @@ from ._moved import register_former_homes as _register_former_homes
 from ._session.probing import probe
 from ._work.schedule import Chunk, KernelJob
 from ._work.steps.step import Step, _rebuild
-from ._workers.instances import PerWorker, _receive, per_worker
-from ._workers.observers import ChunkStats
-from ._workers.stats import BatcherStats, QueueStats, Stats, WorkerStats
-from ._workers.worker import Worker, current_worker, unpinned
+from ._workers.functions.current import Worker, current_worker, unpinned
+from ._workers.functions.instances import PerWorker, _receive, per_worker
+from ._workers.observing.observers import ChunkStats
+from ._workers.observing.stats import BatcherStats, QueueStats, Stats, WorkerStats
 from .power import Plan, PowerMode, plan
 from .runtime import Runtime
 from .streams import Batcher, Completions, Pipeline, PipelineStats, StageStats, Stream

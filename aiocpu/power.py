@@ -134,12 +134,12 @@ def _usable(topology: Topology, cpus: Iterable[int] | str | None) -> tuple[set[i
 def _in_order_of_use(topology: Topology, usable: set[int], smt: bool) -> list[int]:
     """Fastest tier first. A core's second CPU adds less than any idle core, so it comes later."""
     taken: dict[tuple[int, ...], int] = {}
-    turn = {}
+    sibling = {}
     for tier in topology.tiers:
         for cpu in filter(usable.__contains__, tier):
             core = topology.cpus[cpu].siblings
-            turn[cpu] = taken[core] = taken.get(core, -1) + 1
-    return sorted((cpu for cpu in turn if smt or not turn[cpu]), key=turn.__getitem__)
+            sibling[cpu] = taken[core] = taken.get(core, -1) + 1
+    return sorted((cpu for cpu in sibling if smt or not sibling[cpu]), key=sibling.__getitem__)
 
 
 def _default_pin(topology: Topology, usable: set[int]) -> str:

@@ -59,11 +59,11 @@ from ._work.runners import call_runner
 from ._work.schedule import KernelJob
 from ._work.steps.chain import chain_job
 from ._work.steps.step import Step
-from ._workers import stats
-from ._workers.observers import ChunkStats, Observer, observing
+from ._workers.functions.runners import CALL_HERE
+from ._workers.observing import stats
+from ._workers.observing.observers import ChunkStats, Observer, observing
+from ._workers.observing.trace import tracing
 from ._workers.pool import Pool
-from ._workers.runners import CALL_HERE
-from ._workers.trace import tracing
 from .power import Plan, PowerMode
 from .streams import Batcher, Completions, Pipeline, Stream
 from .streams._batchers.waiting_room import WaitingRoom

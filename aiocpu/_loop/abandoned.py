@@ -23,8 +23,8 @@ from typing import Any
 from .._errors import Overloaded
 from .._reporting import log_unheard
 from .._sched import Call, Route
-from .._workers.local import LocalHost
-from .._workers.runners import CallRunner
+from .._workers.functions.runners import CallRunner
+from .._workers.threads.local import LocalWorker
 from .outbox import Outbox
 from .waiting import is_orphan
 
@@ -34,7 +34,7 @@ _ASYNCIOS_THREADS = min(32, (os.cpu_count() or 1) + 4)
 class _Runner(CallRunner):
     drops_late_errors = True
 
-    def run(self, call: ThreadCall, worker: LocalHost) -> int:  # type: ignore[override]
+    def run(self, call: ThreadCall, worker: LocalWorker) -> int:  # type: ignore[override]
         if call.stopped:
             return 0
         call.has_begun = True

@@ -50,7 +50,7 @@ async def raise_if_cancelled() -> None:
 
 
 def shielded() -> contextlib.AbstractContextManager[object]:
-    """A scope cancels again on every turn of the loop, so retrying under one would spin."""
+    """A scope cancels again on every iteration of the loop, so retrying under one would spin."""
     if not in_cancelled_scope():
         return contextlib.nullcontext()
     scope = modules[_BACKEND].backend_class.create_cancel_scope(shield=True)

@@ -1,8 +1,9 @@
 """Share the pools that have one size for the process: it is the narrowest running call's.
 
-While no call has a claim, they rest at their own sizes, or at an open runtime's count if that is
-less. If resting already means one thread, a narrow call need not claim anything, and so costs
-nothing. Its thread is then listed as *unclaimed*, and is claimed for when that stops being so.
+While no call has a demand, they rest at their own sizes, or at an open runtime's count if that is
+less. If resting already means one thread, a narrow call need not demand anything, and so costs
+nothing. Its thread is then listed as *exempt*, and has a demand made for it when that stops being
+so.
 """
 
 from __future__ import annotations
@@ -15,12 +16,12 @@ from .._system.locking import call_locked
 from .adapter import Library, SharedPool
 
 
-class Claimant(Protocol):
+class Demander(Protocol):
     def alert(self) -> bool:
-        """Have it claim before its next chunk and release after this one. Is one running?"""
+        """Have it demand before its next chunk and release after this one. Is one running?"""
 
 
-class Claim(NamedTuple):
+class Demand(NamedTuple):
     size: int
     mask: frozenset[int] | None
     is_auto: bool  # If so, a pool's own size bounds it.
@@ -53,9 +54,9 @@ class Pools:
         self._lock = threading.RLock()
         self._pools: list[_Sized] = []
         self._caps: dict[object, int] = {}  # by runtime
-        self.claims: set[Claimant] = set()  # A claimant may look for itself without the lock.
-        self._wide: dict[Claimant, Claim] = {}  # some of those
-        self._unclaimed: set[Claimant] = set()
+        self.demands: set[Demander] = set()  # A demander may look for itself without the lock.
+        self._wide: dict[Demander, Demand] = {}  # some of those
+        self._exempt: set[Demander] = set()
         self._is_resting = True
         self._forking: set[int] = set()  # threads
 
@@ -72,95 +73,95 @@ class Pools:
                 self._caps[runtime] = count
             self._resize()
 
-    def claim(
-        self, claimant: Claimant, count: int, mask: frozenset[int] | None, is_auto: bool = False
+    def demand(
+        self, demander: Demander, count: int, mask: frozenset[int] | None, is_auto: bool = False
     ) -> bool:
         """A chunk starts. Return whether it must `release`; if not, nor need the next ones."""
-        if claimant in self.claims:  # It has kept its claim from the chunk before.
-            if count == 1 and claimant not in self._wide:
+        if demander in self.demands:  # It has kept its demand from the chunk before.
+            if count == 1 and demander not in self._wide:
                 return True
         elif is_auto and count > 1 and mask is None and self.rests_within(count):
             return False
         with self._lock:
-            if count == 1 and not self._needs_claims():
-                self._unclaimed.add(claimant)
-                self._drop(claimant)
+            if count == 1 and not self._needs_demands():
+                self._exempt.add(demander)
+                self._drop(demander)
                 return False
-            self._unclaimed.discard(claimant)
+            self._exempt.discard(demander)
             was_narrow = self._is_narrow()
-            self.claims.add(claimant)
+            self.demands.add(demander)
             if count == 1:
-                self._wide.pop(claimant, None)
+                self._wide.pop(demander, None)
             else:
-                self._wide[claimant] = Claim(count, mask, is_auto)
+                self._wide[demander] = Demand(count, mask, is_auto)
             if count > 1 or not was_narrow:
                 self._resize()
             return True
 
     def rests_within(self, count: int) -> bool:
-        """Whether a wide "auto" claim would leave every size as it is without one."""
-        if self._caps or self._wide or self._unclaimed:
+        """Whether a wide "auto" demand would leave every size as it is without one."""
+        if self._caps or self._wide or self._exempt:
             return False
         for sized in self._pools:  # noqa: SIM110 - A generator would triple the time.
             if sized.own > count or sized.pool.size() > count:
                 return False
         return True
 
-    def release(self, claimant: Claimant) -> None:
+    def release(self, demander: Demander) -> None:
         with self._lock:
-            self._drop(claimant)
+            self._drop(demander)
 
-    def withdraw(self, claimant: Claimant) -> None:
+    def withdraw(self, demander: Demander) -> None:
         """Its next chunks leave the libraries alone, if there are any more."""
         with self._lock:
-            self._unclaimed.discard(claimant)
-            self._drop(claimant)
+            self._exempt.discard(demander)
+            self._drop(demander)
 
     def start_threads(self, library: Library, count: int) -> None:
         with self._lock:
             if not self._forking:
                 library.start_threads(count)
 
-    def _drop(self, claimant: Claimant) -> None:
-        if claimant in self.claims:
-            self.claims.remove(claimant)
-            self._wide.pop(claimant, None)
+    def _drop(self, demander: Demander) -> None:
+        if demander in self.demands:
+            self.demands.remove(demander)
+            self._wide.pop(demander, None)
             if not self._is_narrow():
                 self._resize()
 
     def _is_narrow(self) -> bool:
-        return len(self.claims) > len(self._wide)
+        return len(self.demands) > len(self._wide)
 
-    def _needs_claims(self) -> bool:
+    def _needs_demands(self) -> bool:
         return bool(self._pools and (self._wide or 1 not in self._caps.values()))
 
     def _resize(self) -> None:
-        if self._unclaimed and self._needs_claims():
-            for claimant in self._unclaimed:
-                # Claim, then look; a chunk ends, and then looks for its claim.
-                self.claims.add(claimant)
-                if not claimant.alert():
-                    self.claims.discard(claimant)
-            self._unclaimed.clear()
+        if self._exempt and self._needs_demands():
+            for demander in self._exempt:
+                # Demand, then look; a chunk ends, and then looks for its demand.
+                self.demands.add(demander)
+                if not demander.alert():
+                    self.demands.discard(demander)
+            self._exempt.clear()
         if self._forking:
             return
-        was_resting, self._is_resting = self._is_resting, not self.claims
+        was_resting, self._is_resting = self._is_resting, not self.demands
         # All are read first, since FlexiBLAS and its back end are two views of one size.
         for sized, found in [(sized, sized.pool.size()) for sized in self._pools]:
             sized.notice(found, was_resting)
             if self._is_resting:
                 sized.follow(found, min([sized.own, *self._caps.values()]), None)
                 continue
-            claimed, mask = (1, None) if self._is_narrow() else self._widely_claimed(sized.own)
+            demanded, mask = (1, None) if self._is_narrow() else self._widely_demanded(sized.own)
             # If it is less, a running call has lowered it, as scikit-learn does for its loops.
-            if found >= min(sized.given, claimed):
-                sized.follow(found, claimed, mask)
+            if found >= min(sized.given, demanded):
+                sized.follow(found, demanded, mask)
 
-    def _widely_claimed(self, own: int) -> tuple[int, frozenset[int] | None]:
-        claims = self._wide.values()
-        size = min([min(claim.size, own) if claim.is_auto else claim.size for claim in claims])
-        masks = [claim.mask for claim in claims if claim.mask]
-        return size, frozenset().union(*masks) if len(masks) == len(claims) else None
+    def _widely_demanded(self, own: int) -> tuple[int, frozenset[int] | None]:
+        demands = self._wide.values()
+        size = min([min(demand.size, own) if demand.is_auto else demand.size for demand in demands])
+        masks = [demand.mask for demand in demands if demand.mask]
+        return size, frozenset().union(*masks) if len(masks) == len(demands) else None
 
     # A fork ends OpenBLAS's threads, so the pools are not touched meanwhile. Holding the lock
     # through it could deadlock: it goes on to take other locks, whose holders may want this one.
@@ -180,8 +181,8 @@ class Pools:
 
     def _after_fork_in_child(self) -> None:
         self._lock = threading.RLock()
-        for claims in (self._caps, self.claims, self._wide, self._unclaimed, self._forking):
-            claims.clear()
+        for demands in (self._caps, self.demands, self._wide, self._exempt, self._forking):
+            demands.clear()
         for sized in self._pools:
             sized.notice(sized.pool.size(), self._is_resting)
             sized.pool.after_fork(sized.own)

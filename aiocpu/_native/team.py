@@ -81,7 +81,7 @@ class Team:
         if count is None:
             POOLS.withdraw(self)
             return False
-        return POOLS.claim(self, count, mask, is_auto)
+        return POOLS.demand(self, count, mask, is_auto)
 
     def needs_fitting(self) -> object:
         """If not, `fit` for the same wide chunk again would concern the shared pools alone."""
@@ -98,11 +98,11 @@ class Team:
         if CATALOG.libraries is not self._libraries:
             self.fit(self._count, self._mask, self._is_auto)
 
-    def end_chunk(self, keeps_claim: bool = False) -> bool:
+    def end_chunk(self, keeps_demand: bool = False) -> bool:
         """Return whether the sizes are still as they were set."""
         if self._bound:
             self._unbind()
-        if self in POOLS.claims and not keeps_claim:
+        if self in POOLS.demands and not keeps_demand:
             if self._delegate is not None:
                 self._start_shared_threads()  # The chunk may have forked, which stops OpenBLAS's.
             POOLS.release(self)

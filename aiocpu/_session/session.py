@@ -23,9 +23,9 @@ from .._system.locking import call_locked
 from .._system.masks import process_mask
 from .._system.promise import Promise
 from .._workers.control import CLOSED
-from .._workers.local import LocalHost
+from .._workers.observing.stats import BatcherStats, snapshot
 from .._workers.pool import Pool
-from .._workers.stats import BatcherStats, snapshot
+from .._workers.threads.local import LocalWorker
 from ..topology import Topology
 from .modes import NOT_STARTED, Modes
 from .options import INHERITED, Power
@@ -134,7 +134,7 @@ class Session:
             if not ended.get_loop().is_closed():
                 ended.set_result(None)
 
-    def this_worker(self) -> LocalHost | None:
+    def this_worker(self) -> LocalWorker | None:
         """The calling thread, if it is one of the pool's. Its initializer is refused."""
         life = self._life
         if life is None or (worker := life.pool.own_worker()) is None:

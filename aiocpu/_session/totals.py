@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 
 from .._system.locking import call_locked
-from .._workers.stats import BatcherStats, Stats
+from .._workers.observing.stats import BatcherStats, Stats
 
 Counts = Counter[tuple[str, str]]  # by what is counted, and by priority or batcher
 

@@ -2,7 +2,7 @@
 
 A thing has numbered places, and each is a name that one holder can have. A claim lapses with its
 process, so there may be gaps. The only way to see whether a place is free is to take it for a
-moment, which others would mistake for a claim: so whoever counts waits for its `turn`.
+moment, which others would mistake for a claim: so whoever counts is `counting_alone`.
 """
 
 import contextlib
@@ -16,7 +16,9 @@ from . import claim_name
 
 _MAX_PLACES = 256
 _MAX_GAP = 4  # After this many free places in a row, there is taken to be no further holder.
-_TURN_SECONDS = 2.0  # Its holder may have been stopped. Going on can only make the counts wrong.
+_PATIENCE_SECONDS = (
+    2.0  # Its holder may have been stopped. Going on can only make the counts wrong.
+)
 _RETRY_SECONDS = 0.002
 
 _held: set[contextlib.ExitStack] = set()
@@ -73,9 +75,9 @@ def _is_free(name: str) -> bool:
 
 
 @contextlib.contextmanager
-def turn() -> Iterator[None]:
+def counting_alone() -> Iterator[None]:
     """A block in which nobody else on the host counts."""
-    deadline = monotonic() + _TURN_SECONDS
+    deadline = monotonic() + _PATIENCE_SECONDS
     with contextlib.closing(Claims()) as held:
         while not held._take_name("turn") and can_claim() and monotonic() < deadline:
             time.sleep(_RETRY_SECONDS)

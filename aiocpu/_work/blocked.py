@@ -7,13 +7,13 @@ from typing import Any
 
 from .._loop.outbox import Outbox
 from .._loop.waiting import report_unheard
-from .._sched import Call, ForkJob, Job, Scheduler
+from .._sched import Call, ForkJob, Job, Scheduler, do_nothing
 from .._system import ctrl_c
 from .._system.locking import SIGNAL_SECONDS
-from .._workers.local import LocalHost
-from .._workers.nested import NestedWorker
-from .._workers.setting_up import present_turns
-from .._workers.thread import WorkerThread
+from .._workers.functions.setting_up import present_set_up_lock
+from .._workers.threads.local import LocalWorker
+from .._workers.threads.nested import NestedWorker
+from .._workers.threads.worker import WorkerThread
 
 
 class BlockedThread:
@@ -22,7 +22,7 @@ class BlockedThread:
     runs_callbacks = is_answered = False
     bell = watched = None  # Native code cannot wake it.
 
-    def __init__(self, scheduler: Scheduler, outer: LocalHost | None) -> None:
+    def __init__(self, scheduler: Scheduler, outer: LocalWorker | None) -> None:
         """``outer`` is the calling thread, if it is one of that scheduler's workers."""
         self.scheduler = scheduler
         self._outer = outer
@@ -53,8 +53,8 @@ class BlockedThread:
                 "code."
             )
         try:
-            if self._outer is None and (turns := present_turns()).is_in_set_up:
-                with turns.waiting_for(self.scheduler):
+            if self._outer is None and (lock := present_set_up_lock()).is_in_set_up:
+                with lock.waiting_for(self.scheduler):
                     self._submit_and_wait(job)
             else:
                 self._submit_and_wait(job)
@@ -75,7 +75,7 @@ class BlockedThread:
         return outcome
 
     def _submit_and_wait(self, job: Job) -> None:
-        pass_on_news = getattr(job, "arrive", int)
+        pass_on_news = getattr(job, "arrive", do_nothing)
         if self._outer is not None:
             NestedWorker(self._outer, job, self.deliver).run(self._wakes.get, pass_on_news)
         else:

@@ -26,10 +26,10 @@ from .._session.options import Power
 from .._session.session import Session
 from .._system import ctrl_c
 from .._workers.exiting import EXIT
-from .._workers.local import LocalHost
+from .._workers.functions.current import this_thread
+from .._workers.functions.runners import CallRunner
 from .._workers.pool import Pool
-from .._workers.runners import CallRunner
-from .._workers.worker import this_thread
+from .._workers.threads.local import LocalWorker
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -136,7 +136,7 @@ class _FutureSink:
 
         A loop's callback can inherit the call's context too, but it is no part of the call.
         """
-        is_nested = this_thread.host is not None and _enclosing.get(None) == weakref.ref(self)
+        is_nested = this_thread.worker is not None and _enclosing.get(None) == weakref.ref(self)
         return not self.is_answered and (is_nested or self.runs_on == threading.get_ident())
 
     def _end(self) -> None:
@@ -160,7 +160,7 @@ class _FutureRunner(CallRunner):
     def __init__(self, inner: CallRunner) -> None:
         self._run, self.is_isolated = inner.run, inner.is_isolated
 
-    def run(self, call: Call, worker: LocalHost) -> int:
+    def run(self, call: Call, worker: LocalWorker) -> int:
         assert isinstance(call.sink, _FutureSink)
         worker.has_afterwork = True
         call.sink.runs_on = threading.get_ident()

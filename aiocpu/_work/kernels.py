@@ -7,7 +7,7 @@ from typing import Any
 
 from .._checks import MAX_ITEMS, brief, one_of, optional_number, require_sync
 from .._sched import Route
-from .._workers.runners import ItemRunner
+from .._workers.functions.runners import ItemRunner
 from ..window import Window, _axis_index, _Grid
 from .blocked import Waiting
 from .inputs import Inputs

@@ -10,11 +10,11 @@ from .._checks import flag, name_of, optional_number, require_sync
 from .._loop.outbox import Outbox
 from .._loop.waiting import StoppingWaiter, resolve, submit_and_wait
 from .._reporting import add_note, awaitable_error, glimpse, log_unheard
-from .._sched import Job, Route, SplitSlot
+from .._sched import Job, Route, SplitSlot, do_nothing
 from .._session.options import Options
 from .._session.session import Session
-from .._workers.local import LocalHost
-from .._workers.runners import ItemJob, ItemRunner
+from .._workers.functions.runners import ItemJob, ItemRunner
+from .._workers.threads.local import LocalWorker
 from .blocked import Waiting
 from .inputs import Inputs
 from .pieces import PieceJob
@@ -86,7 +86,7 @@ class MapJob(ItemJob):
         if span:
             self.results[span.start : span.stop : span.step] = results
 
-    def on_error(self, slot: SplitSlot, error: BaseException, worker: LocalHost) -> bool:
+    def on_error(self, slot: SplitSlot, error: BaseException, worker: LocalWorker) -> bool:
         error = awaitable_error(error, self.fn)
         if self._capture and isinstance(error, Exception):
             slot.out.append(error)
@@ -112,7 +112,7 @@ class MapJob(ItemJob):
 
     def release(self) -> None:
         super().release()
-        self.receipt, self._on_arrival = int, None  # A late delivery needs a receipt.
+        self.receipt, self._on_arrival = do_nothing, None  # A late delivery needs a receipt.
         if self._waiter is not None:
             self._waiter.job = None
         self.results = []
@@ -143,7 +143,7 @@ class SmallMapJob(PieceJob):
         item, fn = self._item_at(index), self.fn
         self.outcome[index] = context.run(fn, *item) if self._star else context.run(fn, item)
 
-    def on_error(self, phase: int, index: int, error: BaseException, worker: LocalHost) -> bool:
+    def on_error(self, phase: int, index: int, error: BaseException, worker: LocalWorker) -> bool:
         error = awaitable_error(error, self.fn)
         if self._capture and isinstance(error, Exception):
             self.outcome[index] = error
@@ -164,7 +164,7 @@ def is_small(total: int, route: Route) -> bool:
 
 
 def _fail(
-    job: Job, index: int, describe: Describe | None, error: BaseException, worker: LocalHost
+    job: Job, index: int, describe: Describe | None, error: BaseException, worker: LocalWorker
 ) -> None:
     if not job.stopped and describe is not None and (item := describe(index)):
         add_note(error, f"aiocpu: raised by {name_of(job.fn)} on {item}")

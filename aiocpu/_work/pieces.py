@@ -8,7 +8,7 @@ from typing import Any
 from .._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from .._loop.waiting import StoppingWaiter, cancel_and_wait
 from .._sched import ForkSlot, PhasedJob
-from .._workers.local import LocalHost
+from .._workers.threads.local import LocalWorker
 
 
 async def run_fork(job: Any, abandon: bool) -> Any:
@@ -39,7 +39,7 @@ async def run_fork(job: Any, abandon: bool) -> Any:
 
 
 class PieceRunner:
-    def run(self, slot: ForkSlot, worker: LocalHost) -> int:
+    def run(self, slot: ForkSlot, worker: LocalWorker) -> int:
         job: PieceJob = slot.job
         copy_context, done = job.context.copy, 0
         for phase, index in job.take_pieces(slot, worker.permit, worker.shared.scheduler):
@@ -67,6 +67,6 @@ class PieceJob(PhasedJob):
     def run_piece(self, context: Context, phase: int, index: int) -> None:
         raise NotImplementedError
 
-    def on_error(self, phase: int, index: int, error: BaseException, worker: LocalHost) -> bool:
+    def on_error(self, phase: int, index: int, error: BaseException, worker: LocalWorker) -> bool:
         """Return whether the job goes on."""
         raise NotImplementedError

@@ -23,7 +23,7 @@ from .inputs import Inputs, is_in_memory, read_in_steps
 T = TypeVar("T")
 
 _GRACE_SECONDS = 0.1  # how long a cancellation waits for a `next()`, which nothing can interrupt
-_TURN_SECONDS = 0.001
+_YIELD_SECONDS = 0.001
 _MAX_LOOKS = 64
 
 
@@ -59,7 +59,7 @@ async def snapshot_without_blocking(iterables: tuple[Iterable[Any], ...]) -> Inp
     """For iterables that are not all `is_in_memory`."""
     steps = read_in_steps(iterables)
     if _reads_sqlite([each for each in iterables if not is_in_memory(each)]):
-        return await _in_turns_on_the_loop(steps)
+        return await _bit_by_bit_on_the_loop(steps)
 
     def read(is_unwanted: Callable[[], object]) -> Any:
         for step in steps:
@@ -70,12 +70,12 @@ async def snapshot_without_blocking(iterables: tuple[Iterable[Any], ...]) -> Inp
     return inputs
 
 
-async def _in_turns_on_the_loop(steps: Iterator[Inputs | None]) -> Inputs:
-    turn_ends = perf_counter() + _TURN_SECONDS
+async def _bit_by_bit_on_the_loop(steps: Iterator[Inputs | None]) -> Inputs:
+    yields_at = perf_counter() + _YIELD_SECONDS
     while (inputs := next(steps)) is None:
-        if perf_counter() > turn_ends:
+        if perf_counter() > yields_at:
             await asyncio.sleep(0)
-            turn_ends = perf_counter() + _TURN_SECONDS
+            yields_at = perf_counter() + _YIELD_SECONDS
     return inputs
 
 

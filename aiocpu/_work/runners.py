@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from .._isolate.terms import Isolation
-from .._workers.runners import CALL_HERE, CallRunner, ItemRunner
+from .._workers.functions.runners import CALL_HERE, CallRunner, ItemRunner
 
 if TYPE_CHECKING:
     from .._isolate.parent.batches import IsolatedBatches

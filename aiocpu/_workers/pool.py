@@ -15,20 +15,20 @@ from .._placement.layout import Layout, Place
 from .._reporting import log
 from .._sched import MAX_STREAMS, Job, Permit, Scheduler, Services
 from .._system.promise import Promise
-from .borrowers import Borrowers
 from .control import CLOSED, Control
-from .local import LocalHost, Shared
+from .cores.pinning import Pin, PinTrouble
+from .cores.strays import SWEEP_SECONDS, SWEEPER
+from .cores.wake_order import WakeOrder
+from .functions.current import this_thread
+from .functions.setting_up import SetUpLock
 from .monitor.diagnosis import Diagnosis
 from .monitor.monitor import Monitor
-from .observers import Observer
-from .pinning import Pin, PinTrouble
-from .placed import PlacedThread
-from .relief import ReliefThread
-from .setting_up import Turns
-from .strays import SWEEP_SECONDS, SWEEPER
-from .thread import WorkerThread
-from .wake_order import WakeOrder
-from .worker import this_thread
+from .observing.observers import Observer
+from .threads.local import LocalWorker, Shared
+from .threads.placed import PlacedThread
+from .threads.relief import ReliefThread
+from .threads.stream_pool import StreamPool
+from .threads.worker import WorkerThread
 
 _FORKED = (
     "this runtime belongs to the parent process, and its threads did not survive the fork. "
@@ -81,8 +81,8 @@ class Pool:
         self.shared = Shared(self.scheduler, self.control, initializer, self._ask_for_sweeps)
         self.shared.observers = [] if observers is None else observers
         self.shared.trouble = self.trouble
-        self._borrowers = Borrowers(self.shared)
-        self.hire = self._borrowers.hire
+        self._stream_pool = StreamPool(self.shared)
+        self.hire = self._stream_pool.hire
         if diagnose:
             self.diagnose()
 
@@ -92,10 +92,10 @@ class Pool:
             open_pools.add(self)
             self.control.start()
 
-    def own_worker(self) -> LocalHost | None:
+    def own_worker(self) -> LocalWorker | None:
         """The calling thread, if it is one of this pool's."""
-        host = this_thread.host
-        return host if isinstance(host, LocalHost) and host.shared is self.shared else None
+        worker = this_thread.worker
+        return worker if isinstance(worker, LocalWorker) and worker.shared is self.shared else None
 
     def is_calling_back(self) -> bool:
         """Whether this is the thread of `call_back`, for which closing waits."""
@@ -163,7 +163,7 @@ class Pool:
     def threads_off_their_pins(self) -> list[PlacedThread]:
         """But for retiring workers, whose CPUs may have gone."""
         staying = [worker for permit, worker in self.workers.items() if not permit.retired]
-        return [thread for thread in (*staying, *self._borrowers.threads) if thread.pin.is_lost()]
+        return [thread for thread in (*staying, *self._stream_pool.threads) if thread.pin.is_lost()]
 
     def pin_again(self, thread: PlacedThread) -> None:
         """A running function may have moved itself, so that is left until its chunk ends."""
@@ -175,10 +175,10 @@ class Pool:
     def _start(self, workers: list[WorkerThread]) -> None:
         # The threads that start on first use run the initializer too. They serve work that is
         # waiting now, so in a pool that is running they must not queue behind these newcomers.
-        turns = Turns(None) if self.workers else self.shared.set_up_turns
+        lock = SetUpLock(None) if self.workers else self.shared.set_up_lock
         try:
             for worker in workers:
-                worker.set_up_turns = turns
+                worker.set_up_lock = lock
                 worker.spawn()
             for worker in workers:
                 self.control.wait_for(worker.started)
@@ -249,8 +249,8 @@ class Pool:
             return
         try:
             self.scheduler.retire_all()
-            self._borrowers.end()
-            _join([*self.workers.values(), *self._borrowers.threads])
+            self._stream_pool.end()
+            _join([*self.workers.values(), *self._stream_pool.threads])
             if self._callbacks.has_started:
                 self._callbacks.post(self._callbacks.end)
                 self._callbacks.thread.join()
@@ -299,7 +299,7 @@ class Pool:
 
     def close(self) -> None:
         """Refuse new work. `closed` resolves once the accepted work and the threads have ended."""
-        self.control.post(self._borrowers.begin_closing)
+        self.control.post(self._stream_pool.begin_closing)
         self.scheduler.close(CLOSED)
 
     def abandon(self) -> None:
@@ -309,7 +309,7 @@ class Pool:
 
     def abort(self, spare: Callable[[Job], bool], refusal: str = CLOSED) -> None:
         """Close, and fail the accepted jobs after their running chunks."""
-        self.control.post(self._borrowers.begin_closing)
+        self.control.post(self._stream_pool.begin_closing)
         self.scheduler.abort(refusal, spare)
 
 
@@ -328,7 +328,7 @@ def _disown_after_fork() -> None:
         pool.forked = True
         pool.stop_diagnosing()
         pool.scheduler.refuse_after_fork(_FORKED)
-        for worker in (*pool.workers.values(), *pool._borrowers.threads):
+        for worker in (*pool.workers.values(), *pool._stream_pool.threads):
             for companion in worker.launched:
                 companion.disown()
     open_pools.clear()

@@ -20,8 +20,8 @@ _REFUSAL = b"Overloaded. Retry later.\n"
 _TRY_AGAIN_LATER = 1013
 
 _MOST_HELD_MESSAGES = 4
-# An error takes a few turns of the loop to cross each middleware that has a task of its own.
-_HOLD_TURNS = 64
+# An error takes a few iterations of the loop to cross each middleware that has a task of its own.
+_HOLD_ITERATIONS = 64
 # For clean-up on the error's way out. Only a 500 sent while handling an overload waits for this.
 _HOLD_SECONDS = 0.1
 
@@ -140,7 +140,7 @@ class _HeldResponse:
         return is_relayed or bool(self._causes)
 
     async def _release_soon(self) -> None:
-        for _ in range(_HOLD_TURNS):
+        for _ in range(_HOLD_ITERATIONS):
             await asyncio.sleep(0)
         if self._causes:
             await asyncio.sleep(_HOLD_SECONDS)

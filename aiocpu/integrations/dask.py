@@ -82,11 +82,11 @@ class _ThreadPoolExecutor(Executor):
             self._move_off_runtime()
             return future
         try:
-            turn = self._executor.submit(self._run_on_runtime, future)
+            call = self._executor.submit(self._run_on_runtime, future)
         except BaseException:
             self._unstarted.pop(future, None)
             raise
-        turn.add_done_callback(functools.partial(self._fail_if_refused, future))
+        call.add_done_callback(functools.partial(self._fail_if_refused, future))
         return future
 
     async def retire(self) -> None:
@@ -115,9 +115,9 @@ class _ThreadPoolExecutor(Executor):
             # Threads started on the loop do not inherit this call's mask and priority.
             self._loop.call_soon_threadsafe(self._move_off_runtime)
 
-    def _fail_if_refused(self, future: Future[Any], turn: Future[None]) -> None:
+    def _fail_if_refused(self, future: Future[Any], call: Future[None]) -> None:
         if self._unstarted.pop(future, None) and future.set_running_or_notify_cancel():
-            future.set_exception(turn.exception())
+            future.set_exception(call.exception())
 
 
 class _Seat:

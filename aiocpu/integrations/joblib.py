@@ -23,7 +23,7 @@ __all__ = ["register"]
 _Batch = Callable[[], list[Any]]
 _Report = Callable[[list[Any] | BaseException], object]
 
-_TURN_SECONDS = 0.002  # Short batches share a turn, as short items share a chunk.
+_CALL_SECONDS = 0.002  # Short batches share a call, as short items share a chunk.
 _RETRY_SECONDS = 0.005
 _STARVED_SECONDS = 0.1
 
@@ -128,7 +128,7 @@ class _AiocpuBackend(_Backend):
 class _Run:
     """One call of a `Parallel`: its batches, of which ``width`` run at once.
 
-    The runtime is asked for turns, each of which runs whichever batch is next. So other work gets
+    The runtime is asked for calls, each of which runs whichever batch is next. So other work gets
     in between batches, and a caller that holds a worker can run them itself rather than deadlock.
     joblib calls `add` under a lock that its reports take too, so none is made under ours.
     """
@@ -145,7 +145,7 @@ class _Run:
         self._changed = threading.Condition()
         self._batches: collections.deque[tuple[_Batch, _Report]] = collections.deque()
         self._running = 0
-        self._turns: set[object] = set()  # asked for, and not begun
+        self._calls: set[object] = set()  # asked for, and not begun
         self._has_begun = self._is_asking = self._is_stopped = False
         self._failures: list[tuple[BaseException, TracebackType | None]] = []
 
@@ -154,7 +154,7 @@ class _Run:
             if not self._is_stopped:
                 self._batches.append((batch, report))
                 self._changed.notify()
-        self._ask_for_turns()
+        self._ask_for_calls()
 
     def stop(self) -> None:
         """Start no more batches. Those that are running cannot be interrupted."""
@@ -182,39 +182,39 @@ class _Run:
             self._context.copy().run(self._run_next)
 
     def _is_starved(self) -> bool:
-        """A turn that has been given a thread is only slow, as low ones are on a busy machine."""
-        return not self._running and self.runtime.stats().pending >= len(self._turns)
+        """A call that has been given a thread is only slow, as low ones are on a busy machine."""
+        return not self._running and self.runtime.stats().pending >= len(self._calls)
 
     def _has_room(self, promised: int = 0) -> bool:
         return promised < min(len(self._batches), self._width - self._running)
 
-    def _ask_for_turns(self, *, is_off_worker: bool = False) -> None:
-        """One thread asks at a time, so that turns which end at once cause no recursion."""
+    def _ask_for_calls(self, *, is_off_worker: bool = False) -> None:
+        """One thread asks at a time, so that calls which end at once cause no recursion."""
         while True:
-            turn = object()
+            call = object()
             with self._changed:
-                if self._is_asking or not self._has_room(len(self._turns)):
+                if self._is_asking or not self._has_room(len(self._calls)):
                     return
                 self._is_asking = True
-                self._turns.add(turn)
+                self._calls.add(call)
             try:
-                future = self._context.copy().run(self._executor.submit, self._take_turn, turn)
-                future.add_done_callback(functools.partial(self._after_turn, turn))
+                future = self._context.copy().run(self._executor.submit, self._run_batches, call)
+                future.add_done_callback(functools.partial(self._after_call, call))
             except Exception as error:
                 self._is_asking = False
-                self._refused(turn, error)
+                self._refused(call, error)
                 return
             self._is_asking = False
 
-    def _take_turn(self, turn: object) -> None:
+    def _run_batches(self, call: object) -> None:
         self._caller_is_needed &= self._inherits_mode  # Otherwise its thread is the last resort.
-        ends = perf_counter() + _TURN_SECONDS
-        while self._context.copy().run(self._run_next, turn) and perf_counter() < ends:
+        ends = perf_counter() + _CALL_SECONDS
+        while self._context.copy().run(self._run_next, call) and perf_counter() < ends:
             pass
 
-    def _run_next(self, turn: object = None) -> bool:
+    def _run_next(self, call: object = None) -> bool:
         with self._changed:
-            self._turns.discard(turn)
+            self._calls.discard(call)
             if not self._has_room():
                 return False
             batch, report = self._batches.popleft()
@@ -233,30 +233,30 @@ class _Run:
                 self._changed.notify()
         return True
 
-    def _after_turn(self, turn: object, future: Future[None]) -> None:
+    def _after_call(self, call: object, future: Future[None]) -> None:
         if future.cancelled():
             return
         if (error := future.exception()) is None:
-            self._ask_for_turns()
+            self._ask_for_calls()
         else:
-            self._refused(turn, error)
+            self._refused(call, error)
 
-    def _refused(self, turn: object, error: BaseException) -> None:
+    def _refused(self, call: object, error: BaseException) -> None:
         with self._changed:
-            self._turns.discard(turn)
+            self._calls.discard(call)
             if not self._batches:
                 return
             _, report = self._batches[0]
-            will_ask_again = self._running or self._turns
+            will_ask_again = self._running or self._calls
         if type(error) is RuntimeError and _is_on_worker():
             # Without spill_after a runtime refuses its own workers, lest they wait for each other.
             self._caller_is_needed |= self._inherits_mode
-            _start_thread(0, self._ask_for_turns)
+            _start_thread(0, self._ask_for_calls)
         elif self.may_hold_a_worker and isinstance(error, Overloaded | RuntimeClosed):
             self._caller_is_needed = True  # Its own call was accepted, and so must finish.
         elif isinstance(error, Overloaded) and (self._has_begun or will_ask_again):
             if not will_ask_again:  # It is admitted once, so that load never wastes finished work.
-                _start_thread(_RETRY_SECONDS, self._ask_for_turns)
+                _start_thread(_RETRY_SECONDS, self._ask_for_calls)
         else:
             self._fail(report, error)
 

@@ -14,15 +14,15 @@ from .._loop.outbox import Outbox
 from .._loop.scopes import raise_if_cancelled
 from .._loop.waiting import cancel_and_wait
 from .._reporting import add_note, awaitable_error, glimpse
-from .._sched import Admission, Route, SplitSlot
+from .._sched import Admission, Route, SplitSlot, do_nothing
 from .._session.options import Options
 from .._session.session import Session
 from .._work.inputs import Inputs, is_in_memory, snapshot
 from .._work.reading import snapshot_without_blocking
 from .._work.runners import item_runner
-from .._workers.local import LocalHost
-from .._workers.runners import ItemJob, ItemRunner
-from ._channel.channel import Channel, do_nothing
+from .._workers.functions.runners import ItemJob, ItemRunner
+from .._workers.threads.local import LocalWorker
+from ._channel.channel import Channel
 from ._channel.reader import Reader
 
 T = TypeVar("T")
@@ -132,7 +132,7 @@ class _Job(ItemJob):
             self.sink.deliver(receipt)
         return self._inputs.items_of(span)
 
-    def on_error(self, slot: SplitSlot, error: BaseException, worker: LocalHost) -> bool:
+    def on_error(self, slot: SplitSlot, error: BaseException, worker: LocalWorker) -> bool:
         error = awaitable_error(error, self.fn)
         if self._captures and isinstance(error, Exception):
             slot.out.append(error)

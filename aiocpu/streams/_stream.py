@@ -92,15 +92,15 @@ def _call(args: tuple[Any, ...], producer: Producer) -> None:
 
     A plain result from a function that never looked for `emit` is most likely meant for `run`.
     """
-    fn, host = producer.fn, producer.host
-    assert host is not None
-    host.was_asked_for = False
+    fn, thread = producer.fn, producer.thread
+    assert thread is not None
+    thread.was_asked_for = False
     result = fn(*args)
     is_items = isinstance(result, Iterable) and not isinstance(result, str | bytes | Mapping)
     if isinstance(result, Iterator) or (is_items and not producer.has_emitted):
         require_rows(result, f"{name_of(fn)} returned")
         producer.pour(result)
-    elif result is not None and not (producer.has_emitted or host.was_asked_for):
+    elif result is not None and not (producer.has_emitted or thread.was_asked_for):
         raise TypeError(
             f"{name_of(fn)} returned {brief(result)} and gave no items. Have it yield them, or "
             "pass each to current_worker().emit and return None; for one result, use runtime.run."
@@ -132,7 +132,7 @@ class _StreamReader(Reader[T]):
         If an idle thread has taken it at once, entering does not wait at all.
         """
         job = self._job
-        has_enough = job.host is not None and job.route.max_wait is None
+        has_enough = job.thread is not None and job.route.max_wait is None
         return has_enough or job.has_started or not job.is_open
 
     def _has_ended(self) -> bool:

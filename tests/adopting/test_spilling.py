@@ -14,9 +14,9 @@ import pytest
 
 import aiocpu
 from aiocpu._sched.rules import relief as rules
-from aiocpu._workers import relief
 from aiocpu._workers.monitor import readings
 from aiocpu._workers.monitor.readings import Readings
+from aiocpu._workers.threads import relief
 
 from ..support import (
     PATIENCE,
@@ -214,8 +214,7 @@ async def test_a_call_asks_the_kernel_nothing_about_the_blocked_ones(pair, gate,
 
 @needs_pins
 @needs_thread_clocks
-@pytest.mark.parametrize("native_threads", [1, None])
-async def test_one_that_is_used_again_moves_to_the_core_that_is_quiet_now(pair, native_threads):
+async def test_one_that_is_used_again_moves_to_the_core_that_is_quiet_now(pair):
     def hold(may_end):
         while not may_end.is_set():
             may_end.wait(PATIENCE) if cpu() == quiet else hashlib.sha256(bytes(1 << 20))
@@ -224,9 +223,7 @@ async def test_one_that_is_used_again_moves_to_the_core_that_is_quiet_now(pair, 
         return threading.current_thread().name, cpu(), mask()
 
     seen = []
-    async with aiocpu.Runtime(
-        topology=pair, spill_after=0, native_threads=native_threads
-    ) as runtime:
+    async with aiocpu.Runtime(topology=pair, spill_after=0) as runtime:
         permits = runtime._session.pool().scheduler.router.main
         for quiet in (*pair.allowed, *pair.allowed):
             may_end = threading.Event()

@@ -14,7 +14,7 @@ from aiocpu._isolate.parent import companion
 from aiocpu._isolate.pickles.pickling import pack
 from aiocpu._system import get_mask, set_mask
 from aiocpu._system.quality import Quality
-from aiocpu._workers import grants
+from aiocpu._workers.cores import grants
 
 from ..support import (
     PATIENCE,

@@ -17,7 +17,7 @@ import pytest
 import threadpoolctl
 
 import aiocpu
-from aiocpu._workers.strays import SWEEPER
+from aiocpu._workers.cores.strays import SWEEPER
 
 from ..support import PATIENCE, Gate, cores, linux_only, mask, started, until
 from .watching import in_fresh_process, same_as, team_masks

@@ -101,7 +101,7 @@ async def test_entering_a_mode_makes_no_affinity_call(duo, monkeypatch):
     for priority in ("normal", "low"):  # A worker's first call lifts its pin to meet libraries.
         await duo.broadcast(int, priority=priority)
     calls = []
-    monkeypatch.setattr("aiocpu._workers.pinning.set_mask", lambda *args: calls.append(args))
+    monkeypatch.setattr("aiocpu._workers.cores.pinning.set_mask", lambda *args: calls.append(args))
     for mode in ("high", "low", "full", "rand_high", "rand_low") * 3:
         async with duo.power(mode):
             await duo.run(int)

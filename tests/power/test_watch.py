@@ -59,7 +59,7 @@ def pin_warnings(monkeypatch):
     """On free-threaded Python, `pytest.warns` does not see other threads' warnings."""
     messages = []
     recorder = types.SimpleNamespace(warn=lambda message, *_, **__: messages.append(message))
-    monkeypatch.setattr("aiocpu._workers.pinning.warnings", recorder)
+    monkeypatch.setattr("aiocpu._workers.cores.pinning.warnings", recorder)
     return messages
 
 
@@ -112,7 +112,7 @@ def enforce(cpu, monkeypatch):
         return set_mask([cpu], *args) if cpu in cpus else "the OS refused"
 
     give_process([cpu])
-    monkeypatch.setattr("aiocpu._workers.pinning.set_mask", set_if_allowed)
+    monkeypatch.setattr("aiocpu._workers.cores.pinning.set_mask", set_if_allowed)
 
 
 async def test_a_pin_to_a_cpu_that_has_just_gone_gives_no_warning(two, monkeypatch, pin_warnings):
@@ -171,7 +171,8 @@ def _stream(runtime):
 async def test_an_idle_one_does_not_look_but_one_short_job_is_enough(two, looks, work):
     async with aiocpu.Runtime() as runtime:
         await work(runtime)
-        await until(lambda: looks and runtime._modes.scheduler._on_work)
+        # Both the watch and the monitor then wait to be told of work.
+        await until(lambda: looks and len(runtime._modes.scheduler._core.on_work) == 2)
         give_process(two[:1])
         looks.clear()
         await asyncio.sleep(0.05)

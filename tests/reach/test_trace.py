@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from aiocpu._workers import trace
+from aiocpu._workers.observing import trace
 
 from ..support import same
 

@@ -165,7 +165,7 @@ async def test_a_write_that_cannot_be_noticed_in_time_is_an_error(solo, monkeypa
         return variable.get()
 
     kept = []
-    monkeypatch.setattr("aiocpu._workers.runners._TINY_SECONDS", PATIENCE)
+    monkeypatch.setattr("aiocpu._workers.functions.runners._TINY_SECONDS", PATIENCE)
     with pytest.raises(RuntimeError, match="other items may have seen"):
         await solo.parallel_map(work, range(10_000))
 

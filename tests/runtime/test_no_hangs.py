@@ -203,7 +203,7 @@ async def test_streams_reuse_a_thread_which_leaves_when_it_has_been_idle(solo, m
 
     first = await thread_of_a_stream()
     assert await thread_of_a_stream() is first
-    monkeypatch.setattr("aiocpu._workers.borrower.IDLE_SECONDS", 1e-4)
+    monkeypatch.setattr("aiocpu._workers.threads.stream.IDLE_SECONDS", 1e-4)
     for _ in range(200):  # Some of these meet their thread just as it is leaving.
         last = await thread_of_a_stream()
         time.sleep(1e-4)

@@ -156,8 +156,8 @@ def test_a_large_machine_costs_few_descriptors(start, options, most):
 
 
 def test_a_stopped_process_does_not_keep_others_from_starting(start, monkeypatch):
-    monkeypatch.setattr(claims, "_TURN_SECONDS", 0.01)
-    with claims.turn():
+    monkeypatch.setattr(claims, "_PATIENCE_SECONDS", 0.01)
+    with claims.counting_alone():
         assert loads(start(threads=4), start(threads=4)) == [1] * 8
 
 

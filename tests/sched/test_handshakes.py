@@ -27,10 +27,10 @@ from aiocpu._work.inputs import snapshot
 from aiocpu._work.maps import MapJob
 from aiocpu._workers import pool
 from aiocpu._workers.control import Control
-from aiocpu._workers.pinning import Pin, PinTrouble
-from aiocpu._workers.runners import CALL_HERE, ItemRunner
-from aiocpu._workers.thread import Shared, WorkerThread
-from aiocpu._workers.worker import this_thread
+from aiocpu._workers.cores.pinning import Pin, PinTrouble
+from aiocpu._workers.functions.current import this_thread
+from aiocpu._workers.functions.runners import CALL_HERE, ItemRunner
+from aiocpu._workers.threads.worker import Shared, WorkerThread
 
 from ..support import PACKAGE, PATIENCE, Gate, cores, same
 from .simulation import World, machine
@@ -125,11 +125,11 @@ class Rig:
 
     def work(self):
         """Run the worker until it sleeps, if it has been woken."""
-        this_thread.host = self.worker
+        this_thread.worker = self.worker
         with contextlib.suppress(Asleep):
             self.worker._bell.get()
             self.worker._serve()
-        this_thread.host = None
+        this_thread.worker = None
 
     def turn(self, count=1):
         for _ in range(count):
@@ -355,7 +355,7 @@ class Blas:
         self.count = count
 
 
-def test_a_wide_claim_that_meets_a_narrow_call_yields_to_it_and_only_while_it_runs(
+def test_a_wide_demand_that_meets_a_narrow_call_yields_to_it_and_only_while_it_runs(
     plain_loop, monkeypatch
 ):
     nothing = types.SimpleNamespace(libraries=(), stamp=0, listen=same, update=same)
@@ -366,10 +366,10 @@ def test_a_wide_claim_that_meets_a_narrow_call_yields_to_it_and_only_while_it_ru
         pools.cap("a runtime", 1)
         rig, seen = Rig(plain_loop, native_threads=1), []
         rig.call()
-        rig.work()  # From now on its calls claim nothing.
-        has_claimed = threading.Event()
-        rig.call(lambda: seen.append(blas.count if has_claimed.is_set() else 1))
-        race(rig.work, lambda: (pools.claim("wide", 3, None), has_claimed.set()))
+        rig.work()  # From now on its calls demand nothing.
+        has_demanded = threading.Event()
+        rig.call(lambda: seen.append(blas.count if has_demanded.is_set() else 1))
+        race(rig.work, lambda: (pools.demand("wide", 3, None), has_demanded.set()))
         assert (seen, blas.count) == ([1], 3)
 
 
@@ -407,7 +407,7 @@ def test_a_nested_job_that_meets_its_outer_calls_cancellation_is_cancelled(plain
         job = MapJob(note, snapshot((range(3),)), rig.route, sink, ItemRunner(), chunk_size=1)
         with contextlib.suppress(concurrent.futures.CancelledError):
             sink.run(job)
-        this_thread.host = None
+        this_thread.worker = None
 
     def note(_):
         late.append(bool(is_cancelled))

@@ -357,7 +357,7 @@ async def test_leaving_waits_for_a_running_step(solo, gate, stage):
 
 @pytest.mark.parametrize("stage", ["flat_map", "transform"])
 async def test_closing_the_runtime_ends_it_with_an_error(runtime, stage, monkeypatch, caplog):
-    monkeypatch.setattr("aiocpu._workers.borrowers.CLOSING_SECONDS", 0.01)
+    monkeypatch.setattr("aiocpu._workers.threads.stream_pool.CLOSING_SECONDS", 0.01)
     counting = Counting()
     task = await started(collect(getattr(runtime.pipeline([1]), stage)(counting)))
     await until(lambda: counting.made)

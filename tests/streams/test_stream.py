@@ -605,7 +605,7 @@ async def test_closing_the_runtime_lets_a_stream_finish(runtime):
 @pytest.mark.parametrize("is_cancelled", [False, True])
 async def test_closing_the_runtime_ends_a_stalled_stream(runtime, is_cancelled, monkeypatch):
     grace = PATIENCE if is_cancelled else 0.01
-    monkeypatch.setattr("aiocpu._workers.borrowers.CLOSING_SECONDS", grace)
+    monkeypatch.setattr("aiocpu._workers.threads.stream_pool.CLOSING_SECONDS", grace)
     async with runtime.stream(counting := Counting(), buffer=2) as items:
         await until(lambda: counting.made == 2)
         closing = await started(runtime.aclose())

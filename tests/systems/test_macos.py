@@ -50,16 +50,14 @@ def test_nothing_is_pinned_and_nothing_warns_of_that():
         assert on_a_mac(body, settings) == f"none {[False] * 4} True"
 
 
-def test_a_blocked_worker_is_relieved_but_one_whose_companion_is_busy_is_not():
+def test_a_blocked_worker_is_seen_to_sleep_but_not_one_that_waits_for_its_companion():
     body = """
-                from aiocpu._workers.loads import LoadMeter
-                pool, meter = runtime._session.pool(), LoadMeter()
+                (permit, *_) = runtime._session.pool().scheduler.router.default.permits
                 for isolate in (False, True):
-                    call = asyncio.create_task(runtime.run(time.sleep, 0.3, isolate=isolate))
-                    while not any(worker.current for worker in pool._list_workers()):
-                        await asyncio.sleep(0)
-                    meter.start(pool._list_workers(), now := time.perf_counter())
-                    print(*map(round, meter.measure(pool._list_workers(), 8, now + 9, 0).values()))
+                    call = asyncio.create_task(runtime.run(time.sleep, 0.6, isolate=isolate))
+                    while not (call.done() or permit.present_sleep()):
+                        await asyncio.sleep(0.05)
+                    print(call.done())
                     await call
     """
-    assert on_a_mac(body).split() == ["0", "1"]
+    assert on_a_mac(body).split() == ["False", "True"]

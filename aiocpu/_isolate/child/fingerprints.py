@@ -22,7 +22,7 @@ from typing import Any
 import cloudpickle
 
 from ..._clock import perf_counter
-from ..._workers.instances import PerWorker
+from ..._workers.functions.instances import PerWorker
 from ..memory.shared_memory import storage_of
 from ..pickles import draws
 from ..pickles.script_objects import CACHED_FUNCTION

@@ -10,13 +10,13 @@ from ..._native.team import Team
 from ..._system import get_mask, set_mask, set_quality
 from ..._system.masks import assume_process_mask
 from ..._system.quality import Quality
-from ..._workers import imports
-from ..._workers.worker import Host, Worker
+from ..._workers.cores import imports
+from ..._workers.functions.current import Worker, WorkerBase
 from ..protocol.board import CLOCK, Board
 from ..protocol.request import Placement, Request
 
 
-class MainThread(Host):
+class MainThread(WorkerBase):
     """A companion's main thread, which stands in for the worker that has sent the request."""
 
     _placement: Placement
@@ -53,7 +53,7 @@ class MainThread(Host):
             self._quality = placement.quality
             set_quality(placement.quality, is_low=self._is_low)
 
-    def worker(self) -> Worker:
+    def describe(self) -> Worker:
         """It has no job, so it never shows a cancellation."""
         cpu, cpus, *_ = self._placement
         return Worker._at(self, None, self._index, self._count, cpu, cpus, self._is_pinned)

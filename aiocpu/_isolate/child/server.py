@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..._system import children, lower_priority
-from ..._workers.worker import this_thread
+from ..._workers.functions.current import this_thread
 from .. import kept
 from ..kept import KEPT
 from ..pickles.draws import Clones, Imports
@@ -58,7 +58,7 @@ class _Function(NamedTuple):
 class _Server:
     def __init__(self, link: children.Link, board: Board, *, is_low: bool) -> None:
         self._link, self._wire, self._board = link, Wire(link, is_parent=False), board
-        self._thread = this_thread.host = MainThread(board, is_low=is_low)
+        self._thread = this_thread.worker = MainThread(board, is_low=is_low)
         self._follower = Follower()
         self._imports = Imports()
         self._dropped_bytes = 0

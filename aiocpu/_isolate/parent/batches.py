@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._reporting import glimpse
 from ..._sched import Call
-from ..._workers.local import LocalHost
+from ..._workers.threads.local import LocalWorker
 from ..protocol.request import Style
 from ..terms import Isolation
 from .exchange import Exchange, Undelivered
@@ -24,7 +24,7 @@ class IsolatedBatches:
         self._shipment, self._terms = Shipment(fn, is_reused=True), terms
 
     def __call__(
-        self, call: Call, worker: LocalHost, items: list[Any], errors: dict[int, BaseException]
+        self, call: Call, worker: LocalWorker, items: list[Any], errors: dict[int, BaseException]
     ) -> list[Any]:
         """An item or a result that cannot travel goes into ``errors``, and the others go on."""
         try:
@@ -39,7 +39,7 @@ class IsolatedBatches:
             raise undelivered.error from undelivered.error.__cause__
 
     def _run(
-        self, call: Call, worker: LocalHost, items: list[Any], errors: dict[int, BaseException]
+        self, call: Call, worker: LocalWorker, items: list[Any], errors: dict[int, BaseException]
     ) -> list[Any]:
         sent = [at for at in range(len(items)) if at not in errors]
         out: list[Any] = []
@@ -66,7 +66,7 @@ class IsolatedBatches:
             raise failed[sent[len(out) - 1]]
         return results
 
-    def _refusal(self, call: Call, worker: LocalHost, item: Any) -> BaseException | None:
+    def _refusal(self, call: Call, worker: LocalWorker, item: Any) -> BaseException | None:
         """Send it alone, to a function that does nothing."""
         probe = Shipment(_ignore, is_reused=False)
         probe.name = self._shipment.name

@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from ..._errors import WorkerCrashed
 from ..._system.locking import lock_between_forks
-from ..._workers.local import LocalHost
+from ..._workers.threads.local import LocalWorker
 from ..protocol.aftermath import Aftermath
 from .companion import Companion
 
@@ -30,7 +30,7 @@ class Home:
         self._name, self._aftermath = name, aftermath
         self._companion: Companion | None = None
 
-    def companion(self, worker: LocalHost, own: Companion) -> Companion:
+    def companion(self, worker: LocalWorker, own: Companion) -> Companion:
         if self._companion is not None and not self._companion.is_closed:
             return self._companion
         if self._companion is not None and self.has_state:
@@ -70,7 +70,7 @@ def _peers_of(companion: Companion) -> list[Companion]:
         return [each for each in _living if each.kind == companion.kind and not each.is_closed]
 
 
-def _launch(worker: LocalHost) -> Companion:
+def _launch(worker: LocalWorker) -> Companion:
     companion = Companion(worker.shared, is_low=worker.grant.permit.lane.name == "low")
     worker.launched[:] = [*(each for each in worker.launched if not each.is_closed), companion]
     with _choosing:
@@ -85,7 +85,7 @@ def _holds_state(companion: Companion) -> bool:
         return any(isinstance(home, Home) and home.has_state for home in companion.residents)
 
 
-def _own_companion(worker: LocalHost, *, spares_state: bool) -> Companion:
+def _own_companion(worker: LocalWorker, *, spares_state: bool) -> Companion:
     """It is started on first use, unless a stage has left one that no worker owns."""
 
     def will_do(companion: Companion) -> bool:
@@ -106,7 +106,7 @@ def _own_companion(worker: LocalHost, *, spares_state: bool) -> Companion:
 
 
 def take_companion(
-    worker: LocalHost, home: Home | None, *, is_broadcast: bool, is_unwanted: Callable[[], bool]
+    worker: LocalWorker, home: Home | None, *, is_broadcast: bool, is_unwanted: Callable[[], bool]
 ) -> Companion | None:
     """Return one whose `in_use` lock the caller then holds, or None if it has stopped waiting."""
 

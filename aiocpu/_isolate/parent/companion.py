@@ -15,8 +15,8 @@ from collections.abc import Iterable
 from ..._clock import monotonic
 from ..._system import get_mask, set_mask
 from ..._system.children import IS_LIKE_A_THREAD, start_tracker
-from ..._workers.local import LocalHost, Shared
-from ..._workers.pinning import Pin
+from ..._workers.cores.pinning import Pin
+from ..._workers.threads.local import LocalWorker, Shared
 from ..kept import token_of
 from ..protocol.board import AT_THREADS, IS_FORGETTING, STAGE
 from ..protocol.request import Placement
@@ -72,7 +72,7 @@ class Companion:
         """Of the interpreter itself, unless `multiprocessing.set_executable` named a launcher."""
         return self._process.popen.pid
 
-    def place(self, worker: LocalHost, *, sizes_libraries: bool) -> Placement | None:
+    def place(self, worker: LocalWorker, *, sizes_libraries: bool) -> Placement | None:
         """Move it to the worker's cores. Return what it has to be told, if anything."""
         pin, grant = worker.pin, worker.grant
         layout = self._shared.scheduler.router.layout  # Each `refresh` makes a new one.

@@ -15,7 +15,7 @@ from ..._sched import Slot
 from ..._system import ctrl_c
 from ..._system.children import describe_exit
 from ..._system.locking import call_locked
-from ..._workers.local import LocalHost
+from ..._workers.threads.local import LocalWorker
 from ..pickles.pickling import OverBudget, Parcel, Parts, pack, size_of, unpack_result
 from ..pickles.remote_errors import unpack_error
 from ..protocol.aftermath import Report
@@ -54,7 +54,7 @@ class Exchange:
 
     def __init__(
         self,
-        worker: LocalHost,
+        worker: LocalWorker,
         slot: Slot,
         shipment: Shipment,
         terms: Isolation,

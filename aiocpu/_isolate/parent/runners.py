@@ -10,8 +10,8 @@ from ..._checks import name_of
 from ..._clock import perf_counter
 from ..._reporting import glimpse
 from ..._sched import Call, SplitSlot
-from ..._workers.local import LocalHost
-from ..._workers.runners import CallRunner, ItemJob, ItemRunner
+from ..._workers.functions.runners import CallRunner, ItemJob, ItemRunner
+from ..._workers.threads.local import LocalWorker
 from ..pickles.draws import is_generator_type
 from ..pickles.pickling import can_pack
 from ..protocol.request import Style
@@ -33,7 +33,7 @@ class IsolatedCallRunner(CallRunner):
     def __init__(self, terms: Isolation) -> None:
         self._terms = terms
 
-    def run(self, call: Call, worker: LocalHost) -> int:
+    def run(self, call: Call, worker: LocalWorker) -> int:
         """Return 1 if the call has an outcome, and 0 if it was stopped first."""
         if call.is_cancelled():
             return 0
@@ -111,7 +111,7 @@ class IsolatedItemRunner(ItemRunner):
         self._is_light = True  # Once false it stays so, since items of a size tend to recur.
 
     def call_items(
-        self, job: ItemJob, slot: SplitSlot, items: list[Any], worker: LocalHost
+        self, job: ItemJob, slot: SplitSlot, items: list[Any], worker: LocalWorker
     ) -> None:
         """Run a chunk, and choose the length of the next by how it went."""
         chunk, out = items[:], slot.out  # A cut clears `items`.

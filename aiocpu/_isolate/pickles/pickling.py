@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from ..._workers.instances import PerWorker
+from ..._workers.functions.instances import PerWorker
 from ..kept import token_of
 from ..memory.arrays import reduce_array, reduce_masked_array
 from ..memory.shared_memory import CTYPES, SharedMemoryGuard

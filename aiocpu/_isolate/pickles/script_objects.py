@@ -19,7 +19,7 @@ from typing import Any
 
 import cloudpickle
 
-from ..._workers.instances import PerWorker
+from ..._workers.functions.instances import PerWorker
 from ..kept import KEPT
 
 Anchor = Callable[[object], int | None]  # gives a token, if the receiver is to keep anything

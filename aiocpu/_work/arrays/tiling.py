@@ -16,8 +16,8 @@ from ..._loop.outbox import Outbox
 from ..._loop.waiting import submit_and_wait
 from ..._reporting import add_note, log
 from ..._sched import Call, Route
-from ..._workers.runners import CALL_HERE, ItemRunner
-from ..._workers.worker import current_worker
+from ..._workers.functions.current import current_worker
+from ..._workers.functions.runners import CALL_HERE, ItemRunner
 from ..blocked import Waiting
 from ..inputs import Inputs
 from ..maps import MapJob, Progress, SmallMapJob, is_small
@@ -86,16 +86,16 @@ class Tiling:
             if cut.count > 1:
                 if self._checks and not operands.broadcasts:  # A ufunc's rows are independent.
                     self._check = Check(self._fn, operands, self._halo)
-                count = self._turns = cut.count + (self._check is not None)
+                count = self._items = cut.count + (self._check is not None)
                 self._cut, self._ended = cut, itertools.count(1)
                 self._memory = route.router.layout.topology.memory
         if count == 1 and self._progress is None:
             return Call(self, (0,), route, sink, None, CALL_HERE)
-        turns = Inputs(count, list, int)
+        items = Inputs(count, list, int)
         if self._progress is None and is_small(count, route):
-            return SmallMapJob(self, turns, route, sink, describe=_unnamed)
+            return SmallMapJob(self, items, route, sink, describe=_unnamed)
         report = None if self._progress is None else Progress(self._progress, sum).report
-        return MapJob(self, turns, route, sink, ItemRunner(), on_arrival=report, describe=_unnamed)
+        return MapJob(self, items, route, sink, ItemRunner(), on_arrival=report, describe=_unnamed)
 
     def _is_to_split(self, route: Route) -> bool:
         size = self._operands.bytes_to_read()
@@ -128,7 +128,7 @@ class Tiling:
             steps = self._do_a_tile(*taken, cut.count)
         elif check is not None:  # This worker would else be idle, while the others finish.
             check.run_first_trial()
-        is_last = next(self._ended) == self._turns and not worker.cancelled
+        is_last = next(self._ended) == self._items and not worker.cancelled
         if is_last and check is not None:
             is_in_place = self._outputs.overwrite_an_input
             if not check.passes(self._outputs.arrays(), self._axis, is_in_place=is_in_place):
@@ -184,5 +184,5 @@ class Tiling:
         self._call_whole()
 
 
-def _unnamed(turn: int) -> None:
-    """A turn is not a tile, so `Tiling` adds the note itself."""
+def _unnamed(item: int) -> None:
+    """An item is not always a tile, so `Tiling` adds the note itself."""

@@ -7,7 +7,7 @@ from contextvars import Context
 
 from ..._checks import brief
 from ..._sched import Route
-from ..._workers.local import LocalHost
+from ..._workers.threads.local import LocalWorker
 from ..blocked import Waiting
 from ..pieces import PieceJob
 from .compiled import CompiledChain
@@ -49,7 +49,7 @@ class Chain(PieceJob):
         extent, (count, size) = self._steps[phase]._extent, self._cuts[phase]
         return edge(index, extent, count, size), edge(index + 1, extent, count, size)
 
-    def on_error(self, phase: int, index: int, error: BaseException, worker: LocalHost) -> bool:
+    def on_error(self, phase: int, index: int, error: BaseException, worker: LocalWorker) -> bool:
         worker.fail(self, blame(error, self._given, phase, self._bounds(phase, index)))
         return False
 

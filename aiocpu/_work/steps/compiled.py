@@ -11,7 +11,7 @@ from typing import Any
 
 from ..._clock import perf_counter
 from ..._sched import ForkJob, ForkSlot, Route, lead_over
-from ..._workers.local import LocalHost
+from ..._workers.threads.local import LocalWorker
 from ..blocked import Waiting
 from ..pieces import run_fork
 from . import table
@@ -27,7 +27,7 @@ _MOST_LOST_SHARE = 0.03  # of the time, to other threads that it yields to
 
 
 class CompiledRunner:
-    def run(self, slot: ForkSlot, worker: LocalHost) -> int:
+    def run(self, slot: ForkSlot, worker: LocalWorker) -> int:
         job: CompiledChain = slot.job
         if job.is_compiling and not job.compile(worker):
             return 0
@@ -109,7 +109,7 @@ class CompiledChain(ForkJob):
             self.is_compiling, self.wakes_at_once = True, 1
         return row
 
-    def compile(self, worker: LocalHost) -> bool:
+    def compile(self, worker: LocalWorker) -> bool:
         """On the only slot that runs. Return whether its chunk goes on."""
         words, context = self.words, self.context.copy()
         for phase, step in enumerate(self.steps):

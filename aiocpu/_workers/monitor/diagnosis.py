@@ -23,8 +23,8 @@ from ..._checks import full_name_of
 from ..._clock import perf_counter
 from ..._reporting import log
 from ..._system import CLOCK_STEP, HAS_THREAD_CLOCKS, cpu_seconds, is_running, sleep_with_gil
-from ..observers import EndedChunk, Observer
-from ..placed import PlacedThread
+from ..observing.observers import EndedChunk, Observer
+from ..threads.placed import PlacedThread
 from .readings import gil_was_wanted
 
 STUCK_SECONDS = 5.0

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from ..._clock import perf_counter
 from ..._sched import SOON_SECONDS, Permit, Scheduler, deadlocks
 from ..control import Control
-from ..placed import PlacedThread
+from ..threads.placed import PlacedThread
 from .diagnosis import Diagnosis
 from .readings import NOTHING_SEEN, SHORTEST_WINDOW, Readings
 

@@ -26,7 +26,7 @@ from ..._system import (
     lineage,
     seconds_preempted,
 )
-from ..placed import PlacedThread
+from ..threads.placed import PlacedThread
 
 # Longer than the GIL's interval, so that a thread which waits for the GIL has stirred within it.
 SHORTEST_WINDOW = max(0.007, 2 * CLOCK_STEP)

@@ -14,8 +14,8 @@ from ..._loop.outbox import Outbox
 from ..._loop.waiting import Wakeup
 from ..._sched import Admission, Call, Route
 from ..._work.runners import isolated_batches
-from ..._workers.local import LocalHost
-from ..._workers.runners import CallRunner
+from ..._workers.functions.runners import CallRunner
+from ..._workers.threads.local import LocalWorker
 from .._functions import Named
 from .waiting_room import Ticket
 
@@ -65,7 +65,7 @@ class BatchRunner(CallRunner):
         if self._isolated is not None:
             self._isolated.release()
 
-    def run(self, call: Call, worker: LocalHost) -> int:
+    def run(self, call: Call, worker: LocalWorker) -> int:
         assert isinstance(call, Batch)
         # A caller may have been cancelled while the batch waited for a worker. This is the last
         # moment at which its item can be left out.

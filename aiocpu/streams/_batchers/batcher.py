@@ -19,7 +19,7 @@ from ..._reporting import awaitable_error, log_unheard
 from ..._sched import Route
 from ..._session.options import Options
 from ..._session.session import Session
-from ..._workers.stats import BatcherStats
+from ..._workers.observing.stats import BatcherStats
 from .batch import Batch, BatchRunner
 from .waiting_room import Ticket, WaitingRoom
 

@@ -35,12 +35,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from ..._sched import do_nothing
+
 # A channel holds no more than this, whatever it is allowed: reading further ahead gains nothing.
 MAX_BUFFER = 1_000_000
-
-
-def do_nothing(*_: object) -> None:
-    pass
 
 
 class Channel:

@@ -12,12 +12,12 @@ from functools import partial
 from typing import Any
 
 from ..._clock import perf_counter
-from ..._sched import Route
-from ..._workers.borrower import BorrowingJob, StreamThread
-from ..._workers.nested import SPARE_FRAMES, require_frames
+from ..._sched import Route, do_nothing
+from ..._workers.functions.current import this_thread
 from ..._workers.pool import Pool
-from ..._workers.worker import this_thread
-from .channel import Channel, do_nothing
+from ..._workers.threads.nested import SPARE_FRAMES, require_frames
+from ..._workers.threads.stream import StreamThread, ThreadedJob
+from .channel import Channel
 from .listener import Listener, WeakSink
 
 
@@ -28,7 +28,7 @@ class ReaderLeft(GeneratorExit, Exception):
     """
 
 
-class Producer(BorrowingJob, Channel):
+class Producer(ThreadedJob, Channel):
     """It is both a job and that job's channel, and the two share `stopped`, `error` and `is_open`.
 
     So cancelling the job stops the channel. And nothing here calls `end`: the scheduler stores the
@@ -48,7 +48,7 @@ class Producer(BorrowingJob, Channel):
     ) -> None:
         """``body`` runs on the thread. It calls ``fn``, and gives its items to `emit`."""
         # The callback makes a cycle, which ends with the listener: Python drops it once called.
-        BorrowingJob.__init__(self, fn, route, WeakSink(listener, self._on_listener_collected))
+        ThreadedJob.__init__(self, fn, route, WeakSink(listener, self._on_listener_collected))
         Channel.__init__(self, buffer, self.sink.deliver)
         self.is_open = False  # until the scheduler admits it
         self.wake_writer = partial(self.bell.put, None)
@@ -85,7 +85,7 @@ class Producer(BorrowingJob, Channel):
     # On any thread
 
     def stop(self) -> None:
-        BorrowingJob.stop(self)
+        ThreadedJob.stop(self)
         Channel.stop(self)
 
     def has_waiting_threads(self) -> bool:
@@ -98,7 +98,7 @@ class Producer(BorrowingJob, Channel):
 
     # On its own thread
 
-    def run(self, host: StreamThread) -> None:
+    def run(self, thread: StreamThread) -> None:
         try:
             self._body(self)
         except GeneratorExit:
@@ -117,16 +117,16 @@ class Producer(BorrowingJob, Channel):
 
     def pour(self, items: Iterable[Any]) -> None:
         """Emit them all. Whatever happens, a generator is closed here, on its thread."""
-        iterator, put, host = iter(items), self.put, self.host
-        assert host is not None
+        iterator, put, thread = iter(items), self.put, self.thread
+        assert thread is not None
         try:
             self._check_stopped()
             for item in iterator:  # This is `emit`, spelled out to save a call for each item.
                 has_room = put(item)
                 del item  # The next may take long, and the reader may have dropped this one.
-                host.items += 1
-                if not has_room or self.stopped or perf_counter() > host.turn_ends:
-                    self._end_chunk(host, None if has_room else self.has_room)
+                thread.items += 1
+                if not has_room or self.stopped or perf_counter() > thread.chunk_ends:
+                    self._end_chunk(thread, None if has_room else self.has_room)
         finally:
             if callable(close := getattr(iterator, "close", None)):
                 close()
@@ -136,21 +136,21 @@ class Producer(BorrowingJob, Channel):
 
         The item is added even then. It may hold a stage's error, which the stage will log.
         """
-        host, has_room = self.host, self.put(item)
-        assert host is not None
-        host.items += 1
-        if not has_room or self.stopped or perf_counter() > host.turn_ends:
-            self._end_chunk(host, None if has_room else self.has_room)
+        thread, has_room = self.thread, self.put(item)
+        assert thread is not None
+        thread.items += 1
+        if not has_room or self.stopped or perf_counter() > thread.chunk_ends:
+            self._end_chunk(thread, None if has_room else self.has_room)
 
-    def _end_chunk(self, host: StreamThread, until: Callable[[], object] | None) -> None:
+    def _end_chunk(self, thread: StreamThread, until: Callable[[], object] | None) -> None:
         """Give up the core: ``until`` that is true, or else just to let waiting work go first."""
         if not self.stopped:
             if self._spare_frames:
                 require_frames(self._spare_frames)
             if until is None:
-                host.make_way(self)
+                thread.make_way(self)
             else:
-                host.pause_until(self, partial(self.ask_for, until))
+                thread.pause_until(self, partial(self.ask_for, until))
         if self.stopped:
             raise GeneratorExit
 
@@ -158,7 +158,7 @@ class Producer(BorrowingJob, Channel):
 
     def emit_from_fn(self, item: Any) -> None:
         self.has_emitted, self._spare_frames = True, SPARE_FRAMES
-        if this_thread.host is self.host is not None:
+        if this_thread.worker is self.thread is not None:
             # A function that swallows GeneratorExit must not go on filling the buffer for ever.
             self._check_stopped()
             self.emit(item)
@@ -174,13 +174,13 @@ class Producer(BorrowingJob, Channel):
 
     def wait_until(self, condition: Callable[[], object]) -> None:
         """Hold no core until ``condition()``. Whoever makes that true must `nudge`."""
-        host, self._spare_frames = self.host, SPARE_FRAMES
-        if host is None or this_thread.host is not host:
+        thread, self._spare_frames = self.thread, SPARE_FRAMES
+        if thread is None or this_thread.worker is not thread:
             self._wait_on_another_thread(condition)
         elif self.stopped or not condition():
-            self._end_chunk(host, condition)
-        elif perf_counter() > host.turn_ends:  # It may take inputs for long, and give no item.
-            self._end_chunk(host, None)
+            self._end_chunk(thread, condition)
+        elif perf_counter() > thread.chunk_ends:  # It may take inputs for long, and give no item.
+            self._end_chunk(thread, None)
 
     def _wait_on_another_thread(self, condition: Callable[[], object]) -> None:
         listener = self.sink()

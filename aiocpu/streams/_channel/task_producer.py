@@ -10,7 +10,8 @@ from typing import Any
 from ..._clock import perf_counter
 from ..._loop.waiting import Wakeup, is_orphan
 from ..._reporting import awaitable_error, log_unheard
-from .channel import Channel, do_nothing
+from ..._sched import do_nothing
+from .channel import Channel
 
 
 class TaskProducer(Channel):

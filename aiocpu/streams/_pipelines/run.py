@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from ..._loop.outbox import Outbox
 from ..._loop.waiting import Wakeup, is_orphan, wait_shielded
 from ..._reporting import log
-from .._channel.channel import do_nothing
+from ..._sched import do_nothing
 from .._channel.reader import Reader
 from .stages.stage import CUT_SHORT, UNHEARD, CutShort, Stage
 

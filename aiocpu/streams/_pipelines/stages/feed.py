@@ -12,8 +12,8 @@ from typing import Any
 from ...._loop.outbox import Outbox
 from ...._reporting import awaitable_error
 from ...._sched import Admission, Route, SplitSlot
-from ...._workers.local import LocalHost
-from ...._workers.runners import ItemJob, ItemRunner
+from ...._workers.functions.runners import ItemJob, ItemRunner
+from ...._workers.threads.local import LocalWorker
 from .stage import Failure
 
 
@@ -50,7 +50,7 @@ class FeedJob(ItemJob):
     def items_of(self, span: range) -> list[Any]:
         return list(map(self.inputs.__getitem__, span))
 
-    def on_error(self, slot: SplitSlot, error: BaseException, worker: LocalHost) -> bool:
+    def on_error(self, slot: SplitSlot, error: BaseException, worker: LocalWorker) -> bool:
         """Return whether the chunk goes on. The items before a fatal error are still wanted."""
         if self.stopped:  # The stage is leaving, and will look at no further result.
             worker.fail(self, error)

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ...._reporting import awaitable_error, glimpse
 from ...._session.session import Session
-from ...._workers.shared_context import differs
+from ...._workers.functions.shared_context import differs
 from ..._channel.producer import Producer
 from ..._channel.task_producer import TaskProducer
 from .generators import AnyProducer, GeneratorStage, Inbox, pour_result
@@ -116,8 +116,8 @@ class FlatMapStage(GeneratorStage):
 
 
 def _expand(inbox: Inbox, owners: dict[int, Any], skip: bool, producer: Producer) -> None:
-    host = producer.host
-    assert host is not None
+    thread = producer.thread
+    assert thread is not None
     for number, item in inbox.read(producer):
         owners[number], end = producer, _End(number)
         try:
@@ -129,8 +129,8 @@ def _expand(inbox: Inbox, owners: dict[int, Any], skip: bool, producer: Producer
             failure = Failure(awaitable_error(error, producer.fn), skip=skip)
             end = _End(number, failure, glimpse(item))
         del item
-        host.drop_hooks()  # Likewise, its `on_cancel` callbacks end with it.
-        host.items -= (
+        thread.drop_hooks()  # Likewise, its `on_cancel` callbacks end with it.
+        thread.items -= (
             1  # `emit` counts what it is given for the runtime's stats, and this is no item.
         )
         producer.emit(end)

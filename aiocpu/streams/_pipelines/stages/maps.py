@@ -22,7 +22,7 @@ from ...._session.blocks import PowerBlock
 from ...._session.options import Power
 from ...._session.session import Session
 from ...._work.runners import item_runner
-from ...._workers.shared_context import differs
+from ...._workers.functions.shared_context import differs
 from ..._channel.channel import MAX_BUFFER
 from .feed import FeedJob
 from .stage import Failure, Stage

@@ -17,9 +17,10 @@ from ...._clock import perf_counter
 from ...._loop.outbox import Outbox
 from ...._loop.waiting import wait_for_tasks, wait_shielded
 from ...._reporting import awaitable_error, log
+from ...._sched import do_nothing
 from ...._system.masks import widen_this_thread
 from ...._workers.control import start_thread
-from ..._channel.channel import Channel, do_nothing
+from ..._channel.channel import Channel
 from ..._channel.listener import Listener, WeakSink
 from ..._channel.reader import ITEMS_PER_ITERATION
 from ..stats import Counters

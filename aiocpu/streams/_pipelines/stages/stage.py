@@ -14,8 +14,8 @@ from typing import Any
 from ...._loop.outbox import Outbox
 from ...._loop.waiting import Wakeup, is_orphan
 from ...._reporting import log
-from ...._sched import Route
-from ..._channel.channel import Channel, do_nothing
+from ...._sched import Route, do_nothing
+from ..._channel.channel import Channel
 from ..stats import Counters, StageStats
 
 UNHEARD = "pipeline stage %r raised, and no consumer is waiting"

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._checks import MAX_DIMENSIONS, at_most, whole_number
+from ..._checks import MAX_DIMENSIONS, at_most, whole_number
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray

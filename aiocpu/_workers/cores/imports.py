@@ -12,7 +12,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .worker import Host, this_thread
+from ..functions.current import WorkerBase, this_thread
 
 
 class _Importing(threading.local):
@@ -24,18 +24,18 @@ _importing = _Importing()
 
 
 @contextlib.contextmanager
-def _lifted(host: Host) -> Iterator[None]:
-    with host.lift_pin(fully=True):
+def _lifted(worker: WorkerBase) -> Iterator[None]:
+    with worker.lift_pin(fully=True):
         yield
-    host.after_import()
+    worker.after_import()
 
 
 def _enter() -> None:
     if _importing.depth:
         _importing.depth += 1
-    elif (host := this_thread.host) is not None and host.lifts_imports():
+    elif (worker := this_thread.worker) is not None and worker.lifts_imports():
         _importing.lifted = contextlib.ExitStack()
-        _importing.lifted.enter_context(_lifted(host))
+        _importing.lifted.enter_context(_lifted(worker))
         _importing.depth = 1
 
 

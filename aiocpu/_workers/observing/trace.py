@@ -12,10 +12,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import IO, Any, NamedTuple
 
-from .._checks import name_of
-from .._clock import perf_counter
-from .._reporting import logger
-from .._sched import Job
+from ..._checks import name_of
+from ..._clock import perf_counter
+from ..._reporting import logger
+from ..._sched import Job
 from .observers import EndedChunk, Observer
 
 MAX_BARS = 200_000

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._checks import name_of
-from .._reporting import log
-from .._sched import Slot
+from ..._checks import name_of
+from ..._reporting import log
+from ..._sched import Slot
 
 
 class EndedChunk(NamedTuple):

@@ -9,18 +9,18 @@ from __future__ import annotations
 import concurrent.futures
 from collections.abc import Callable
 
-from .._clock import perf_counter
-from .._sched import Job, NestedPermit
-from .local import Companion, LocalHost
-from .worker import this_thread
+from ..._clock import perf_counter
+from ..._sched import Job, NestedPermit
+from ..functions.current import this_thread
+from .local import Companion, LocalWorker
 
 SPARE_FRAMES = 50
 
 
-class NestedWorker(LocalHost):
+class NestedWorker(LocalWorker):
     is_ready = True
 
-    def __init__(self, outer: LocalHost, job: Job, wake: Callable[[], object]) -> None:
+    def __init__(self, outer: LocalWorker, job: Job, wake: Callable[[], object]) -> None:
         self._guest = NestedPermit(outer.permit, job)
         self._guest.wake = wake
         super().__init__(outer.shared, self._guest, outer.pin, outer.name)
@@ -48,7 +48,7 @@ class NestedWorker(LocalHost):
         require_frames(SPARE_FRAMES)
         outer, guest, scheduler = self._outer, self._guest, self.shared.scheduler
         scheduler.submit_nested(guest)
-        this_thread.host, outer.cancel_nested = self, self._cancel_with_outer
+        this_thread.worker, outer.cancel_nested = self, self._cancel_with_outer
         try:
             self._cancel_with_outer()  # Set, then look; a canceller stops that job, then looks.
             while not guest.retired:
@@ -60,7 +60,7 @@ class NestedWorker(LocalHost):
                     sleep()
                 pass_on_news()
         finally:
-            this_thread.host, outer.cancel_nested = outer, None
+            this_thread.worker, outer.cancel_nested = outer, None
             guest.job = guest.on_cancel = None  # type: ignore[assignment]
 
     def _run_chunk(self) -> None:

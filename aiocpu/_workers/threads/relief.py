@@ -7,11 +7,11 @@ import itertools
 import queue
 from collections.abc import Callable
 
-from .._clock import perf_counter
-from .._sched import IDLE_SECONDS, Permit
+from ..._clock import perf_counter
+from ..._sched import IDLE_SECONDS, Permit
+from ..cores.pinning import Pin
 from .local import Shared
-from .pinning import Pin
-from .thread import WorkerThread
+from .worker import WorkerThread
 
 _numbers = itertools.count(1)
 

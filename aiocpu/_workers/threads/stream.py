@@ -1,4 +1,4 @@
-"""A stream's own thread, which borrows a permit for each turn, and holds none in between.
+"""A stream's own thread, which borrows a permit for each chunk, and holds none in between.
 
 Its bell is its job's. A ring is a permit that it may have been given, or None to look again.
 """
@@ -13,31 +13,31 @@ from math import inf
 from sys import modules
 from typing import Any
 
-from .._clock import perf_counter
-from .._placement.layout import Place
-from .._sched import CHUNK_SECONDS, IDLE_SECONDS, Permit, Route, Sink, StreamJob
+from ..._clock import perf_counter
+from ..._placement.layout import Place
+from ..._sched import CHUNK_SECONDS, IDLE_SECONDS, Permit, Route, Sink, StreamJob
+from ..cores.pinning import Pin
+from ..cores.strays import SWEEPER
+from ..functions.current import this_thread
+from ..functions.runners import CALL_HERE
 from .local import Shared
-from .pinning import Pin
 from .placed import PlacedThread
-from .runners import CALL_HERE
-from .strays import SWEEPER
-from .worker import this_thread
 
 KEPT_SECONDS = 60.0  # how long an idle thread stays if its state was costly to make
 
 _numbers = itertools.count(1)
 
 
-class BorrowingJob(StreamJob):
+class ThreadedJob(StreamJob):
     def __init__(self, fn: Callable[..., Any], route: Route, sink: Sink) -> None:
         super().__init__(fn, (), route, sink, None, CALL_HERE)
         self.bell: queue.SimpleQueue[Permit | None] = queue.SimpleQueue()
-        self.host: StreamThread | None = None  # while it has one
+        self.thread: StreamThread | None = None  # while it has one
         self.was_hired = False
         self.busy_seconds = 0.0
 
-    def run(self, host: StreamThread) -> None:
-        """On its thread, in its context, from its first turn on."""
+    def run(self, thread: StreamThread) -> None:
+        """On its thread, in its context, from its first chunk on."""
         raise NotImplementedError
 
     def emit_from_fn(self, item: Any) -> None:
@@ -51,12 +51,12 @@ class BorrowingJob(StreamJob):
     def stop(self) -> None:
         self.stopped = True
         self.bell.put(None)
-        if (host := self.host) is not None:
-            host.on_job_cancelled(self)
+        if (thread := self.thread) is not None:
+            thread.on_job_cancelled(self)
 
     def pass_permit(self, permit: Permit) -> None:
-        if (host := self.host) is not None:
-            host.move_if_queued(permit, self)
+        if (thread := self.thread) is not None:
+            thread.move_if_queued(permit, self)
         self.bell.put(permit)
 
 
@@ -73,18 +73,18 @@ class StreamThread(PlacedThread):
         home = Place(route.places[permit].cpu, layout.unpinned, False)
         pin = Pin(home, layout.unpinned, shared.trouble)
         super().__init__(shared, permit, pin, f"aiocpu-stream-{next(_numbers)}")
-        self.jobs: queue.SimpleQueue[BorrowingJob | bool] = queue.SimpleQueue()  # False: to leave
-        self.items = 0  # in this turn
-        self.turn_ends = inf
-        self._job: BorrowingJob | None = None
+        self.jobs: queue.SimpleQueue[ThreadedJob | bool] = queue.SimpleQueue()  # False: to leave
+        self.items = 0  # in this chunk
+        self.chunk_ends = inf
+        self._job: ThreadedJob | None = None
         self._has_permit = self._is_queued = False
-        self._turn_lock = threading.Lock()  # for `_has_permit`, which `give_up_permit` may clear
+        self._permit_lock = threading.Lock()  # for `_has_permit`, which `give_up_permit` may clear
         self._began = 0.0  # its last chunk
         self._keep, self._let_go = keep, let_go
         self.is_costly = False  # whether it has loaded something that a new thread would load again
 
     def main(self) -> None:
-        this_thread.host = self
+        this_thread.worker = self
         SWEEPER.owners.add(self)
         try:
             while job := self._next_job():
@@ -101,7 +101,7 @@ class StreamThread(PlacedThread):
         finally:
             self._leave()
 
-    def _next_job(self) -> BorrowingJob | None:
+    def _next_job(self) -> ThreadedJob | None:
         while True:
             try:
                 job = self.jobs.get(True, KEPT_SECONDS if self.is_costly else IDLE_SECONDS)
@@ -111,13 +111,13 @@ class StreamThread(PlacedThread):
                 return job or None
             self._rest()
 
-    def _serve(self, job: BorrowingJob) -> None:
+    def _serve(self, job: ThreadedJob) -> None:
         self._job = job
-        if job.host is None:  # The reader waits to hear that a thread could be started.
-            job.host = self
+        if job.thread is None:  # The reader waits to hear that a thread could be started.
+            job.thread = self
             job.sink.deliver(None)
         try:
-            if self._begin_turn(job, False):
+            if self._begin_chunk(job, False):
                 job.has_started = True
                 if job.route.max_wait is not None:
                     job.sink.deliver(None)
@@ -125,55 +125,55 @@ class StreamThread(PlacedThread):
         except BaseException as error:
             self.fail(job, error)
         self.drop_hooks()
-        self._end_turn(job, goes_on=False)
-        self._job = job.host = None
+        self._end_chunk(job, goes_on=False)
+        self._job = job.thread = None
         job.release()
         self._rest()
 
-    # For the job, on this thread. It may find itself stopped afterwards, and then has no turn.
+    # For the job, on this thread. It may find itself stopped afterwards, and then has no permit.
 
-    def make_way(self, job: BorrowingJob) -> None:
-        """Its turn has lasted long enough. Go on after whatever has been waiting."""
-        self._begin_turn(job, self._end_turn(job, goes_on=True))
+    def make_way(self, job: ThreadedJob) -> None:
+        """Its chunk has lasted long enough. Go on after whatever has been waiting."""
+        self._begin_chunk(job, self._end_chunk(job, goes_on=True))
 
-    def pause_until(self, job: BorrowingJob, is_ready: Callable[[], object]) -> None:
+    def pause_until(self, job: ThreadedJob, is_ready: Callable[[], object]) -> None:
         """Hold no core until then. Whoever makes it true must ring."""
-        self._end_turn(job, goes_on=False)
+        self._end_chunk(job, goes_on=False)
         while not (job.stopped or is_ready()):
             self._sleep(job)
-        self._begin_turn(job, False)
+        self._begin_chunk(job, False)
 
-    def _sleep(self, job: BorrowingJob) -> Permit | None:
-        if self.prepared_for is None or self.grant.keeps_claim:
+    def _sleep(self, job: ThreadedJob) -> Permit | None:
+        if self.prepared_for is None or self.grant.keeps_demand:
             self._rest()
         return job.bell.get()
 
-    def _begin_turn(self, job: BorrowingJob, has_permit: bool) -> bool:
+    def _begin_chunk(self, job: ThreadedJob, has_permit: bool) -> bool:
         permit = (
             self.permit
             if has_permit
             else self.shared.scheduler.begin_stream_chunk(job, self.permit)
         )
         if permit is None:
-            permit = self._wait_for_turn(job)
+            permit = self._wait_for_permit(job)
         self.current = job  # before `prepared_for` is read, as in `WorkerThread._serve`
         if permit is None:  # It has been stopped. Its clean-up must not wait for a core.
-            self.turn_ends = inf
+            self.chunk_ends = inf
             return False
-        with self._turn_lock:
+        with self._permit_lock:
             if permit is not self.permit or not permit.bit or permit.helpers:
                 self.permit = self.grant.permit = permit
                 self.prepared_for = None
             self._has_permit = True
             self._began = perf_counter()
-            self.turn_ends = self._began + CHUNK_SECONDS
+            self.chunk_ends = self._began + CHUNK_SECONDS
             route = job.route
             if route is not self.prepared_for or len(modules) != self._module_count:
                 self.pin.unpinned = route.router.layout.unpinned
                 self._prepare(job)
         return not job.stopped
 
-    def _wait_for_turn(self, job: BorrowingJob) -> Permit | None:
+    def _wait_for_permit(self, job: ThreadedJob) -> Permit | None:
         """None means that it has been stopped."""
         self._is_queued, permit = True, None
         while not job.stopped and (permit is None or permit.slot is not job):
@@ -182,12 +182,12 @@ class StreamThread(PlacedThread):
             self._is_queued = False
         return None if job.stopped else permit
 
-    def _end_turn(self, job: BorrowingJob, *, goes_on: bool) -> bool:
+    def _end_chunk(self, job: ThreadedJob, *, goes_on: bool) -> bool:
         self.current = None
-        with self._turn_lock:
+        with self._permit_lock:
             items, self.items = self.items, 0
             if not self._has_permit:
-                self.grant.end_claim()
+                self.grant.end_demand()
                 self.grant.team.end_chunk()
                 return False
             self._has_permit = False
@@ -207,19 +207,19 @@ class StreamThread(PlacedThread):
         So the permit goes to the work that waits, and the step goes on without, up to its next
         item.
         """
-        if not self._turn_lock.acquire(blocking=False):  # It may be in the initializer.
+        if not self._permit_lock.acquire(blocking=False):  # It may be in the initializer.
             return
         try:
             job = self._job
             if job and self._has_permit and self.permit is permit and permit.present_sleep():
-                self._has_permit, self.turn_ends, self.prepared_for = False, 0.0, None
+                self._has_permit, self.chunk_ends, self.prepared_for = False, 0.0, None
                 job.busy_seconds += perf_counter() - self._began
                 self.grant.give_up()
                 self.shared.scheduler.end_stream_chunk(permit, 0, goes_on=False)
         finally:
-            self._turn_lock.release()
+            self._permit_lock.release()
 
-    def move_if_queued(self, permit: Permit, job: BorrowingJob) -> None:
+    def move_if_queued(self, permit: Permit, job: ThreadedJob) -> None:
         """Else it would wake on its last core, and wait there behind another's chunk."""
         with self.pin.lock:
             place = job.route.places.get(permit.core)

@@ -10,16 +10,16 @@ import functools
 import threading
 import weakref
 
-from .._errors import Overloaded, RuntimeClosed
-from .._system.locking import call_locked
-from .borrower import BorrowingJob, StreamThread
-from .control import start_thread
+from ..._errors import Overloaded, RuntimeClosed
+from ..._system.locking import call_locked
+from ..control import start_thread
 from .local import Shared
+from .stream import StreamThread, ThreadedJob
 
 CLOSING_SECONDS = 2.0  # how long closing lets streams run on: nothing says that they will end
 
 
-class Borrowers:
+class StreamPool:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self.threads: weakref.WeakSet[StreamThread] = weakref.WeakSet()  # the control thread's
@@ -29,12 +29,12 @@ class Borrowers:
             (is_low, is_costly): {} for is_low in (False, True) for is_costly in (False, True)
         }
 
-    def hire(self, job: BorrowingJob) -> None:
+    def hire(self, job: ThreadedJob) -> None:
         """From any thread. It may be asked twice, or for a job that was refused."""
         if not call_locked(self._lock, functools.partial(self._give_idle_thread, job)):
             self._shared.control.post(functools.partial(self._hire_on_control, job))
 
-    def _give_idle_thread(self, job: BorrowingJob) -> bool:
+    def _give_idle_thread(self, job: ThreadedJob) -> bool:
         """Return whether the job needs nothing more."""
         if job.was_hired or not job.is_open:
             return True
@@ -44,11 +44,11 @@ class Borrowers:
             return False
         # Ctrl-C lands only after a call, so it finds either none of these done, or all.
         del idle[thread]
-        job.was_hired, job.host = True, thread
+        job.was_hired, job.thread = True, thread
         thread.jobs.put(job)
         return True
 
-    def _hire_on_control(self, job: BorrowingJob) -> None:
+    def _hire_on_control(self, job: ThreadedJob) -> None:
         scheduler = self._shared.scheduler
         with self._lock:
             if self._give_idle_thread(job):
@@ -94,7 +94,7 @@ class Borrowers:
                 "seconds later. Read it to its end, or leave it, before closing."
             )
             scheduler.cancel(job, error)
-            if isinstance(job, BorrowingJob):
+            if isinstance(job, ThreadedJob):
                 self._hire_on_control(job)  # If it has no thread, nothing else would close it.
         self.begin_closing()  # A pipeline that is still running may open another.
 

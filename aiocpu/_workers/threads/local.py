@@ -9,16 +9,16 @@ from collections.abc import Callable, Sized
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from .._clock import perf_counter
-from .._reporting import awaitable_error, log, log_unheard
-from .._sched import Job, Permit, Scheduler, Slot
-from .control import Control
-from .grants import Grant
-from .hooks import CancelHooks
-from .observers import EndedChunk, Observer
-from .pinning import Pin, PinTrouble
-from .setting_up import Turns, present_turns
-from .worker import Host, Worker
+from ..._clock import perf_counter
+from ..._reporting import awaitable_error, log, log_unheard
+from ..._sched import Job, Permit, Scheduler, Slot
+from ..control import Control
+from ..cores.grants import Grant
+from ..cores.pinning import Pin, PinTrouble
+from ..functions.current import Worker, WorkerBase
+from ..functions.hooks import CancelHooks
+from ..functions.setting_up import SetUpLock, present_set_up_lock
+from ..observing.observers import EndedChunk, Observer
 
 
 @dataclass
@@ -30,7 +30,9 @@ class Shared:
     initializer: Callable[[], object] | None
     ask_for_sweeps: Callable[[], None]
     observers: list[Observer] = field(default_factory=list)
-    set_up_turns: Turns = field(default_factory=present_turns)  # A factory may start a runtime.
+    set_up_lock: SetUpLock = field(
+        default_factory=present_set_up_lock
+    )  # A factory may start a runtime.
     trouble: PinTrouble = field(default_factory=PinTrouble)
     # The default runtime's calls know nothing of aiocpu, and expect what asyncio's threads have.
     is_default: bool = False
@@ -58,7 +60,7 @@ class Companion(Protocol):
     def disown(self) -> None: ...
 
 
-class LocalHost(Host):
+class LocalWorker(WorkerBase):
     """One of a pool's threads, or a job nested in its chunk. Only that thread writes its fields."""
 
     grant: Grant
@@ -131,7 +133,7 @@ class LocalHost(Host):
 
     # For the function that is running
 
-    def worker(self) -> Worker | None:
+    def describe(self) -> Worker | None:
         slot, grant = self.current, self.grant
         if slot is None:
             return None

@@ -9,17 +9,17 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._checks import require_sync
-from .._sched import Job
-from ..topology import Cpu
-from ..topology._cpu import l2_share
+from ..._checks import require_sync
+from ..._sched import Job
+from ...topology import Cpu
+from ...topology._cpu import l2_share
 from .scratch import Workspace
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
 
-class Host(abc.ABC):
+class WorkerBase(abc.ABC):
     """Whatever runs users' functions on this thread: a worker thread, or a companion process."""
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class Host(abc.ABC):
         self.is_setting_up = False  # whether it runs an initializer or a factory, or waits to
 
     @abc.abstractmethod
-    def worker(self) -> Worker | None:
+    def describe(self) -> Worker | None:
         """None between calls."""
 
     @abc.abstractmethod
@@ -55,11 +55,11 @@ class Host(abc.ABC):
         return False
 
     def on_cancel(self, job: Job | None, callback: Callable[[], object]) -> None:  # noqa: B027
-        """By default cancellation does not reach the host, so the callback is never due."""
+        """By default cancellation does not reach it, so the callback is never due."""
 
 
 class _ThisThread(threading.local):
-    host: Host | None = None
+    worker: WorkerBase | None = None
     has_instances = False  # from `per_worker`
 
 
@@ -67,14 +67,14 @@ this_thread = _ThisThread()
 
 
 def _before_fork() -> None:
-    if this_thread.host is not None:
-        this_thread.host.before_fork()
+    if this_thread.worker is not None:
+        this_thread.worker.before_fork()
 
 
 def _after_fork_in_child() -> None:
-    host, this_thread.host = this_thread.host, None
-    if host is not None:
-        host.after_fork_in_child()
+    base, this_thread.worker = this_thread.worker, None
+    if base is not None:
+        base.after_fork_in_child()
 
 
 if hasattr(os, "register_at_fork"):
@@ -84,7 +84,7 @@ if hasattr(os, "register_at_fork"):
 class Worker:
     """The worker that runs the present call. Get it from `current_worker`, anew in each call."""
 
-    __slots__ = ("_host", "_job", "count", "cpu", "cpus", "index", "pinned")
+    __slots__ = ("_base", "_job", "count", "cpu", "cpus", "index", "pinned")
 
     index: int
     """Its number within the job, below `count`. No other running chunk of the job has it."""
@@ -96,13 +96,13 @@ class Worker:
     """A CPU id for each core that this call was given."""
     pinned: bool
     """Whether it is held to the cores that the plan chose for it."""
-    _host: Host
+    _base: WorkerBase
     _job: Job | None
 
     @classmethod
     def _at(
         cls,
-        host: Host,
+        base: WorkerBase,
         job: Job | None,
         index: int,
         count: int,
@@ -111,7 +111,7 @@ class Worker:
         pinned: bool,
     ) -> Worker:
         worker = cls()
-        worker._host, worker._job = host, job
+        worker._base, worker._job = base, job
         worker.index, worker.count, worker.cpu, worker.pinned = index, count, cpu, pinned
         worker.cpus = cpus
         return worker
@@ -124,7 +124,7 @@ class Worker:
     @property
     def cancelled(self) -> bool:
         """Whether the job was cancelled or has failed, so that this call's result is unwanted."""
-        return self._host.is_cancelled(self._job)
+        return self._base.is_cancelled(self._job)
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
         """Have ``callback()`` called once if the job is cancelled or fails during this call.
@@ -133,7 +133,7 @@ class Worker:
         already stopped it runs at once; after this call has returned, never.
         """
         require_sync(callback, "callback")
-        self._host.on_cancel(self._job, callback)
+        self._base.on_cancel(self._job, callback)
 
     def emit(self, item: object) -> None:
         """In a stream's function: give the reader an item, as ``yield`` would.
@@ -157,7 +157,7 @@ class Worker:
 
         Arrays with the same ``key`` share memory; give different keys to those used together.
         """
-        return self._host.workspace.array(shape, dtype, key, l2_share(self.cpu))
+        return self._base.workspace.array(shape, dtype, key, l2_share(self.cpu))
 
     def __repr__(self) -> str:
         return f"<Worker {self.index} of {self.count} on CPU {self.cpu.id}, pinned={self.pinned}>"
@@ -168,8 +168,8 @@ def current_worker() -> Worker:
 
     Outside a function that a runtime is running, raise RuntimeError.
     """
-    host = this_thread.host
-    worker = host.worker() if host is not None else None
+    base = this_thread.worker
+    worker = base.describe() if base is not None else None
     if worker is None:
         raise outside_a_call("current_worker")
     return worker
@@ -182,10 +182,10 @@ def unpinned() -> Iterator[None]:
     Threads and processes that start in the block are then not held to this call's cores. Outside a
     function that a runtime is running, raise RuntimeError.
     """
-    host = this_thread.host
-    if host is None:
+    base = this_thread.worker
+    if base is None:
         raise outside_a_call("unpinned")
-    with host.lift_pin():
+    with base.lift_pin():
         yield
 
 

@@ -7,10 +7,10 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from .._checks import name_of
-from .._clock import perf_counter
-from .._sched import Call, SplitJob, SplitSlot
-from .local import LocalHost
+from ..._checks import name_of
+from ..._clock import perf_counter
+from ..._sched import Call, SplitJob, SplitSlot
+from ..threads.local import LocalWorker
 from .shared_context import SharedContext
 
 # A context copy per item costs about 0.1 µs, which only matters for items faster than this.
@@ -22,7 +22,7 @@ class CallRunner:
     is_isolated = False
     drops_late_errors = False  # those that come once the caller has left
 
-    def run(self, call: Call, worker: LocalHost) -> int:
+    def run(self, call: Call, worker: LocalWorker) -> int:
         if call.receipt.cancelled() or call.stopped:  # `Call.is_cancelled`, unrolled
             return 0
         args = call.args
@@ -50,7 +50,7 @@ class ItemJob(SplitJob, abc.ABC):
         """On the worker: a chunk has ended with these results."""
 
     @abc.abstractmethod
-    def on_error(self, slot: SplitSlot, error: BaseException, worker: LocalHost) -> bool:
+    def on_error(self, slot: SplitSlot, error: BaseException, worker: LocalWorker) -> bool:
         """The item after those in ``slot.out`` raised. Return whether its chunk goes on."""
 
 
@@ -70,7 +70,7 @@ class ItemRunner:
         self._stateful = False
         self._sharing: set[int] = set()  # the slots whose items share a context now
 
-    def run(self, slot: SplitSlot, worker: LocalHost) -> int:
+    def run(self, slot: SplitSlot, worker: LocalWorker) -> int:
         job = slot.job
         assert isinstance(job, ItemJob)
         items = job.items_of(slot.span)
@@ -83,7 +83,7 @@ class ItemRunner:
         return len(slot.out)
 
     def call_items(
-        self, job: ItemJob, slot: SplitSlot, items: list[Any], worker: LocalHost
+        self, job: ItemJob, slot: SplitSlot, items: list[Any], worker: LocalWorker
     ) -> None:
         remaining = iter(items)
         shares = self._tiny and not self._stateful
@@ -100,7 +100,7 @@ class ItemRunner:
         if shares or done >= _ENOUGH_TO_JUDGE:
             self._tiny = perf_counter() - slot.began < done * _TINY_SECONDS
 
-    def _call_each(self, slot: SplitSlot, items: Iterator[Any], worker: LocalHost) -> None:
+    def _call_each(self, slot: SplitSlot, items: Iterator[Any], worker: LocalWorker) -> None:
         fn, out, star, context = slot.job.fn, slot.out, self.star, slot.job.context
         for item in items:
             out.append(context.copy().run(fn, *item) if star else context.copy().run(fn, item))
@@ -108,7 +108,7 @@ class ItemRunner:
                 worker.drop_hooks()
 
     def _call_in_one_context(
-        self, slot: SplitSlot, items: Iterator[Any], worker: LocalHost
+        self, slot: SplitSlot, items: Iterator[Any], worker: LocalWorker
     ) -> None:
         job = slot.job
         shared = SharedContext(job.context, functools.partial(self.separate_calls, slot))

@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterable
 from types import FunctionType
 from typing import Protocol
 
-from .._checks import name_of
-from .._reporting import log
-from .._system import lineage, set_mask
-from .._system.masks import process_mask
+from ..._checks import name_of
+from ..._reporting import log
+from ..._system import lineage, set_mask
+from ..._system.masks import process_mask
 
 SWEEP_SECONDS = 0.2
 _MAX_FUNCTIONS = 20

@@ -4,11 +4,11 @@ import itertools
 import threading
 import warnings
 
-from .._errors import AiocpuWarning
-from .._placement.layout import Place
-from .._reporting import log
-from .._system import get_mask, set_mask
-from .._system.masks import process_mask
+from ..._errors import AiocpuWarning
+from ..._placement.layout import Place
+from ..._reporting import log
+from ..._system import get_mask, set_mask
+from ..._system.masks import process_mask
 
 
 class PinTrouble:

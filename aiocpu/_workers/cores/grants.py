@@ -9,14 +9,14 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
-from .._native.pools import POOLS
-from .._native.team import Leader, Team
-from .._placement.layout import Place
-from .._sched import Permit, Route, Scheduler
-from .._system import HAS_QUALITY, lineage, lower_priority, set_mask, set_quality, set_short_slice
-from .._system.masks import process_mask
-from .._system.quality import Quality
-from ..power import _quality_of
+from ..._native.pools import POOLS
+from ..._native.team import Leader, Team
+from ..._placement.layout import Place
+from ..._sched import Permit, Route, Scheduler
+from ..._system import HAS_QUALITY, lineage, lower_priority, set_mask, set_quality, set_short_slice
+from ..._system.masks import process_mask
+from ..._system.quality import Quality
+from ...power import _quality_of
 from . import imports
 from .pinning import Pin
 from .strays import SWEEPER, Footprint
@@ -46,11 +46,11 @@ class Grant:
         self.quality = Quality.USUAL  # It stays so where the system has no such classes.
         self.is_watched = delegate is not None  # whether `end` must follow every chunk
         self.is_managing = False  # False: the chunk is neither pinned nor sized
-        self.is_fully_lifted = self.keeps_claim = self._has_short_slice = False
+        self.is_fully_lifted = self.keeps_demand = self._has_short_slice = False
         self._holder = holder
         self.permit, self._pin = holder.permit, holder.pin  # A stream's thread changes permits.
         self._place = holder.pin.home
-        self._lifted_to: Place | None = None  # A stream's turn may end inside `lifted`.
+        self._lifted_to: Place | None = None  # A stream's chunk may end inside `lifted`.
         self._scheduler = scheduler
         self._ask_for_sweeps = ask_for_sweeps
         self._is_low = delegate is not None
@@ -78,9 +78,9 @@ class Grant:
         if not (self.is_managing or was_managing):
             return False
         imports.install()
-        has_claim = self.team.fit(count, mask, route.is_auto)
+        has_demand = self.team.fit(count, mask, route.is_auto)
         self.is_watched = self._is_low or bool(self.team.size_readers)
-        return has_claim or route.is_auto or bool(extras)
+        return has_demand or route.is_auto or bool(extras)
 
     def begin_again(self, route: Route) -> None:
         """`begin`, if the last chunk was of this "auto" route and nothing has happened since."""
@@ -122,24 +122,24 @@ class Grant:
         if self._extras:
             self._scheduler.end_loan(self.permit)
             return self.team.end_chunk()
-        # The chunk that comes next would be narrow too. If none does, `end_claim` follows.
+        # The chunk that comes next would be narrow too. If none does, `end_demand` follows.
         route = slot.route
-        self.keeps_claim = route.is_auto and bool(route.line or route.level.queues)
-        return self.team.end_chunk(self.keeps_claim)
+        self.keeps_demand = route.is_auto and bool(route.line or route.level.queues)
+        return self.team.end_chunk(self.keeps_demand)
 
-    def end_claim(self) -> None:
-        self.keeps_claim = False
-        if self.team in POOLS.claims:
+    def end_demand(self) -> None:
+        self.keeps_demand = False
+        if self.team in POOLS.demands:
             self.team.end_chunk()
 
     def give_up(self) -> None:
-        """From any thread: end the chunk's loan, and its claim on the shared libraries.
+        """From any thread: end the chunk's loan, and its demand on the shared libraries.
 
         If the chunk has already ended, this releases the next chunk's instead. That one may then
         share a core for a while, which costs only time.
         """
         self._scheduler.end_loan(self.permit)
-        if self.team in POOLS.claims:
+        if self.team in POOLS.demands:
             POOLS.release(self.team)
 
     @contextlib.contextmanager

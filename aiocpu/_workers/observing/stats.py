@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from .._checks import name_of
-from .._sched import Permit
-from .pool import Pool
+from ..._checks import name_of
+from ..._sched import Permit
+from ..pool import Pool
 
 
 @dataclass(frozen=True, kw_only=True)

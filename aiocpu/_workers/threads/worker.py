@@ -12,17 +12,17 @@ from collections.abc import Callable
 from sys import modules
 from weakref import ref
 
-from .._clock import perf_counter
-from .._placement.layout import Place
-from .._reporting import awaitable_error, log
-from .._sched import Permit, Slot
-from .._system.promise import Promise
-from .control import start_thread
+from ..._clock import perf_counter
+from ..._placement.layout import Place
+from ..._reporting import awaitable_error, log
+from ..._sched import Permit, Slot
+from ..._system.promise import Promise
+from ..control import start_thread
+from ..cores.pinning import Pin
+from ..cores.strays import SWEEPER
+from ..functions.current import this_thread
 from .local import Shared
-from .pinning import Pin
 from .placed import PlacedThread
-from .strays import SWEEPER
-from .worker import this_thread
 
 
 class WorkerThread(PlacedThread):
@@ -66,7 +66,7 @@ class WorkerThread(PlacedThread):
         self._ring()
 
     def _main(self) -> None:
-        this_thread.host = self
+        this_thread.worker = self
         try:
             if not self._starts_on_first_use:
                 self._initialize()
@@ -104,7 +104,7 @@ class WorkerThread(PlacedThread):
         while True:
             slot = permit.slot
             if slot is None:
-                if self.prepared_for is None or grant.keeps_claim:
+                if self.prepared_for is None or grant.keeps_demand:
                     self._rest()
                 if not permit.retired:
                     sleep()
@@ -163,8 +163,8 @@ class WorkerThread(PlacedThread):
     def occupant(self) -> PlacedThread:
         """The thread that uses its permit now: this one, or a stream's."""
         slot = self.permit.slot
-        borrower = slot.host if slot is not None and slot.has_own_thread else None
-        return borrower if borrower is not None and borrower.permit is self.permit else self
+        other = slot.thread if slot is not None and slot.has_own_thread else None
+        return other if other is not None and other.permit is self.permit else self
 
     def rehome(self, home: Place, unpinned: frozenset[int]) -> None:
         """On the control thread. A busy worker moves itself, when its chunk ends."""

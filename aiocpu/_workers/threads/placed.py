@@ -6,17 +6,17 @@ import threading
 from collections.abc import Callable
 from sys import modules
 
-from .._reporting import log
-from .._sched import Permit, Request, Route, Slot
-from .grants import Grant
-from .local import LocalHost, Shared
-from .pinning import Pin
-from .strays import SWEEPER
+from ..._reporting import log
+from ..._sched import Permit, Request, Route, Slot
+from ..cores.grants import Grant
+from ..cores.pinning import Pin
+from ..cores.strays import SWEEPER
+from .local import LocalWorker, Shared
 
 _DELEGATE_SECONDS = 1.0
 
 
-class PlacedThread(LocalHost):
+class PlacedThread(LocalWorker):
     def __init__(self, shared: Shared, permit: Permit, pin: Pin, name: str) -> None:
         self.is_low = permit.lane.name == "low"
         super().__init__(shared, permit, pin, f"{name}{'-low' if self.is_low else ''}")
@@ -28,7 +28,7 @@ class PlacedThread(LocalHost):
         # Written by its own thread.
         self.is_ready = False
         self.native_id: int | None = None  # The pin has it only after the initializer.
-        self.set_up_turns = shared.set_up_turns  # which its initializer waits for
+        self.set_up_lock = shared.set_up_lock  # which its initializer waits for
         self.companion, self.launched = None, []
         delegate = self._delegate if self.is_low else None
         self.grant = Grant(self, shared.scheduler, shared.ask_for_sweeps, delegate)
@@ -38,7 +38,7 @@ class PlacedThread(LocalHost):
     def _initialize(self) -> None:
         self.native_id = threading.get_native_id()
         if self.shared.initializer is not None:
-            self.set_up_turns.run(self.shared.initializer, self.shared.scheduler)
+            self.set_up_lock.run(self.shared.initializer, self.shared.scheduler)
         self.pin.thread_id = self.native_id
         self.pin.move(self.pin.home)
         self.grant.take_up()
@@ -95,7 +95,7 @@ class PlacedThread(LocalHost):
             log("could not restore the native libraries after a call", error=error)
 
     def _rest(self) -> None:
-        self.grant.end_claim()
+        self.grant.end_demand()
         if self.prepared_for is None:
             self.grant.settle_if_due()
 

@@ -19,9 +19,9 @@ from contextlib import nullcontext
 from math import inf
 from typing import NamedTuple
 
-from .._placement.layout import Layout
-from .._system import claims
-from ..power import _ROTATING
+from ..._placement.layout import Layout
+from ..._system import claims
+from ...power import _ROTATING
 
 _BLOCK = 8  # This many neighbours take one claim between them, since each costs a descriptor.
 _MAX_CLAIMS = 40  # on the cores in use of one run
@@ -47,7 +47,7 @@ class WakeOrder:
     def choose(self, layout: Layout) -> dict[int, int]:
         """Return each worker's rank. Other things being equal, the last choice stands."""
         runs, ranks = _runs(layout), dict[int, int]()
-        with claims.turn() if any(run.used for run in runs) else nullcontext():
+        with claims.counting_alone() if any(run.used for run in runs) else nullcontext():
             self._claims.close()
             can_claim = claims.can_claim()
             # Containers cannot see each other's claims, but seldom have the same name.
@@ -83,11 +83,11 @@ def _runs(layout: Layout) -> list[_Run]:
     groups: dict[tuple[int, int], dict[int, int]] = {}
     for worker, place in layout.homes().items():
         core = min(place.cpu.siblings)
-        turn = seen[core] = seen.get(core, -1) + 1
-        groups.setdefault((turn, layout.tier_of[place.cpu.id]), {})[core] = worker
+        sibling = seen[core] = seen.get(core, -1) + 1
+        groups.setdefault((sibling, layout.tier_of[place.cpu.id]), {})[core] = worker
 
     runs = []
-    for (turn, tier), workers in groups.items():
+    for (sibling, tier), workers in groups.items():
         cpus = [topology.cpus[cpu] for cpu in topology.tiers[tier]]
         kin = sorted({min(cpu.siblings) for cpu in cpus if cpu.online}.union(workers))
         blocks = [tuple(kin[at : at + _BLOCK]) for at in range(0, len(kin), _BLOCK)]
@@ -95,7 +95,7 @@ def _runs(layout: Layout) -> list[_Run]:
         # Under a quota, a few workers may float over the whole tier, and be on no core for long.
         floats = layout.pin != "core" and len(layout.staff.get(tier, ())) == layout.at_once
         block_of = {core: block for block in blocks for core in block}
-        runs.append(_Run(workers, 0 if floats or used == len(kin) else used, block_of, turn > 0))
+        runs.append(_Run(workers, 0 if floats or used == len(kin) else used, block_of, sibling > 0))
     return runs
 
 

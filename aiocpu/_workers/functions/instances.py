@@ -10,10 +10,10 @@ import uuid
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from .._checks import is_generator, name_of, require_sync
-from .local import LocalHost
-from .setting_up import present_turns
-from .worker import outside_a_call, this_thread
+from ..._checks import is_generator, name_of, require_sync
+from ..threads.local import LocalWorker
+from .current import outside_a_call, this_thread
+from .setting_up import present_set_up_lock
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -37,8 +37,8 @@ class PerWorker(Generic[T_co]):
 
         Outside a function that a runtime is running, raise RuntimeError.
         """
-        host = this_thread.host
-        if host is None:
+        worker = this_thread.worker
+        if worker is None:
             raise outside_a_call(f"per_worker({name_of(self._factory)})")
         try:
             instance: T_co = self._local.instance
@@ -46,9 +46,9 @@ class PerWorker(Generic[T_co]):
             pass
         else:
             return instance
-        with host.off_the_clock(), host.lift_pin():
-            scheduler = host.shared.scheduler if isinstance(host, LocalHost) else None
-            instance = self._local.instance = present_turns().run(self._factory, scheduler)
+        with worker.off_the_clock(), worker.lift_pin():
+            scheduler = worker.shared.scheduler if isinstance(worker, LocalWorker) else None
+            instance = self._local.instance = present_set_up_lock().run(self._factory, scheduler)
         this_thread.has_instances = True
         return instance
 

@@ -4,9 +4,9 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from .._reporting import log
-from .._sched import Job
-from .._system.locking import call_locked
+from ..._reporting import log
+from ..._sched import Job
+from ..._system.locking import call_locked
 
 
 class CancelHooks:

@@ -1,0 +1,1 @@
+"""Calling users' functions, and what those may ask of their worker."""

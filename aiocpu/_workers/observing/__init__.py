@@ -1,0 +1,1 @@
+"""What users can see of a pool: stats, observers and traces."""
