@@ -148,10 +148,12 @@ def require_callable(name: str, fn: Any) -> None:
 
 
 def require_sync(fn: Any, name: str = "fn") -> None:
-    """Refuse what a worker thread cannot run. The two common kinds of function exit early."""
+    """Refuse what a worker thread cannot run. The common kinds of callable exit early."""
     kind = type(fn)
-    if kind is BuiltinFunctionType or (
-        kind is FunctionType and not fn.__code__.co_flags & ASYNC_FLAGS
+    if (
+        kind is BuiltinFunctionType
+        or kind is type
+        or (kind is FunctionType and not fn.__code__.co_flags & ASYNC_FLAGS)
     ):
         return
     require_callable(name, fn)

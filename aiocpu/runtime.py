@@ -9,7 +9,6 @@ import os
 import weakref
 from asyncio import CancelledError, Future, _get_running_loop, get_running_loop
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
-from contextvars import copy_context
 from dataclasses import replace
 from sys import get_asyncgen_hooks
 from types import FunctionType
@@ -31,7 +30,7 @@ from ._isolate.terms import Isolation
 from ._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from ._loop.waiting import cancel_and_wait
 from ._placement.settings import NativeThreads, Settings, check_native_threads
-from ._sched import MAX_STREAMS, Call
+from ._sched import MAX_STREAMS, Call, Runner
 from ._session.blocks import PowerBlock
 from ._session.modes import NOT_STARTED, Modes
 from ._session.options import (
@@ -84,8 +83,6 @@ T3 = TypeVar("T3")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 Arrays = TypeVar("Arrays", bound="tuple[NDArray[Any], ...]")
-
-_blank = object.__new__  # Filling an object in directly takes half as long as calling its class.
 
 
 class _Keep(enum.Enum):
@@ -309,10 +306,8 @@ class Runtime:
         that many cores, which it waits for, or with "auto" those that are idle as it starts. A job
         that has not started within ``max_queue_wait`` seconds raises `Overloaded`, and never runs.
         """
-        block = _blank(PowerBlock)
         power = check_power(mode, threads, cpus, priority, native_threads, max_queue_wait)
-        PowerBlock.__init__(block, self._session, power)
-        return block
+        return PowerBlock(self._session, power)
 
     @contextlib.contextmanager
     def confine(self) -> Iterator[Plan]:
@@ -335,7 +330,7 @@ class Runtime:
         """
         if type(fn) is not FunctionType or fn.__code__.co_flags & ASYNC_FLAGS:
             require_sync(fn)
-        # This is `Session.locate`, `Call()` and `submit_and_wait`, unrolled for the common case.
+        # This is `Session.locate` and `submit_and_wait`, unrolled for the common case.
         outbox = self._session.last_outbox()
         if outbox is None or outbox.run_token is not get_asyncgen_hooks()[0]:
             if self._session.needs_start:
@@ -344,25 +339,16 @@ class Runtime:
         scheduler = outbox.scheduler
         entry = self._entered_mode()
         route = scheduler.router.default if entry is None else entry.route
-        call = _blank(Call)
-        call.runner = CALL_HERE
+        runner: Runner = CALL_HERE
         if options or route is None or route.rotates or route.router is not scheduler.router:
             power, isolate, _ = check_options("run", options)
             route = self._modes.for_job(power)
             if isolate:
-                call.runner = call_runner(isolate=isolate)
+                runner = call_runner(isolate=isolate)
             if route.router is not scheduler.router:  # It may have been restarted meanwhile.
                 outbox = self._session.outbox()
                 scheduler = outbox.scheduler
-        call.fn = fn
-        call.args = args
-        call.route = route
-        call.sink = outbox
-        call.receipt = Future(loop=outbox.loop)
-        call.context = copy_context()
-        call.error = None
-        call.running = 0
-        call.stopped = call.finished = False
+        call = Call(fn, args, route, outbox, Future(loop=outbox.loop), runner)
         try:
             if in_cancelled_scope(outbox.loop):
                 await raise_if_cancelled()

@@ -7,23 +7,45 @@ the generator held, and has closed the tasks among that. Leaving the block would
 Threads refer to those things only weakly, so that they go with a dead loop. So the loop holds them.
 """
 
+from __future__ import annotations
+
 import asyncio
+import functools
 import weakref
+from collections.abc import Callable
 from contextvars import Context
+
+from .._sched import do_nothing
 
 _FOR_EVER = 1e9  # seconds
 
 
-class Anchor:
-    """Has ``loop`` keep ``parts`` until `lift`, or until ``block`` is collected."""
+class Anchors:
+    """What one loop keeps for its open blocks. It does so as the argument of a distant timer."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, block: object, parts: object) -> None:
-        held = self._held = [parts]
-        # The collector calls back only if the reference itself is not garbage.
-        held.append(weakref.ref(block, lambda _: held.clear()))
-        self._timer = loop.call_later(_FOR_EVER, held.clear, context=Context())
+    def __init__(self, loop: asyncio.AbstractEventLoop, owner: object) -> None:
+        """The loop keeps ``owner`` too, which is to `close` this."""
+        self._held: dict[weakref.ref[object], object] = {}
+        self._is_closed = False
+        self._timer = loop.call_later(_FOR_EVER, do_nothing, self, owner, context=Context())
 
-    def lift(self) -> None:
-        self._held.clear()
-        if asyncio._get_running_loop() is not None:  # Else the block is going with a dead loop.
+    def hold(self, block: object, parts: object) -> Callable[[], object]:
+        """Keep ``parts`` until the result is called, or until ``block`` is collected."""
+        # The collector calls back only if the reference itself is not garbage, so we keep that too.
+        self._held[key := weakref.ref(block, self._forget)] = parts
+        return functools.partial(self._lift, key)
+
+    def _forget(self, key: weakref.ref[object]) -> None:
+        self._held.pop(key, None)
+
+    def _lift(self, key: weakref.ref[object]) -> None:
+        self._forget(key)
+        # With no running loop, the block is being collected along with a dead one.
+        if self._is_closed and asyncio._get_running_loop() is not None:
+            self.close()
+
+    def close(self) -> None:
+        """On the loop. A block that outlives its runtime keeps its parts until it is left."""
+        self._is_closed = True
+        if not self._held:
             self._timer.cancel()

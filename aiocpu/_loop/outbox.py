@@ -30,6 +30,7 @@ from .._reporting import log
 from .._sched import ForkJob, Scheduler
 from .._system import open_bell
 from .._system.bell import Bell
+from .anchor import Anchors
 
 # A future to resolve, or a function to call. Either may arrive twice, which must do no harm.
 Receipt = Future[Any] | Callable[[], object]
@@ -43,6 +44,7 @@ class Outbox:
 
     __slots__ = (
         "__weakref__",
+        "_anchors",
         "_receipts",
         "_rung",
         "_scheduled_at",
@@ -64,6 +66,7 @@ class Outbox:
         self.scheduler = scheduler
         self._receipts: list[Receipt] = []
         self.run_token: object = _NO_TOKEN
+        self._anchors: Anchors | None = None
         self._rung = False
         self._scheduled_at = -inf
         # A job whose workers may ring from native code, which can add no receipt.
@@ -85,6 +88,11 @@ class Outbox:
         """
         hook = sys.get_asyncgen_hooks().firstiter
         self.run_token = hook if getattr(hook, "__self__", None) is self.loop else _NO_TOKEN
+
+    def anchor(self, block: object, parts: object) -> Callable[[], object]:
+        """`Anchors.hold`. Setting a timer for each block would cost a short stream a tenth."""
+        self._anchors = self._anchors or Anchors(self.loop, self)
+        return self._anchors.hold(block, parts)
 
     def is_closed(self) -> bool:
         return self.loop.is_closed()
@@ -172,6 +180,9 @@ class Outbox:
         bell, self.bell = self.bell, None
         if bell is not None:
             self.loop.remove_reader(bell.readable)
+        anchors, self._anchors = self._anchors, None
+        if anchors is not None:
+            anchors.close()
         self._ring()  # not a drain: a finalizer may have called this from inside one
 
 

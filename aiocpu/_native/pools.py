@@ -100,7 +100,7 @@ class Pools:
 
     def rests_within(self, count: int) -> bool:
         """Whether a wide "auto" demand would leave every size as it is without one."""
-        if self._caps or self._wide or self._exempt:
+        if self._caps or self._wide or (self._exempt and self._pools):
             return False
         for sized in self._pools:  # noqa: SIM110 - A generator would triple the time.
             if sized.own > count or sized.pool.size() > count:

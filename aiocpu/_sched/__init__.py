@@ -13,7 +13,7 @@ from .permits import NestedPermit, Permit, Sleep, do_nothing
 from .routes import ONE_CORE_EACH, PRIORITIES, Request, Route, remember
 from .rules import deadlocks
 from .rules.admission import MAX_STREAMS
-from .rules.relief import IDLE_SECONDS
+from .rules.relief import IDLE_SECONDS, mark_context
 from .rules.slow_cores import is_quicker_to_leave, lead_over
 from .scheduler import Scheduler
 from .split import SplitJob, SplitSlot
@@ -51,5 +51,6 @@ __all__ = [
     "do_nothing",
     "is_quicker_to_leave",
     "lead_over",
+    "mark_context",
     "remember",
 ]

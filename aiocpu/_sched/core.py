@@ -24,7 +24,7 @@ from .parallel import ParallelJob
 from .permits import Permit
 from .routes import Route
 from .rules.admission import AdmissionControl
-from .rules.relief import Relief, note_submitter
+from .rules.relief import Relief, mark_context
 
 Chore = Callable[[], object]
 
@@ -107,8 +107,6 @@ class Core:
             calls.extend(iter(route.line.popleft, None))
         for call in calls:
             route.level.add_call(call, route.bits)
-        for call in calls if self.relief.spills else ():
-            self.relief.note_waiting(call)
         if self.admission.max_pending is not None:
             dispatcher.pending.counted[route.urgency].update(calls)
         calls.clear()
@@ -138,6 +136,24 @@ class Core:
                 dispatcher.set_allowances(lane)
             lane.open_to = dispatcher.router if not is_wanted and self.refusal is None else None
 
+    def relieve_line(self, now: float, effects: Effects, awake: Permit | None = None) -> None:
+        """With the lock held, when the rule may have room for more: give it to calls in line."""
+        while (route := self.lined) is not None and self.relief.has_room(route, now):
+            # A caller may be joining the line without the lock, and would not see the room. It
+            # joins, and then looks whether the line is open. So we shut it, and then look in it.
+            route.line_is_open = False
+            try:
+                call = self.dispatcher.in_hand = route.line.popleft()
+            except IndexError:
+                self.lined = None
+                return
+            guest = self.relief.permit_for(route)
+            if guest is not awake:
+                effects.append(guest.wake)
+            guest.take(now)
+            guest.count_wait(route.rank, now - call.queued_at)
+            call.running, guest.slot, self.dispatcher.in_hand = 1, call, None
+
     def is_keen(self) -> bool:
         """Whether waiting work could gain from a look that comes sooner than a deadlock's."""
         return self.relief.spills or bool(self.dispatcher.streams)
@@ -146,8 +162,9 @@ class Core:
 
     def submit(self, job: Job) -> None:
         """Accept a job, or raise without having started any of it. It also resumes an open one."""
-        if self.relief.spills and not hasattr(job, "submitter"):
-            note_submitter(job)
+        is_call = isinstance(job, Call) and not job.has_own_thread
+        if self.relief.spills and not (is_call or hasattr(job, "submitter")):
+            mark_context(job)
         refusal = self.run(self._submit, job)
         if refusal is None:
             return

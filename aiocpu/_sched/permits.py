@@ -152,7 +152,14 @@ class Permit:
         return sleep
 
     def is_surely_asleep(self) -> bool:
-        return (sleep := self.present_sleep()) is not None and sleep.is_sure
+        """It is `present_sleep`, written out, since each call beside blocked ones asks this."""
+        sleep, slot = self.sleep, self.slot
+        if sleep is None or slot is None or not sleep.is_sure:
+            return False
+        began = sleep.chunk_began
+        if self.busy_since > began or self.took_at > began:
+            return False
+        return not slot.is_parallel or slot.granted_at <= began
 
     def has_slept(self, seconds: float, now: float) -> bool:
         return (sleep := self.present_sleep()) is not None and now - sleep.since >= seconds
@@ -207,7 +214,8 @@ class ReliefPermit(Guest):
         self.level.spares.pop(self, None)
 
     def free(self, now: float) -> None:
-        super().free(now)
+        self.slot, self.took_at = None, now
+        self.busy_seconds += now - self.busy_since
         self.core.guests -= 1
         self.lane.relief.discard(self)
         self.lane.awake_relief.discard(self)

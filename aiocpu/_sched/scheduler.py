@@ -31,7 +31,9 @@ from .split import SplitJob
 class Scheduler:
     """Any thread may call any method, also from a signal handler or a finalizer."""
 
-    router: Router  # It may be read without the lock.
+    # These may be read without the lock.
+    router: Router
+    refusal: str | None = None  # why new work is refused, once closing
 
     def __init__(
         self,
@@ -57,11 +59,6 @@ class Scheduler:
         self.begin_stream_chunk, self.end_stream_chunk = streams.begin_chunk, streams.end_chunk
         self.borrow, self.end_loan = loans.borrow, loans.end
         self.is_held_here = core.guard.is_held_here
-
-    @property
-    def refusal(self) -> str | None:
-        """Why new work is refused, once closing."""
-        return self._core.refusal
 
     def ensure_progress(self) -> bool:
         """Before blocking on a job, perhaps in a signal handler. Return False if that would hang.
@@ -180,13 +177,11 @@ class Scheduler:
         core, dispatcher, now = self._core, self._dispatcher, self.clock()
         core.on_work.pop(core.services.rouse_monitor, None)
         upkeep.publish(dispatcher, look)
-        # Moving a long line into the queues would slow every call in it, so a look leaves it alone
-        # unless those calls might now get threads.
-        if core.lined and core.lined.lane.asleep:
+        core.relief.review(look, core.lined, now, effects)
+        # Moving a long line into the queues would slow every call in it, so a look avoids that.
+        if core.lined and core.relief.must_time(core.lined, now):
             core.shut_lanes()
-        core.relief.review(look, now, effects)
-        if core.relief.spills and core.lined and not core.relief.is_brisk(core.lined):
-            core.shut_lanes()
+        core.relieve_line(now, effects)
         if dispatcher.pending.deadlines:
             core.admission.expire(effects)
         until_due = core.relief.time_waits(now)
@@ -231,7 +226,7 @@ class Scheduler:
 
     def _close(self, refusal: str, effects: Effects) -> None:
         core = self._core
-        core.refusal = core.refusal or refusal
+        self.refusal = core.refusal = core.refusal or refusal
         effects += [reservation.hurry for reservation in core.admission.reservations]
         core.ask_for_patrols(effects)
         core.check_drained(effects)
@@ -258,7 +253,8 @@ class Scheduler:
     def refuse_after_fork(self, refusal: str) -> None:
         """In the child, where the lock's holder may not exist, and nothing will ever run."""
         self._guard.renew_lock()
-        self._core.refusal, self._core.admission.is_sealed = refusal, True
+        self.refusal = self._core.refusal = refusal
+        self._core.admission.is_sealed = True
         self._core.shut_lanes()
 
     # Configuring, by one thread at a time
@@ -294,7 +290,8 @@ class Scheduler:
             self._core.on_work[functools.partial(self._core.services.post, chore)] = None
             return True
 
-        return self._core.run(ask) is True
+        # Asking would move a line into the queues, and so slow down a long burst of calls.
+        return not self._dispatcher.busy_permits() and self._core.run(ask) is True
 
     def has_waiting_work(self, lane: Lane) -> bool:
         """It needs no lock."""

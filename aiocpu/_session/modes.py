@@ -91,7 +91,7 @@ class Modes:
         if scheduler is not None and scheduler.refusal is None:  # `nested`, if it is cached
             entry = self.entered.get()
             outer = scheduler.router.default if entry is None else entry.route
-            route = None if outer is None else outer.children.get(power)
+            route = outer if outer is None or power is INHERITED else outer.children.get(power)
             if route is not None and route.router is scheduler.router and not route.rotates:
                 return route
         route = self.nested(power)

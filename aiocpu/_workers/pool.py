@@ -209,9 +209,11 @@ class Pool:
             jobs = [slot.job for p in self.workers if p.present_sleep() and (slot := p.slot)]
             log(
                 "work was waiting behind calls that had all slept for a second (%s). They might be "
-                "waiting for that work, so it has been given an extra thread. If your calls block, "
-                "pass spill_after=0 to have such threads at once.",
+                "waiting for that work, so it has been given an extra thread. %s",
                 ", ".join(sorted({name_of(job.fn) for job in jobs})),
+                "If they only wait for I/O, limit their number with a semaphore."
+                if self.spills
+                else "If your calls block, pass spill_after=0 to have such threads at once.",
             )
 
     def _part_with(self, permit: Permit) -> None:

@@ -9,11 +9,10 @@ from typing import Any, Generic, NoReturn, TypeVar
 from .._checks import brief, name_of, require_sync, whole_number
 from .._containers import require_rows
 from .._errors import Overloaded
-from .._loop.anchor import Anchor
 from .._loop.outbox import Outbox
 from .._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from .._loop.waiting import is_orphan, report_unheard, wait_shielded
-from .._sched import Route
+from .._sched import Route, do_nothing
 from .._session.options import Options
 from .._session.session import Session
 from .._workers.pool import Pool
@@ -46,7 +45,7 @@ class Stream(Generic[T_co]):
         self._session = session
         self._was_entered = False
         self._reader: _StreamReader[T_co] | None = None
-        self._anchor: Anchor | None = None
+        self._lift_anchor: Callable[[], object] = do_nothing
 
     async def __aenter__(self) -> AsyncIterator[T_co]:
         """Start the function, and return an async iterator of its items.
@@ -65,7 +64,7 @@ class Stream(Generic[T_co]):
             reader = self._reader = _StreamReader(
                 self._fn, self._args, route, session.pool(), outbox, self._buffer
             )
-            self._anchor = Anchor(outbox.loop, self, reader)
+            self._lift_anchor = outbox.anchor(self, reader)
             await reader.enter()
         except BaseException as error:
             self._was_entered = not isinstance(error, Overloaded)  # It may be tried again.
@@ -75,8 +74,8 @@ class Stream(Generic[T_co]):
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         reader, self._reader = self._reader, None
-        if self._anchor is not None:
-            self._anchor.lift()
+        lift_anchor, self._lift_anchor = self._lift_anchor, do_nothing
+        lift_anchor()
         if reader is not None:
             await reader.leave(self._options.abandon)
 

@@ -19,6 +19,7 @@ from aiocpu._sched import (
     Sleep,
     SplitJob,
     StreamJob,
+    mark_context,
 )
 
 from ..support import with_capacities
@@ -248,6 +249,8 @@ class Holder:
             caller.grants.append(sorted(permit.cpu for permit in (self.permit, *extras)))
             if isinstance(slot, Call):
                 items = [] if slot.is_cancelled() else [0]
+                if self.world.scheduler.spills:
+                    mark_context(slot)
             elif isinstance(slot.job, Fork):
                 items = self._pieces(slot)
             elif not slot.begin(items := list(slot.span), self.world.now):

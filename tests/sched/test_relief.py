@@ -170,6 +170,7 @@ def test_what_a_sleeping_call_has_submitted_does_not_wait_for_the_cap():
 def test_it_has_as_many_threads_as_a_loop_of_its_own_would_and_only_while_it_sleeps(load, extra):
     world = World(machine(2), spill_after=0)
     outer, *_ = [world.call(LONG, load=each) for each in (load, 1, 1, 1, 1, 1)]
+    run(world, until=lambda: outer.ran)
     for _ in range(20):
         world.submit(submitted_by(world, outer, cost=0.1))
     assert run(world, 2) == 4 + extra

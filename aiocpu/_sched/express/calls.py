@@ -16,10 +16,11 @@ from typing import Any
 
 from ..core import Core
 from ..fork import ForkSlot
+from ..guard import Effects
 from ..job import Admission, Call
 from ..permits import Permit
 from ..routes import Route
-from ..rules.relief import note_submitter
+from ..rules.relief import has_running_submitter, running_job
 
 # A call that is done this soon found the GIL free, so its caller is asleep, and takes as long to
 # wake as the rest of `finish_chunk`. Any later, it may be busy, and would take the GIL meanwhile.
@@ -31,14 +32,14 @@ class CallPath:
 
     def __init__(self, core: Core) -> None:
         self._core, self._guard, self._relief = core, core.guard, core.relief
-        self._clock, self._spills = core.dispatcher.clock, core.relief.spills
+        self._clock = core.dispatcher.clock
 
     def submit(self, job: Call) -> None:
         """`Core.submit`, to which it leaves any call that might have to be refused."""
         route = job.route
         job.queued_at = self._clock()
-        if self._spills:
-            note_submitter(job)
+        if running_job in job.context and has_running_submitter(job):
+            return self._core.submit(job)  # The rule for those searches the queues.
         if route.line_is_open:
             # Another thread may be shutting the line: it clears the flag, and then empties the
             # line. So if the flag is still set after we have joined, the call will be seen.
@@ -102,9 +103,7 @@ class CallPath:
         # kept only for what is queued.
         if core.lined not in (None, route) or route.lane.forks or route.max_wait is not None:
             return False
-        # Only a core's own worker serves the line. So if there are relief threads to be had, it is
-        # just for calls whose workers will be back in a moment.
-        if self._spills and not self._relief.is_brisk(route):
+        if self._relief.must_time(route, call.queued_at):
             return False
         if limit is not None and (
             call.admission is not Admission.BOUNDED
@@ -151,6 +150,11 @@ class CallPath:
             return self.finish_fork_chunk(permit, items)
         elif is_parallel or not become_idle(self._core, permit, route):
             del done
+            if route.line and not is_parallel:
+                # A call has joined since we looked. The general path would move the whole line into
+                # a queue, and every call of a burst would then go that slower way.
+                tally.chunks -= 1
+                return self.finish_chunk(permit, 1)
             return self._core.finish_chunk(permit, items)
         done.finished = True
         sink, receipt = done.sink, done.receipt
@@ -159,13 +163,20 @@ class CallPath:
         return None
 
     def finish_guest_chunk(self, guest: Permit, items: int) -> None:
-        """The same for a guest, which leaves the line to the cores' own workers."""
+        """The same for a guest, which takes from the line only as far as the rule allows."""
         done = guest.slot
         route = done.route
+        if self._clock() - done.queued_at < _BRIEF_SECONDS and not done.is_parallel:
+            done.sink.expect()
         guest.count_chunk(route.rank, items)
+        effects: Effects = []
         with self._guard.lock:
             if is_plain := route.express_key is route.lane.open_to and not done.is_parallel:
-                guest.free(self._clock())
+                guest.free(now := self._clock())
+                if self._core.lined is not None:
+                    self._core.relieve_line(now, effects, guest)
+        for effect in effects:
+            effect()
         if not is_plain:
             del done
             return self._core.finish_chunk(guest, items)

@@ -14,7 +14,7 @@ from ..core import Core
 from ..fork import ForkJob
 from ..guard import Effects
 from ..permits import Permit
-from ..rules.relief import note_submitter
+from ..rules.relief import mark_context
 
 
 class ForkPath:
@@ -26,7 +26,7 @@ class ForkPath:
         """`Core.submit`, to which it leaves any job that cannot start at once on a fast core."""
         route = job.route
         if self._core.relief.spills:
-            note_submitter(job)
+            mark_context(job)
         is_open = route.express_key is route.lane.open_to
         if not is_open or self._guard.run(self._start, job) is not True:
             self._core.submit(job)

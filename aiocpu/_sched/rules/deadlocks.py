@@ -40,11 +40,13 @@ class Deadlocks:
         found = self.stuck.get((route.lane, route.bits)) if self.stuck else None
         return 0 if found is None else found[1]
 
-    def review(self, look: Look, now: float, effects: Effects) -> None:
+    def review(self, look: Look, lined: Route | None, now: float, effects: Effects) -> None:
+        """``lined`` is the route whose line may hold calls."""
         former, self.stuck = self.stuck, {}
         if not (look.asleep and self._may_add_threads):
             return
-        waiting = {(route.lane, route.bits): route for route in self._dispatcher.waiting_routes()}
+        routes = self._dispatcher.waiting_routes() + ([lined] if lined and lined.line else [])
+        waiting = {(route.lane, route.bits): route for route in routes}
         for key, route in ({key: route for key, (route, _) in former.items()} | waiting).items():
             if not self._is_way_asleep(route, STUCK_SECONDS, now):
                 continue

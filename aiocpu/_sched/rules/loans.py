@@ -77,7 +77,7 @@ def _lend(permit: Permit, main: Lane, unused: int) -> tuple[Permit, ...]:
         taken, count = slot.job.pieces() or (0, slot.count)
         siblings = max(siblings, min(slot.count, count - taken))
     count = min(route.plan.threads // siblings - 1, room - lent.bit_count())
-    loan: tuple[Permit, ...] = route.some_of(bits, max(count, 0))
+    loan: tuple[Permit, ...] = route.some_of(bits, count) if count > 0 else ()
     if loan:
         lane.loans[permit] = loan
         is_alone = lane.busy == 1 and lane is main and permit.bit and not (lent or lane.kept)

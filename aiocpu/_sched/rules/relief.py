@@ -44,13 +44,27 @@ _PAUSE_SECONDS = 0.1  # after a thread could not be started
 
 # In the context of a job's function: that job. Whatever the function submits inherits a copy, also
 # by way of another thread's loop, since asyncio passes the context on.
-_running_job: ContextVar[weakref.ref[Job]] = ContextVar("aiocpu.job")
+running_job: ContextVar[weakref.ref[Job]] = ContextVar("aiocpu.job")
 
 
-def note_submitter(job: Job) -> None:
-    """Without the lock, once, before the job is submitted."""
-    former = job.context.run(_running_job.set, weakref.ref(job)).old_value
-    job.submitter = former if type(former) is weakref.ref else None
+def mark_context(job: Job) -> None:
+    """Once, before the job's function first runs. It needs no lock.
+
+    A call's worker does it, so that a hundred thousand waiting calls hold no more objects than they
+    must. Any other job may have several workers, and is marked as it is submitted.
+    """
+    job.submitter = job.context.get(running_job)
+    job.context.run(running_job.set, weakref.ref(job))
+
+
+def _submitter_of(job: Job) -> weakref.ref[Job] | None:
+    return job.submitter if hasattr(job, "submitter") else job.context.get(running_job)
+
+
+def has_running_submitter(job: Job) -> bool:
+    """A task that a call has started keeps its context, perhaps long after the call's end."""
+    outer = submitter() if (submitter := _submitter_of(job)) else None
+    return outer is not None and not outer.finished
 
 
 class Relief:
@@ -80,13 +94,15 @@ class Relief:
     def has_room(self, route: Route, now: float) -> bool:
         """Whether this route's next slot may have a relief permit."""
         lane = route.lane
-        if route.seat is not None or not self._can_hire(route, now):  # A seat is one very worker's.
+        if route.seat is not None:  # It is for one particular worker.
+            return False
+        if now < self._hires_from and not route.level.spares:
             return False
         extra = len(lane.relief)
         if self.spills:
-            if not self.is_brisk(route) and now < self._due_until[route.level]:
-                earned = len(lane.sleepers) + (route.extra_threads if route.urgency < 2 else 0)
-                if extra * route.width < min(earned, max(MOST_PER_LANE, route.extra_threads)):
+            if now < self._due_until[route.level] and not self.is_brisk(route):
+                taken, free = extra * route.width, route.extra_threads if route.urgency < 2 else 0
+                if taken < free or (taken < free + len(lane.sleepers) and taken < MOST_PER_LANE):
                     return True
             if not route.urgency and _lesser_work_has_cores(route):
                 return True
@@ -96,12 +112,13 @@ class Relief:
     def is_brisk(route: Route) -> bool:
         return bool(route.lane.brisk & route.bits & ~route.lane.idle)
 
+    def must_time(self, route: Route, now: float) -> bool:
+        """Whether this route's calls are to wait for `spill_after`. Only queued ones are timed."""
+        return self.spills and now >= self._due_until[route.level] and not self.is_brisk(route)
+
     def takes_at_once(self, route: Route, now: float) -> bool:
         """Whether a new slot would not wait. One ahead of it may be wider, and have no room."""
         return self.has_room(route, now) and not route.level.next_unseated(route.bits)
-
-    def _can_hire(self, route: Route, now: float) -> bool:
-        return now >= self._hires_from or bool(route.level.spares)
 
     def pause_hiring(self, now: float) -> None:
         self._hires_from = now + _PAUSE_SECONDS
@@ -125,8 +142,11 @@ class Relief:
     def permit_for(self, route: Route) -> Permit:
         """The spare that worked last, so that the others end. It goes to the quietest cores."""
         permit = next(reversed(route.level.spares), None) or self._new_permit(route)
-        core, *helpers = _quietest_cores(route, permit.core)[: route.width]
-        if core is not permit.core or helpers or permit.helpers:
+        last, is_alone = permit.core, not (route.lane.awake_relief or permit.helpers)
+        if is_alone and route.width == 1 and last in route.places and last.is_surely_asleep():
+            return permit  # No core could be quieter, and staying spares its thread a move.
+        core, *helpers = _quietest_cores(route, last)[: route.width]
+        if core is not last or helpers or permit.helpers:
             permit.has_moved = True
             permit.core, permit.helpers, permit.cpu = core, tuple(helpers), core.cpu
         return permit
@@ -141,9 +161,8 @@ class Relief:
 
     def note_waiting(self, job: Job) -> None:
         """The job has been queued. If a running one submitted it, remember that."""
-        submitter = job.submitter() if job.submitter else None
-        if job.submitter and submitter is not None and not submitter.finished:
-            self._submitted.setdefault(job.submitter, deque()).append(weakref.ref(job))
+        if has_running_submitter(job) and (submitter := _submitter_of(job)):
+            self._submitted.setdefault(submitter, deque()).append(weakref.ref(job))
 
     def _serve_submitted(self, now: float, effects: Effects) -> None:
         """Forty calls that each wait for a call of their own would fill any cap, and never end.
@@ -152,7 +171,7 @@ class Relief:
         One that is awake gets none, or calls that submit two more and go on would multiply them.
         """
         busy = self._dispatcher.busy_permits()
-        running = Counter(getattr(permit.slot.job, "submitter", None) for permit in busy)
+        running = Counter(_submitter_of(permit.slot.job) for permit in busy)
         for permit in busy:
             submitter = weakref.ref(permit.slot.job)
             jobs = self._submitted.get(submitter)
@@ -160,15 +179,15 @@ class Relief:
                 route = slot.route
                 if running[submitter] >= len(route.permits) + route.extra_threads:
                     break
-                if not self._can_hire(route, now):
+                if now < self._hires_from:
                     return
                 running[submitter] += 1
                 self._relieve(slot, effects)
 
     # At each of the monitor's looks
 
-    def review(self, look: Look, now: float, effects: Effects) -> None:
-        self.deadlocks.review(look, now, effects)
+    def review(self, look: Look, lined: Route | None, now: float, effects: Effects) -> None:
+        self.deadlocks.review(look, lined, now, effects)
         if not self.spills:
             return
         for lane in self._dispatcher.lanes:

@@ -40,6 +40,8 @@ _FULL_LOAD = 0.8
 # Where we cannot see that a chunk sleeps, it is taken to once it has lasted this long. If that is
 # wrong, a stream shares its core for a while. The opposite mistake would be a hang.
 _UNSEEN_SECONDS = 1.0
+_YOUNG_SECONDS = 0.001
+_LATE_SECONDS = 0.1  # A holder that is in no chunk for so long is in a callback, or a finalizer.
 _MAX_CLOCKS = 4096
 
 NOTHING_SEEN = Look(begun=(), asleep={}, has_idle_cores=True, is_idle=False, is_gil_wanted=False)
@@ -94,6 +96,9 @@ class Readings:
         asleep = {}
         for permit, thread in busy.items():
             began, former = permit.chunk_began(), permit.present_sleep()
+            # A thread that has only just been woken has yet to get a core, or the GIL.
+            if now - began < (_YOUNG_SECONDS if thread.has_begun() else _LATE_SECONDS):
+                continue
             if HAS_THREAD_CLOCKS:
                 is_sure = self._sleeps(thread, former, window, is_gil_wanted)
             else:  # Only a quiet process proves anything. A companion's time is not in its clock.

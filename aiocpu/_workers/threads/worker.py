@@ -15,7 +15,7 @@ from weakref import ref
 from ..._clock import perf_counter
 from ..._placement.layout import Place
 from ..._reporting import awaitable_error, log
-from ..._sched import Permit, Slot
+from ..._sched import Permit, Slot, mark_context
 from ..._system.promise import Promise
 from ..control import start_thread
 from ..cores.pinning import Pin
@@ -100,7 +100,7 @@ class WorkerThread(PlacedThread):
 
     def _serve(self) -> None:
         permit, grant, observers = self.permit, self.grant, self.shared.observers
-        sleep, finish_chunk = self._sleep, self._finish_chunk
+        sleep, finish_chunk, spills = self._sleep, self._finish_chunk, self.shared.scheduler.spills
         while True:
             slot = permit.slot
             if slot is None:
@@ -132,6 +132,8 @@ class WorkerThread(PlacedThread):
                     or permit.has_moved
                 ):
                     self._prepare(slot)
+                if spills and not slot.is_parallel:
+                    mark_context(slot)
                 items = slot.runner.run(slot, self)
             except BaseException as error:
                 self.fail(slot.job, error)

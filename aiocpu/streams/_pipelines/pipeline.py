@@ -18,8 +18,8 @@ from ..._checks import (
     whole_number,
 )
 from ..._containers import refuse_table
-from ..._loop.anchor import Anchor
 from ..._loop.scopes import raise_if_cancelled
+from ..._sched import do_nothing
 from ..._session.options import INHERITED, StageOptions, check_options
 from ..._session.session import Session
 from .._functions import Named, awaited_items, list_of, truth_of
@@ -77,7 +77,7 @@ class Pipeline(Generic[T_co]):
         self._origin = origin
         self._steps = steps
         self._run: Run[T_co] | None = None
-        self._anchor: Anchor | None = None
+        self._lift_anchor: Callable[[], object] = do_nothing
 
     @cached_property
     def _stages(self) -> list[Stage]:
@@ -310,7 +310,7 @@ class Pipeline(Generic[T_co]):
         self._run = run
         self._origin.is_spent = isinstance(self._origin.source, Iterator | AsyncIterator)
         try:
-            self._anchor = Anchor(outbox.loop, self, run)
+            self._lift_anchor = outbox.anchor(self, run)
             self._run.start()
         except BaseException as error:
             await self.__aexit__(None, error, None)
@@ -318,8 +318,8 @@ class Pipeline(Generic[T_co]):
         return self._run
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
-        if self._anchor is not None:
-            self._anchor.lift()
+        lift_anchor, self._lift_anchor = self._lift_anchor, do_nothing
+        lift_anchor()
         if self._run is not None:
             await self._run.leave(error is not None)
 
