@@ -9,7 +9,7 @@ from .fork import ForkJob, ForkSlot, PhasedJob
 from .job import Admission, Call, Job, Reservation, Runner, Sink, Slot, StreamJob
 from .look import SOON_SECONDS, Look
 from .parallel import CHUNK_SECONDS
-from .permits import NestedPermit, Permit, Sleep, do_nothing
+from .permits import NestedPermit, Permit, ReliefPermit, Sleep, do_nothing
 from .routes import ONE_CORE_EACH, PRIORITIES, Request, Route, remember
 from .rules import deadlocks
 from .rules.admission import MAX_STREAMS
@@ -35,6 +35,7 @@ __all__ = [
     "NestedPermit",
     "Permit",
     "PhasedJob",
+    "ReliefPermit",
     "Request",
     "Reservation",
     "Route",

@@ -40,8 +40,9 @@ class Services(NamedTuple):
     hire: Callable[[Permit], object]  # find a relief permit a holder, and wake it
     on_deadlock: Chore  # work is being given a thread to end one
     on_drained: Chore  # closing has nothing left to wait for
-    # This is called directly, on any thread: the monitor is resting, and is to look soon.
-    rouse_monitor: Chore
+    # These are called directly, on any thread:
+    rouse_monitor: Chore  # it is resting, and is to look soon
+    current_cpu: Callable[[], int | None]  # the calling thread's, if known; the lock is held
 
 
 class Core:
@@ -61,6 +62,7 @@ class Core:
             spill_after,
             lambda permit: post(functools.partial(services.hire, permit)),
             functools.partial(post, services.on_deadlock),
+            services.current_cpu,
         )
         self.admission = AdmissionControl(dispatcher, max_pending, max_streams, self.relief)
         self.pace = Pace(functools.partial(post, services.look))

@@ -198,13 +198,14 @@ class Guest(Permit):
 class ReliefPermit(Guest):
     """A guest with a thread of its own, which serves one level and is its spare in between."""
 
-    __slots__ = ("level",)
+    __slots__ = ("level", "wakes_here")
 
     is_relief = True
 
     def __init__(self, level: Level, core: Permit) -> None:
         super().__init__(core.lane, core)
         self.level = level
+        self.wakes_here = False  # whether its thread must wake on `cpu`, which is its waker's
 
     def take(self, now: float) -> None:
         self.busy_since = now

@@ -67,17 +67,8 @@ class Request(NamedTuple):
 
 class Route:
     __slots__ = (
-        *("_joined", "_seats", "_subsets", "lone_loans"),
-        *(
-            "at_once",
-            "bits",
-            "children",
-            "express_key",
-            "extra_threads",
-            "faster",
-            "is_auto",
-            "lane",
-        ),
+        *("_joined", "_seats", "_subsets", "lone_loans", "spare_cpus"),
+        *("at_once", "bits", "children", "express_key", "faster", "is_auto", "lane"),
         *("level", "line", "line_is_open", "max_wait", "permits", "places", "plan", "rank"),
         *("request", "rotates", "router", "seat", "sizes_libraries", "spread", "urgency", "width"),
     )
@@ -112,9 +103,9 @@ class Route:
         self.faster = self._faster_permits() if self.width == 1 else {}
         ratios = (ratio for others in self.faster.values() for _, ratio in others)
         self.spread = math.floor(max(ratios, default=1))
-        # How many more threads than permits asyncio would run here: one per CPU, and four over.
+        # The CPUs of its cores that have no worker, such as each core's second hardware thread.
         cpus = {i for place in self.places.values() for i in place.mask & {*place.cpu.siblings}}
-        self.extra_threads = 4 + max(0, min(len(cpus), layout.at_once) - len(self.permits))
+        self.spare_cpus = max(0, min(len(cpus), layout.at_once) - len(self.permits))
         # The short cuts compare this with the lane's `open_to`, which thus tells them at one stroke
         # that the lane is open, that the route is not stale, and that its chunks need one permit.
         self.express_key = router if self.width == 1 else _NOT_EXPRESS

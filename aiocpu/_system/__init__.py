@@ -21,6 +21,7 @@ HAS_THREAD_CLOCKS = _system.HAS_THREAD_CLOCKS  # If not, `cpu_seconds` is always
 
 claim_name = _system.claim_name
 cpu_seconds = _system.cpu_seconds
+current_cpu = _system.current_cpu
 get_mask = _system.get_mask
 get_process_mask = _system.get_process_mask
 has_children = _system.has_children

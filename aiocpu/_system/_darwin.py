@@ -16,6 +16,7 @@ _CLASSES = {Quality.FAST: 0x19, Quality.USUAL: 0x15, Quality.FRUGAL: 0x11}
 
 claim_name = _portable.claim_name
 cpu_seconds = _portable.cpu_seconds
+current_cpu = _portable.current_cpu
 get_mask = _portable.get_mask
 get_process_mask = _portable.get_process_mask
 has_children = _portable.has_children

@@ -30,6 +30,11 @@ HAS_QUALITY = False
 CLOCK_STEP = 0.0
 
 
+def current_cpu() -> int | None:
+    """The calling thread's, where that helps an urgent one to wake. It is no system call."""
+    return int(_libc_with_gil().sched_getcpu())
+
+
 def get_mask(thread_id: int = 0) -> set[int] | None:
     try:
         return os.sched_getaffinity(thread_id)

@@ -13,6 +13,10 @@ CAN_PIN = HAS_QUALITY = HAS_THREAD_CLOCKS = False
 CLOCK_STEP = 0.0
 
 
+def current_cpu() -> int | None:
+    return None
+
+
 def get_mask(thread_id: int = 0) -> set[int] | None:
     return None
 

@@ -52,6 +52,7 @@ _create_mutex = _brief("CreateMutexW", HANDLE, c_void_p, c_int, c_wchar_p)
 
 _stirred: dict[int, tuple[float, float]] = {}  # by thread: its CPU time, and when that was new
 
+current_cpu = _portable.current_cpu
 has_children = _portable.has_children
 open_bell = _portable.open_bell
 seconds_preempted = _portable.seconds_preempted

@@ -14,6 +14,7 @@ from .._native.pools import POOLS
 from .._placement.layout import Layout, Place
 from .._reporting import log
 from .._sched import MAX_STREAMS, Job, Permit, Scheduler, Services
+from .._system import current_cpu
 from .._system.promise import Promise
 from .control import CLOSED, Control
 from .cores.pinning import Pin, PinTrouble
@@ -73,6 +74,7 @@ class Pool:
             on_deadlock=self._report_deadlock,
             on_drained=lambda: self.control.run_alone(self._shut_down),
             rouse_monitor=self._monitor.rouse,
+            current_cpu=current_cpu,
         )
         self.scheduler = self._monitor.scheduler = Scheduler(
             perf_counter, services, max_pending, spill_after=spill_after, max_streams=max_streams

@@ -238,6 +238,20 @@ async def test_one_that_is_used_again_moves_to_the_core_that_is_quiet_now(pair):
     assert seen == [(seen[0][0], each, {each}) for each in (*pair.allowed, *pair.allowed)]
 
 
+@needs_pins
+async def test_a_high_call_that_was_woken_on_its_callers_cpu_runs_with_its_whole_mask(pair):
+    has_begun, may_end = [], threading.Event()
+    async with aiocpu.Runtime(topology=pair, spill_after=0, native_threads="auto") as runtime:
+        calls = asyncio.gather(*(runtime.run(computing, has_begun, may_end) for _ in range(2)))
+        try:
+            await until(lambda: len(has_begun) == 2)
+            masks = [await runtime.run(mask, mode="high") for _ in range(20)]
+        finally:
+            may_end.set()
+        await calls
+    assert masks == [set(pair.allowed)] * 20
+
+
 def time_slice(*_):
     """In nanoseconds, as the kernel reports it."""
     with open("/proc/thread-self/sched") as lines:

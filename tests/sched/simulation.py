@@ -291,6 +291,7 @@ class World:
         self.may_lack_relief = False
         self.other_load = 0  # the cores that threads of libraries use
         self.deadlocks = 0
+        self.callers_cpu = None
         self._next_look = math.inf
         self._last_look = Look((), {}, True, False, False)
         self.now = 0.0
@@ -308,6 +309,7 @@ class World:
             hire=self._hire,
             on_deadlock=lambda: setattr(self, "deadlocks", self.deadlocks + 1),
             on_drained=lambda: setattr(self, "is_drained", True),
+            current_cpu=lambda: self.callers_cpu,
             rouse_monitor=lambda: self._plan_look(0.01),
         )
         self.scheduler = Scheduler(lambda: self.now, services, max_pending, spill_after=spill_after)

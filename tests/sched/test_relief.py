@@ -252,6 +252,15 @@ def test_relief_goes_to_the_core_whose_chunk_is_blocked():
     assert call.grants == blocked.grants
 
 
+@pytest.mark.parametrize("cpu", [0, 1, 2])
+def test_high_work_on_full_cores_goes_to_its_callers(cpu):
+    world = busy_world(3)
+    world.callers_cpu = cpu
+    call = world.call(route=world.route("high"))
+    run(world, until=lambda: call.is_done)
+    assert call.grants == [[cpu]]
+
+
 def test_narrow_calls_behind_a_wide_one_that_waits_for_relief_are_bounded():
     world = busy_world(max_pending=2)
     for _ in range(2):

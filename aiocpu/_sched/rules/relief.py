@@ -36,6 +36,7 @@ from .deadlocks import Deadlocks
 IDLE_SECONDS = 5.0  # how long an unused relief thread lasts
 MOST_PER_LANE = 40  # for the first two cases: as many threads as anyio has
 
+_SURPLUS = 4  # threads over the number of CPUs
 _BRIEF_SECONDS = 100e-6  # for a chunk, on average
 _LONG_SECONDS = 0.002  # One chunk of this age outweighs any number of brief ones before it.
 _URGENT_SECONDS = 1.0  # how long after some high work more of it is expected
@@ -74,13 +75,14 @@ class Relief:
         after: float | None,
         hire: Callable[[Permit], object],
         on_deadlock: Callable[[], object],
+        current_cpu: Callable[[], int | None],
     ) -> None:
         """``hire`` is a new permit's `wake`, until it has a holder."""
         self.spills = after is not None and after < inf
         self.deadlocks = Deadlocks(dispatcher, on_deadlock, may_add_threads=after != inf)
         self._after = after or 0.0
         self._dispatcher = dispatcher
-        self._hire = hire
+        self._hire, self._current_cpu = hire, current_cpu
         self._hires_from = -inf
         # Only the first work of a level waits for `spill_after`. Until this time the rest need not.
         self._due_until = dict.fromkeys(dispatcher.levels.values(), -inf if after else inf)
@@ -101,7 +103,10 @@ class Relief:
         extra = len(lane.relief)
         if self.spills:
             if now < self._due_until[route.level] and not self.is_brisk(route):
-                taken, free = extra * route.width, route.extra_threads if route.urgency < 2 else 0
+                taken, free = (
+                    extra * route.width,
+                    _SURPLUS + route.spare_cpus if route.urgency < 2 else 0,
+                )
                 if taken < free or (taken < free + len(lane.sleepers) and taken < MOST_PER_LANE):
                     return True
             if not route.urgency and _lesser_work_has_cores(route):
@@ -141,17 +146,29 @@ class Relief:
 
     def permit_for(self, route: Route) -> Permit:
         """The spare that worked last, so that the others end. It goes to the quietest cores."""
-        permit = next(reversed(route.level.spares), None) or self._new_permit(route)
+        permit: ReliefPermit = next(reversed(route.level.spares), None) or self._new_permit(route)
         last, is_alone = permit.core, not (route.lane.awake_relief or permit.helpers)
         if is_alone and route.width == 1 and last in route.places and last.is_surely_asleep():
+            permit.wakes_here = False
             return permit  # No core could be quieter, and staying spares its thread a move.
-        core, *helpers = _quietest_cores(route, last)[: route.width]
-        if core is not last or helpers or permit.helpers:
+        crowding = _crowding(route)
+        # On a core that another thread is using, the kernel may leave even a short time slice
+        # waiting until its next tick. The exception is the core on which we are running: it has
+        # just been taken from that thread, and a caller that awaits is about to leave it.
+        is_full = not (route.urgency or route.spare_cpus) and all(crowding.values())
+        here = self._current_cpu() if is_full else None
+        # Sleepers break a tie too, since they will wake where they are.
+        core, *helpers = sorted(
+            crowding,
+            key=lambda core: (crowding[core], core.cpu != here, core.guests, core is not last),
+        )[: route.width]
+        permit.wakes_here = core.cpu == here
+        if core is not last or helpers or permit.helpers or permit.wakes_here:
             permit.has_moved = True
             permit.core, permit.helpers, permit.cpu = core, tuple(helpers), core.cpu
         return permit
 
-    def _new_permit(self, route: Route) -> Permit:
+    def _new_permit(self, route: Route) -> ReliefPermit:
         permit = ReliefPermit(route.level, route.permits[0])
         permit.took_at = self._dispatcher.clock()
         permit.wake = functools.partial(self._hire, permit)
@@ -177,7 +194,7 @@ class Relief:
             jobs = self._submitted.get(submitter)
             while jobs and permit.present_sleep() and (slot := _next_waiting(jobs)):
                 route = slot.route
-                if running[submitter] >= len(route.permits) + route.extra_threads:
+                if running[submitter] >= len(route.permits) + route.spare_cpus + _SURPLUS:
                     break
                 if now < self._hires_from:
                     return
@@ -256,8 +273,8 @@ def _lesser_work_has_cores(route: Route) -> bool:
     return urgent * route.width < max(lesser, bool(route.lane.idle & route.bits))
 
 
-def _quietest_cores(route: Route, last: Permit) -> list[Permit]:
-    """By the chunks that are awake on each. Sleepers break a tie, since they will wake there."""
+def _crowding(route: Route) -> dict[Permit, int]:
+    """How many chunks are awake on each of its cores. High ones count twice."""
     crowding: dict[Permit, int] = {}
     for core in route.permits:
         slot = core.slot
@@ -269,7 +286,7 @@ def _quietest_cores(route: Route, last: Permit) -> list[Permit]:
         for core in (guest.core, *guest.helpers):
             if core in crowding:
                 crowding[core] += 2 - guest.slot.route.rank
-    return sorted(crowding, key=lambda core: (crowding[core], core.guests, core is not last))
+    return crowding
 
 
 def _longest_wait_began(level: Level) -> float:

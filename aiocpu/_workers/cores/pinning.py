@@ -73,6 +73,12 @@ class Pin:
             self.holds = place.pinned and not self._refused
             self.place = place
 
+    def steer(self, cpu: int, place: Place | None) -> None:
+        """With the lock held: have it on this CPU of ``place`` until the next `move`."""
+        if self.thread_id is not None and place is not None and place.pinned and cpu in place.mask:
+            self.place = None
+            set_mask({cpu}, self.thread_id)
+
     def is_lost(self) -> bool:
         """Whether something else has changed the mask."""
         if not self._looks_lost():  # It may be moving, but the lock is then seldom taken.

@@ -8,7 +8,8 @@ import queue
 from collections.abc import Callable
 
 from ..._clock import perf_counter
-from ..._sched import IDLE_SECONDS, Permit
+from ..._sched import IDLE_SECONDS, Permit, ReliefPermit
+from ..._system.locking import call_locked
 from ..cores.pinning import Pin
 from .local import Shared
 from .worker import WorkerThread
@@ -17,6 +18,8 @@ _numbers = itertools.count(1)
 
 
 class ReliefThread(WorkerThread):
+    permit: ReliefPermit
+
     def __init__(
         self, shared: Shared, permit: Permit, pin: Pin, on_end: Callable[[Permit], object]
     ) -> None:
@@ -27,6 +30,25 @@ class ReliefThread(WorkerThread):
         self._finish_chunk = shared.scheduler.finish_guest_chunk
         self._sleep = self._sleep_or_leave
         self._on_end = functools.partial(on_end, permit)
+
+    def spawn(self) -> None:
+        super().spawn()
+        self.permit.wake = self._wake
+
+    def _wake(self) -> None:
+        if self.permit.wakes_here:
+            call_locked(self.pin.lock, self._steer)
+        self._bell.put(None)
+
+    def _steer(self) -> None:
+        """Hold the thread to one CPU, just until it has woken and takes its chunk's own mask.
+
+        It clears `has_moved`, and then moves under the lock that we hold. So if the flag is still
+        set, its move is yet to come, and will undo ours.
+        """
+        permit, slot = self.permit, self.permit.slot
+        if permit.has_moved and slot is not None and not slot.has_own_thread:
+            self.pin.steer(permit.cpu, slot.route.places.get(permit.core))
 
     def spawn_or_ring(self) -> None:
         super().spawn_or_ring()
