@@ -99,7 +99,8 @@ class Runtime:
 
     ``max_pending``, ``max_queue_wait`` and ``max_streams`` refuse work with `Overloaded`. With
     ``spill_after``, work that has waited that many seconds behind running calls gets a thread of
-    its own. ``diagnose`` logs the functions that hold the GIL or seem stuck. With ``watch``,
+    its own. Without it, only work that seems deadlocked does, and with ``math.inf`` none.
+    ``diagnose`` logs the functions that hold the GIL or seem stuck. With ``watch``,
     a busy runtime notices when it needs a `refresh`, and does that itself.
 
     The methods that run work share these options. ``mode``, ``threads``, ``priority`` and
