@@ -66,13 +66,22 @@ class ThreadCall(Call):
         return self.stopped or self.is_kept
 
     def keep(self) -> None:
-        """Let it run, and tell it that nobody waits. The runner sets `has_begun`, then looks."""
+        """Its task is cancelled because the loop is ending. Let it run even so, as asyncio would.
+
+        If it has begun, cancelling the job only tells the function that nobody waits. It may be
+        just beginning: the runner sets `has_begun`, and the function's `on_cancel` then looks at
+        `is_kept`. We do the reverse, so one of us fires its hooks.
+        """
         self.is_kept = True
         if self.has_begun and not self.stopped:
             self.outbox.scheduler.cancel(self)
 
     def is_owed_at_exit(self, is_closing: bool) -> bool:
-        """asyncio's run, even if their loop has stopped without cancelling them."""
+        """Whether the exit must wait for this call.
+
+        The interpreter joins asyncio's threads, so their calls run even if the loop has stopped
+        without cancelling them. Ours must too.
+        """
         thread = self.outbox.thread
         may_resume = thread.is_alive() and not (thread.daemon or thread is threading.main_thread())
         if (self.outbox.loop.is_running() or may_resume) and not is_closing:
@@ -128,13 +137,19 @@ class _StandIn:
         self._first = None
 
     def adopt(self, call: Call) -> None:
-        # Replace, then have it looked at; the scheduler finishes it, then reads this.
+        # The call may be finishing now, and be delivered to its old sink. The scheduler sets
+        # `finished` before it reads `sink`. So after replacing that, we wake the waiter once in any
+        # case, and it finds the call finished if we came too late.
         call.sink = self
         self._calls.add(call)
         self._wakes.put(None)
 
     def wait(self) -> None:
-        """Unless another thread does. That one looks for calls again once it has let go."""
+        """Block until every adopted call has finished, unless another thread is doing that.
+
+        That thread may be about to return, without having seen the newest call. So after letting go
+        of the lock, each looks for calls once more.
+        """
         while self._calls and self._waiter.acquire(blocking=False):
             try:
                 while self._release_the_finished():

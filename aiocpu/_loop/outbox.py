@@ -69,7 +69,8 @@ class Outbox:
         self._anchors: Anchors | None = None
         self._rung = False
         self._scheduled_at = -inf
-        # A job whose workers may ring from native code, which can add no receipt.
+        # A compiled job's workers ring the bell from native code, where they can add no receipt. So
+        # each drain also looks whether this job has ended.
         self.watched: ForkJob | None = None
         self.stand_in: Any = None  # for the calls that `abandoned` waits for
         self.thread_calls: dict[Any, None] = {}  # `to_thread`'s that are awaited, oldest first
@@ -187,7 +188,11 @@ class Outbox:
 
 
 def _call_or_try_again(receipt: Callable[[], object]) -> None:
-    """A signal handler's error passes. Any other would come back for ever, and block the rest."""
+    """Call a receipt, and once more if it raises.
+
+    An error from a signal handler that landed in it is gone the second time. One that comes again
+    is dropped, since it would otherwise hold up every receipt behind it for ever.
+    """
     for _ in range(2):
         try:
             receipt()

@@ -44,7 +44,10 @@ def _find_suspects() -> bool:
 
 
 async def raise_if_cancelled() -> None:
-    """A scope cancels a task only while it waits, so work would start before that wait."""
+    """Raise before submitting work, if the caller is inside a cancelled anyio scope.
+
+    A scope cancels a task only when that waits. By our first wait, the work would have started.
+    """
     while in_cancelled_scope():
         await asyncio.sleep(0)
 

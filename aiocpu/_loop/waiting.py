@@ -26,7 +26,10 @@ def running_loop() -> asyncio.AbstractEventLoop:
 
 
 def resolve(waiter: asyncio.Future[None]) -> None:
-    """Unless it is done. Asking first would race with a signal handler that cancels it."""
+    """Resolve it, unless it is done.
+
+    Testing `done()` first would not do: a signal handler could cancel it just after the test.
+    """
     try:  # noqa: SIM105
         waiter.set_result(None)
     except asyncio.InvalidStateError:
@@ -104,13 +107,17 @@ async def cancel_and_wait(job: Job, outbox: Outbox, abandon: bool) -> None:
 
 
 def report_unheard(job: Any) -> None:
-    """Its caller is leaving. To one who has given up anyway, a refusal is no news."""
+    """The job has failed, but its caller is leaving and will not see that. So log it.
+
+    A refusal is left out, since the caller had given up on the job anyway.
+    """
     if job.error is not None and not isinstance(error := job.take_error(), Overloaded):
         log_unheard(job.fn, error)
 
 
 def _next_delivery(job: Job, outbox: Outbox) -> asyncio.Future[None]:
-    # Write, then look; the scheduler finishes the job, and then reads its receipt.
+    # The job may finish at any moment, and the scheduler then reads its receipt. If it read the old
+    # one, it had set `finished` before, and we see that below.
     waiter = job.receipt = outbox.loop.create_future()
     if job.finished:
         waiter.set_result(None)

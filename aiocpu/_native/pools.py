@@ -138,7 +138,8 @@ class Pools:
     def _resize(self) -> None:
         if self._exempt and self._needs_demands():
             for demander in self._exempt:
-                # Demand, then look; a chunk ends, and then looks for its demand.
+                # Its chunk may be ending: it clears `current`, and then looks for a demand to
+                # release. So if it is still running after we have added one, it will.
                 self.demands.add(demander)
                 if not demander.alert():
                     self.demands.discard(demander)

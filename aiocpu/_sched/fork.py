@@ -53,7 +53,8 @@ class ForkSlot(ParallelSlot):
         job.running += 1
         job.has_started = True
         self.granted_at = now
-        # If urgent work waits, this is the turn that it owes.
+        # The lane's allowance is 0 while high work waits. If this slot starts even so, it was owed
+        # a turn, and so gets a usual chunk's time.
         job.allow(self, self.route.lane.allowance or CHUNK_SECONDS)
 
     def end_chunk(self, now: float, items: int) -> bool:
@@ -146,7 +147,11 @@ class PhasedJob(ForkJob):
     def take_pieces(
         self, slot: ForkSlot, permit: Permit, scheduler: Recruiter
     ) -> Iterator[tuple[int, int]]:
-        """On the worker: a chunk's phase and piece numbers. Resuming says that the last is done."""
+        """On the worker: yield the phase and the number of each piece that this chunk is to run.
+
+        Asking for the next one says that the one before has ended. The worker that ends a phase's
+        last piece opens the next phase, and recruits for it if it has several pieces.
+        """
         clock, is_slow = scheduler.clock, permit in slot.route.faster
         began, phase = clock(), None
         while not self.stopped:
@@ -182,7 +187,9 @@ class PhasedJob(ForkJob):
         return phase.ended is None and phase.taken >= phase.count
 
     def allow(self, slot: ForkSlot, seconds: float) -> None:
-        # It holds the GIL between pieces anyway, and a boundary keeps `stats` fresh.
+        # A compiled chain may run without end, since a boundary would cost it the GIL. These pieces
+        # take the GIL anyway, so they come to a boundary as often as a map's, which keeps `stats`
+        # fresh.
         slot.allowance = seconds if seconds < CHUNK_SECONDS else CHUNK_SECONDS
 
     def has_ended(self) -> bool:

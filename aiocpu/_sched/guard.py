@@ -76,6 +76,8 @@ class Guard:
 
     def repair(self, effects: Effects) -> None:
         """With the lock held."""
-        effects.append(self.casualties.__len__)  # so that they are freed after unlocking
+        # The casualties are jobs, whose finalizers must not run under the lock. A harmless method
+        # of the tuple, as an effect, keeps them alive until after that.
+        effects.append(self.casualties.__len__)
         self._repair(self.casualties, effects)
         self.casualties = ()

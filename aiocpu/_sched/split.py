@@ -122,7 +122,8 @@ class SplitSlot(ParallelSlot):
             growth = _BOLD_GROWTH if self.runner.is_bold else _MAX_GROWTH
             self.size = max(1, min(fitting, max(done * growth, self.size)))
             self.smallest = int(fitting * _SHORTEST_SHARE) if done >= _MAX_GROWTH else 1
-        elif self.items is not None:  # Merely sending it may have taken too long.
+        # Not one item ran, as when sending the chunk to a companion used up its time.
+        elif self.items is not None:
             self.size = self.smallest = 1
         gave_back = done < len(self.span) and self._give_back(done)
         self.span, self.items, self.out, self.booked = _NOTHING, None, [], 0
@@ -143,7 +144,9 @@ class SplitSlot(ParallelSlot):
         """Cut an overdue chunk, and return whether items came back without waiting for its end."""
         self.cut()
         self.size = 1
-        # Read after the cut: the item after those in `out` may be running, and no later one.
+        # The worker is iterating over the list that we have just cleared. So now it can be running
+        # only the item after those in `out`, and all later ones are safe to give away. Before the
+        # cut it could have gone further.
         return self.runner.is_up_to_date(self) and self._give_back(len(self.out) + 1)
 
     def _give_back(self, kept: int) -> bool:

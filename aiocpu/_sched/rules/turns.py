@@ -34,7 +34,11 @@ def whose_turn(lane: Lane, bits: int, now: float) -> tuple[Any, bool]:
 
 
 def count(route: Route, is_contested: bool) -> None:
-    """A contested or wide slot starts."""
+    """Keep count of how often high work has passed normal work, as a slot starts.
+
+    The count goes back to 0 when normal work has had its turn: not if this narrow slot has merely
+    slipped past a wide one that is still waiting, or runs on other cores than those that wait.
+    """
     lane = route.lane
     if not route.rank:
         lane.overtakes += is_contested
@@ -63,7 +67,11 @@ def _is_overdue(normal: Any, now: float) -> bool:
 
 
 def _waits_only_for_high_work(route: Route) -> bool:
-    """If not, holding high work back would make it wait for other normal work too."""
+    """Whether a wide normal slot could start if the running high chunks ended.
+
+    Only then is it worth keeping idle permits from high work for it. If long normal chunks are in
+    its way too, high work would be held up until those ended.
+    """
     lane = route.lane
     bits, room = lane.idle, lane.limit - lane.busy
     for permit in route.router.main.values():

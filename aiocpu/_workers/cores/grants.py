@@ -67,7 +67,11 @@ class Grant:
         lineage.mark_this_thread()
 
     def begin(self, route: Route) -> bool:
-        """Return whether this holds for one chunk only. Else it does for the route's next ones."""
+        """Move to the chunk's cores, and size the libraries for them.
+
+        Return True if that must be undone after this chunk, as a loan or a demand must. Otherwise
+        it all stays in place for the route's next chunks, which then cost nothing.
+        """
         self.settle_if_due()
         permit = self.permit
         extras = self._scheduler.borrow(permit) if route.is_auto else permit.helpers
@@ -104,7 +108,10 @@ class Grant:
             self._note(mask)
 
     def _take_slice(self, is_short: bool) -> None:
-        """It lasts beyond the chunk, since it counts most when the thread next wakes."""
+        """Ask for a short time slice, or the usual one.
+
+        It is not undone after the chunk, since it counts most when the thread wakes for the next.
+        """
         if is_short != self._has_short_slice:
             set_short_slice(is_short)
             self._has_short_slice = is_short
@@ -122,7 +129,9 @@ class Grant:
         if self._extras:
             self._scheduler.end_loan(self.permit)
             return self.team.end_chunk()
-        # The chunk that comes next would be narrow too. If none does, `end_demand` follows.
+        # This "auto" chunk had one core, so the shared pools have been shrunk for it. If more work
+        # waits, the next chunk will have one too, and growing the pools in between would be wasted.
+        # Should none come after all, the worker calls `end_demand` before it sleeps.
         route = slot.route
         self.keeps_demand = route.is_auto and bool(route.line or route.level.queues)
         return self.team.end_chunk(self.keeps_demand)

@@ -59,7 +59,9 @@ class Sweeper:
     def sweep(self) -> None:
         """On a control thread. Another is due for as long as there are `footprints`."""
         with self._lock:
-            # Whatever these have left is seen now. It may leave more before it is freed.
+            # These footprints were closed before this sweep, so it will see all that their calls
+            # have left. One that still has a suspect is kept, since that may start more threads
+            # before it is freed.
             spent = {footprint for footprint in self.footprints.copy() if footprint.is_closed}
             stuck: set[str] = set()
             self._look()
@@ -106,7 +108,8 @@ class Sweeper:
     def _is_suspect(self, thread_id: int) -> bool:
         if thread_id not in self._innocent and thread_id not in self._suspects:
             found = lineage.descendant(thread_id)
-            # Read after the thread was seen, so the footprint that it came from is among them.
+            # A worker adds its footprint before its call can start a thread. So if we read the
+            # footprints after seeing the thread, the one that it came from is among them.
             footprints = self.footprints.copy()
             if found and (
                 fitting := [

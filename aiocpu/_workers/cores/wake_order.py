@@ -50,7 +50,8 @@ class WakeOrder:
         with claims.counting_alone() if any(run.used for run in runs) else nullcontext():
             self._claims.close()
             can_claim = claims.can_claim()
-            # Containers cannot see each other's claims, but seldom have the same name.
+            # Containers on one host cannot see each other's claims. But they seldom have the same
+            # host name, so starting the search from a hash of that spreads them out.
             origin = zlib.crc32(os.fsencode(socket.gethostname())) if can_claim else self._chance
             for run in runs:
                 cores = _rotated(list(run.workers), origin)

@@ -50,7 +50,9 @@ class NestedWorker(LocalWorker):
         scheduler.submit_nested(guest)
         this_thread.worker, outer.cancel_nested = self, self._cancel_with_outer
         try:
-            self._cancel_with_outer()  # Set, then look; a canceller stops that job, then looks.
+            # The outer job may have been cancelled before `cancel_nested` was set, and nobody would
+            # call that again.
+            self._cancel_with_outer()
             while not guest.retired:
                 if guest.slot is not None:
                     self._run_chunk()

@@ -120,7 +120,10 @@ class PlacedThread(LocalWorker):
         return self.shared.is_default and self.current is not None
 
     def alert(self) -> bool:
-        """Prepare before the next chunk, and do afterwork after this one. Is one running?"""
+        """Have it prepare anew before its next chunk, and tidy up after this one.
+
+        Return whether a chunk is running, for which the caller must then act itself.
+        """
         self.prepared_for = None
         self.has_afterwork = True
         return self.current is not None

@@ -220,7 +220,10 @@ class StreamThread(PlacedThread):
             self._permit_lock.release()
 
     def move_if_queued(self, permit: Permit, job: ThreadedJob) -> None:
-        """Else it would wake on its last core, and wait there behind another's chunk."""
+        """Move the sleeping thread to the core that it has just been given, before it is woken.
+
+        Otherwise it would wake on its last core, and wait there behind another's chunk.
+        """
         with self.pin.lock:
             place = job.route.places.get(permit.core)
             if self._is_queued and permit.slot is job and place is not None:
@@ -228,7 +231,11 @@ class StreamThread(PlacedThread):
                 self.pin.move(place)
 
     def _ring(self) -> None:
-        """If it has just been given a job, it looks at `prepared_for` before it next sleeps."""
+        """Wake it, wherever it sleeps, to look at `prepared_for`.
+
+        If it is just taking a job, the ring goes to the wrong queue. No matter: it looks at that
+        before it next sleeps in any case.
+        """
         if (job := self._job) is not None:
             job.bell.put(None)
         else:

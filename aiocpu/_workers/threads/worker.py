@@ -45,7 +45,10 @@ class WorkerThread(PlacedThread):
         self.permit.wake = functools.partial(self._bell.put, None)
 
     def spawn_or_ring(self) -> None:
-        """On the control thread, for one that starts on first use."""
+        """On the control thread: wake a thread that starts on first use, starting it if need be.
+
+        A stream brings its own thread, so a permit that is given to one starts none.
+        """
         while self.thread is None and (slot := self.permit.slot) is not None:
             if slot.has_own_thread:
                 slot.pass_permit(self.permit)
