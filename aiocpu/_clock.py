@@ -16,3 +16,4 @@ monotonic: Callable[[], float] = _time.monotonic
 perf_counter: Callable[[], float] = _time.perf_counter
 perf_counter_ns: Callable[[], int] = _time.perf_counter_ns
 process_time: Callable[[], float] = _time.process_time
+thread_time: Callable[[], float] = _time.thread_time

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 import aiocpu
 from aiocpu._workers.monitor.readings import Readings
 
-from .support import IS_WINE, MACHINES, Gate, cores, loop_factories
+from .support import EXHAUSTIVE, IS_WINE, MACHINES, Gate, cores, loop_factories
 
 settings.register_profile(
     "seeded",
@@ -36,6 +36,9 @@ if IS_WINE:
 
 def pytest_asyncio_loop_factories(config, item):
     factories = loop_factories()
+    if not EXHAUSTIVE:  # Only these folders' tests are about how work gets back to a loop.
+        has_both = item.path.parent.name in ("runtime", "adopting")
+        return factories if has_both else dict([factories.popitem()])
     if item.path.parent.name == "streams" and hasattr(asyncio, "eager_task_factory"):
         factories["eager"] = _new_eager_loop
     return factories

@@ -24,6 +24,7 @@ from aiocpu import _system
 PROJECT = Path(__file__).parents[1]
 MACHINES = Path(os.environ.get("AIOCPU_TEST_MACHINES", PROJECT.parent / "shared" / "machines"))
 PATIENCE = 30
+EXHAUSTIVE = bool(os.environ.get("AIOCPU_TEST_EXHAUSTIVE"))  # every loop and seed, as in CI
 IS_WINE = sys.platform == "win32" and hasattr(ctypes.WinDLL("ntdll"), "wine_get_version")
 CHILD_ENV = {"PYTHONPATH": os.pathsep.join([str(PROJECT), os.environ.get("PYTHONPATH", "")])}
 

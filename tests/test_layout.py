@@ -81,7 +81,7 @@ def test_the_scheduler_is_reached_only_through_its_wall():
     outside = [name for name in FILES if place(name) != "_sched"]
     assert not [(n, t) for n, t in OWN if n in outside and t.startswith("aiocpu._sched.")]
     scheduler = _sched.Scheduler(int, _sched.Services(*[int] * len(_sched.Services._fields)))
-    private = {"_guard", "_dispatcher", "_core"} & set(vars(scheduler))
+    private = {"_guard", "_dispatcher", "_ops"} & set(vars(scheduler))
     used = {
         node.attr for n in outside for node in ast.walk(TREES[n]) if isinstance(node, ast.Attribute)
     }

@@ -1,11 +1,12 @@
-"""Give up on `to_thread` calls as asyncio does on its own, and end the loop after them.
+"""Treat a cancelled `to_thread` call as asyncio treats its own, also when the loop ends.
 
-asyncio has a thread for each of its first few calls at once, so a program may start those in the
-background and return. Ours may still be waiting for a core then. Those few are *kept*: they run
-although the end of the loop has cancelled them.
+asyncio starts a thread immediately for each of its first few calls. So a program may start those in
+the background and return from its main task, and they still run. Ours may be waiting for a core at
+that moment. Those few are *kept*: they run although the end of the loop has cancelled their tasks.
 
-One thread of the loop's default executor waits for all that run on. ``asyncio.run`` waits for that,
-and so does the interpreter, before any exit handler.
+A call that runs after its await has ended must still hold up the end of the program. So one thread
+of the loop's default executor waits for all such calls. ``asyncio.run`` waits for that thread, and
+so does the interpreter, before any exit handler.
 """
 
 from __future__ import annotations
@@ -172,10 +173,13 @@ def _stand_in(outbox: Outbox) -> _StandIn:
 
 
 def abandon_like_asyncio(call: ThreadCall, outbox: Outbox) -> None:
+    """From the call's own task, which has been cancelled and is leaving."""
     stand_in = _stand_in(outbox)
-    stand_in.forget_first_calls()
+    stand_in.forget_first_calls()  # The loop has run since they were chosen, so they may be stale.
     if call.stopped or not call.is_kept:
-        call.stop()  # Set, then look; it is given its route, then submitted.
+        # If the runtime is still starting, the control thread will give the call its route and then
+        # submit it. With no route yet, that is still to come, and will find it stopped.
+        call.stop()
         if call.route is not None:
             outbox.scheduler.cancel(call)
     if call.error is not None and not isinstance(error := call.take_error(), Overloaded):

@@ -4,10 +4,10 @@ These names are the wall: the rest of the package imports nothing else from here
 """
 
 from .census import Census
-from .core import Services
 from .fork import ForkJob, ForkSlot, PhasedJob
 from .job import Admission, Call, Job, Reservation, Runner, Sink, Slot, StreamJob
 from .look import SOON_SECONDS, Look
+from .operations import Services
 from .parallel import CHUNK_SECONDS
 from .permits import NestedPermit, Permit, ReliefPermit, Sleep, do_nothing
 from .routes import ONE_CORE_EACH, PRIORITIES, Request, Route, remember

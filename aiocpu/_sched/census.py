@@ -26,8 +26,8 @@ class LevelCounts(NamedTuple):
 
 
 class Census:
-    def __init__(self, dispatcher: Dispatcher, lined: Route | None) -> None:
-        self._dispatcher, self._lined = dispatcher, lined
+    def __init__(self, dispatcher: Dispatcher, line_route: Route | None) -> None:
+        self._dispatcher, self._lined = dispatcher, line_route
         now, router = dispatcher.clock(), dispatcher.router
         serving = (*router.main.values(), *router.low.values())
         serving += tuple(permit for permit in dispatcher.permits if permit.is_relief)

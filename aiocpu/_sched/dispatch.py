@@ -50,7 +50,7 @@ class Dispatcher:
     def offer_call(self, call: Call, effects: Effects) -> None:
         if self.can_start(call):
             call.running = 1
-            self._grant_at_once(call, self.clock(), effects)
+            self._give_at_once(call, self.clock(), effects)
         else:
             self._enqueue_call(call, self.clock())
 
@@ -80,7 +80,7 @@ class Dispatcher:
     def offer_dormant(
         self, job: ParallelJob, now: float, effects: Effects, limit: int | None = None
     ) -> None:
-        """The job has new items, or may be wider than it was. Offer up to ``limit`` slots."""
+        """Start or queue up to ``limit`` dormant slots of a job that may now have work for them."""
         lane = job.route.lane
         lane.short_handed.pop(job, None)
         dormant, job.dormant, offered = job.dormant, [], 0
@@ -94,7 +94,8 @@ class Dispatcher:
             if offered == limit or (
                 starts and route.faster and slow_cores.should_rest(slot, route.first_of(bits))
             ):
-                lane.short_handed[job] = offered != limit
+                is_held_back = offered != limit  # from a slow core; else it is yet to be recruited
+                lane.short_handed[job] = is_held_back
                 job.dormant += dormant[position:]
                 break
             slot.account = shares.resumed(slot.account, now)
@@ -102,12 +103,12 @@ class Dispatcher:
                 slot.queued_at = now
                 slot.begin_chunk(now)
                 self.pending.discard(job)
-                self._grant_at_once(slot, now, effects)
+                self._give_at_once(slot, now, effects)
             else:
                 self._enqueue(slot, now)
             # A high slot that has to queue does not count towards the limit. Were its siblings
             # left dormant, normal work would get the permits that come free meanwhile.
-            offered += starts or route.rank
+            offered += starts or not route.is_high
 
     def fill_urgent_jobs(self, lane: Lane, effects: Effects) -> None:
         """Offer all the slots of high fork jobs, before normal or low work is offered.
@@ -157,30 +158,30 @@ class Dispatcher:
                     turn, slot.account, other.account = earlier, other.account, slot.account
         level.add_split(slot, bits, turn)
 
-    def _grant_at_once(self, slot: Slot, now: float, effects: Effects) -> None:
+    def _give_at_once(self, slot: Slot, now: float, effects: Effects) -> None:
         lane, rank = slot.route.lane, slot.route.rank
         if lane.kept and not rank:
             lane.overtakes += 1
-        self._grant(slot, lane.open_for(rank)[0], now, effects)
+        self._give(slot, lane.open_for(rank)[0], now, effects)
 
-    def _grant(
+    def _give(
         self,
         slot: Slot,
         bits: int,
         now: float,
         effects: Effects,
-        awake: Permit | None = None,
+        own: Permit | None = None,
         waited: float = 0.0,
     ) -> None:
-        """Give a slot its first permits among ``bits``, or the ``awake`` one to save a wake-up."""
+        """Give a slot its first permits among ``bits``, or the calling thread's ``own``."""
         route = slot.route
         held: tuple[Permit, ...]
         if route.width > 1:
             # The first permit's thread runs the chunk. Libraries keep a team of threads for each
             # caller, so preferring the same one every time spares them starting a second team.
             held = route.some_of(bits, route.width)
-        elif awake is not None and awake.bit & route.bits & bits and awake not in route.faster:
-            held = (awake,)
+        elif own is not None and own.bit & route.bits & bits and own not in route.faster:
+            held = (own,)
         else:
             held = (route.first_of(bits),)
         for each in held:
@@ -188,13 +189,13 @@ class Dispatcher:
         permit = held[0]
         if isinstance(slot, StreamJob):  # It brings its own thread, so the worker can sleep on.
             effects.append(functools.partial(slot.pass_permit, permit))
-        elif permit is not awake:
+        elif permit is not own:
             effects.append(permit.wake)
         permit.count_wait(route.rank, waited)
         permit.helpers = held[1:]
         permit.slot = slot  # Last, since a holder that is awake may see it at once.
 
-    def dispatch(self, lane: Lane, now: float, effects: Effects, awake: Permit | None) -> None:
+    def dispatch(self, lane: Lane, now: float, effects: Effects, own: Permit | None) -> None:
         """Start waiting slots, each in its turn, until none fits the idle permits."""
         lane.kept = None
         while True:
@@ -205,7 +206,7 @@ class Dispatcher:
             if slot.route.fits(bits, room):
                 self.in_hand = slot.job
                 self._start(slot, is_contested, now)
-                self._grant(slot, bits, now, effects, awake, now - slot.queued_at)
+                self._give(slot, bits, now, effects, own, now - slot.queued_at)
                 self.in_hand = None
             else:
                 turns.keep_for(slot, bits, now)
@@ -279,12 +280,12 @@ class Dispatcher:
     def finish_chunk(self, permit: Permit, items: int, effects: Effects) -> bool:
         """Book a permit's chunk, and hand out what can now run. Return whether to deliver."""
         slot, lane, now = permit.slot, permit.lane, self.clock()
-        is_current = slot.route.router is self.router  # If so, the permit may go on.
+        is_current = slot.route.router is self.router  # not reconfigured since it began
         if not slot.is_parallel:
             delivers = slot.finished = True
         else:
             job, delivers = slot.job, bool(slot.book())
-            has_more = slot.end_chunk(now, items)
+            siblings_have_work = slot.end_chunk(now, items)
             if job.finished:  # Other slots had run all of a fork job's pieces before this one came.
                 if not job.running:
                     lane.forks.discard(job)
@@ -294,15 +295,16 @@ class Dispatcher:
             elif is_current and self._goes_on(slot, permit):
                 slot.account, slot.queued_at = shares.NO_ACCOUNT, now
                 slot.begin_chunk(now)
-                if has_more:
+                if siblings_have_work:
                     self.offer_dormant(job, now, effects, job.wakes_at_once)
                 return delivers
             else:
-                delivers |= self._requeue(slot, permit, has_more, now, effects)
+                delivers |= self._requeue(slot, permit, siblings_have_work, now, effects)
 
         if not items and lane.first.queues and slot.route.rank:
-            # Normal work was let past waiting high work, but its caller had left and nothing ran.
-            # So normal work is still owed its turn.
+            # This normal chunk ran no item, because its caller had left. If it was let past waiting
+            # high work, that was no real turn. So count normal work as passed over for as long as
+            # it can be, which gives the next one its turn.
             lane.overtakes = turns.PATIENCE_TURNS
         self._pass_on(permit, is_current, now, effects)
         if lane.short_handed:
@@ -356,18 +358,23 @@ class Dispatcher:
         return self.dispatch(lane, now, effects, permit)
 
     def _requeue(
-        self, slot: ParallelSlot, permit: Permit, has_more: bool, now: float, effects: Effects
+        self,
+        slot: ParallelSlot,
+        permit: Permit,
+        siblings_have_work: bool,
+        now: float,
+        effects: Effects,
     ) -> bool:
         """Charge a slot for its chunk, and queue it if it has more. Return if its job finished."""
         job = slot.job
         route = slot.route = self.router.successor(slot.route)
         if route.level.queues:
-            rivals, backlog = route.level.rivals_for(permit.core.bit, now, now - slot.granted_at)
+            rivals, backlog = route.level.rivals_for(permit.core.bit, now, now - slot.given_at)
             rivals /= min(len(route.permits), route.lane.limit)
-            slot.account = shares.charged(slot.account, slot.granted_at, now, rivals, backlog)
+            slot.account = shares.charged(slot.account, slot.given_at, now, rivals, backlog)
         else:
             slot.account = shares.NO_ACCOUNT
-        if has_more:
+        if siblings_have_work:
             self.offer_dormant(job, now, effects, job.wakes_at_once)
         if slot.has_work():
             self._enqueue(slot, now)

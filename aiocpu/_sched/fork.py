@@ -52,7 +52,7 @@ class ForkSlot(ParallelSlot):
         job = self.job
         job.running += 1
         job.has_started = True
-        self.granted_at = now
+        self.given_at = now
         # The lane's allowance is 0 while high work waits. If this slot starts even so, it was owed
         # a turn, and so gets a usual chunk's time.
         job.allow(self, self.route.lane.allowance or CHUNK_SECONDS)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .permits import Permit, Sleep
 
 SOON_SECONDS = 0.01  # while work waits that a look could help
-_FIRST_SECONDS = 0.0005  # doubled, this is the gap after the look that the first wait asks for
+_FIRST_SECONDS = 0.001  # When work begins to wait there is a look at once, and another after this.
 _KEEN_SECONDS = 0.02  # while chunks come and go on a runtime that acts on brief sleeps
 _CALM_SECONDS = 0.1  # the same, if only a deadlock matters
 _LONGEST_SECONDS = 0.25
@@ -28,7 +28,11 @@ class Look(NamedTuple):
 
 
 class Pace:
-    """Under the lock. The gap between looks doubles for as long as they find nothing new."""
+    """Under the lock. Each gap between looks is twice the last, up to a bound.
+
+    The bound is short while chunks come and go, and long once a look has found nothing new. A
+    runtime is *keen* if a brief sleep matters to it: if it has `spill_after`, or an open stream.
+    """
 
     def __init__(self, look_at_once: Callable[[], object]) -> None:
         self.is_hurried = False  # whether the monitor knows that work waits
@@ -42,17 +46,19 @@ class Pace:
         self._has_waited = True
         if not self.is_hurried:
             self._look_at_once()
-            self._seconds, self.is_hurried = _FIRST_SECONDS, True
+            self._seconds, self.is_hurried = _FIRST_SECONDS / 2, True
 
     def after_look(
         self, permits: tuple[Permit, ...], *, is_keen: bool, is_waiting: bool
     ) -> tuple[float | None, bool]:
-        """Return the seconds until the next look, and whether any change must bring it forward.
+        """Return the seconds until the next look, and whether the monitor must be roused.
 
-        None means that nothing runs, so no look is due until something does.
+        It must if that is so far off that the next operation is to bring it forward. None
+        means that nothing runs, so no look is due until something does.
         """
         busy = [permit for permit in permits if permit.slot is not None]
         asleep = sum(permit.sleep is not None for permit in busy)
+        # A fingerprint of the state: the sum grows whenever any chunk begins.
         progress = sum(permit.chunk_began() for permit in permits), len(busy), asleep
         has_changed, self._progress = progress != self._progress, progress
         # In a flood of tiny calls the line is often empty just as we look. If that ended the hurry,

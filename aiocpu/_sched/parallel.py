@@ -18,7 +18,7 @@ class ParallelSlot:
         *(
             "__weakref__",
             "account",
-            "granted_at",
+            "given_at",
             "count",
             "entry",
             "index",
@@ -39,7 +39,7 @@ class ParallelSlot:
     entry: list[Any] | None  # while it is queued
     account: float
     queued_at: float
-    granted_at: float
+    given_at: float
     pieces_run: int
 
     def has_work(self) -> bool:

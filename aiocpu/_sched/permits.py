@@ -141,8 +141,8 @@ class Permit:
         return slot is not None and slot.is_parallel and bool(slot.job.finished)
 
     def chunk_began(self) -> float:
-        granted_at: float = getattr(self.slot, "granted_at", 0.0)
-        return max(self.busy_since, self.took_at, granted_at)
+        given_at: float = getattr(self.slot, "given_at", 0.0)
+        return max(self.busy_since, self.took_at, given_at)
 
     def present_sleep(self) -> Sleep | None:
         """What the monitor last found, unless that was about an earlier chunk."""
@@ -159,7 +159,7 @@ class Permit:
         began = sleep.chunk_began
         if self.busy_since > began or self.took_at > began:
             return False
-        return not slot.is_parallel or slot.granted_at <= began
+        return not slot.is_parallel or slot.given_at <= began
 
     def has_slept(self, seconds: float, now: float) -> bool:
         return (sleep := self.present_sleep()) is not None and now - sleep.since >= seconds
@@ -196,7 +196,7 @@ class Guest(Permit):
 
 
 class ReliefPermit(Guest):
-    """A guest with a thread of its own, which serves one level and is its spare in between."""
+    """A guest with a thread of its own, which serves one level, and waits there in between."""
 
     __slots__ = ("level", "wakes_here")
 
@@ -212,7 +212,7 @@ class ReliefPermit(Guest):
         self.core.guests += 1
         self.lane.relief.add(self)
         self.lane.awake_relief.add(self)
-        self.level.spares.pop(self, None)
+        self.level.idle_relief.pop(self, None)
 
     def free(self, now: float) -> None:
         self.slot, self.took_at = None, now
@@ -225,7 +225,7 @@ class ReliefPermit(Guest):
         if not self.level.queues:
             self.lane.sleepers.discard(self)
         if not self.retired:
-            self.level.spares[self] = None
+            self.level.idle_relief[self] = None
 
 
 class NestedPermit(Guest):

@@ -59,12 +59,12 @@ class RunQueue:
 class Level:
     """One priority: its queues, by the bits of the permits that may serve them."""
 
-    __slots__ = ("queues", "rejected", "spares")
+    __slots__ = ("idle_relief", "queues", "rejected")
 
     def __init__(self) -> None:
         self.rejected = 0  # jobs that were given `Overloaded`
         self.queues: dict[int, RunQueue] = {}  # never holds an empty queue
-        self.spares: dict[Any, None] = {}  # its idle relief permits, the longest idle first
+        self.idle_relief: dict[Any, None] = {}  # its idle relief permits, the longest idle first
 
     def add_call(self, call: Any, bits: int) -> None:
         self._queue_for(bits).calls[call] = None

@@ -67,7 +67,7 @@ class Request(NamedTuple):
 
 class Route:
     __slots__ = (
-        *("_joined", "_seats", "_subsets", "lone_loans", "spare_cpus"),
+        *("_joined", "_seats", "_subsets", "lone_loans", "unstaffed_cpus", "is_high", "is_low"),
         *("at_once", "bits", "children", "express_key", "faster", "is_auto", "lane"),
         *("level", "line", "line_is_open", "max_wait", "permits", "places", "plan", "rank"),
         *("request", "rotates", "router", "seat", "sizes_libraries", "spread", "urgency", "width"),
@@ -89,7 +89,8 @@ class Route:
         self.lane = self.permits[0].lane
         self.rank = 0 if request.priority == "high" else 1  # of its level, in its lane
         self.level = (self.lane.first, self.lane.second)[self.rank]
-        self.urgency = PRIORITIES.index(request.priority)
+        self.urgency = PRIORITIES.index(request.priority)  # 0 is the most urgent
+        self.is_high, self.is_low = request.priority == "high", request.priority == "low"
         wait = request.max_queue_wait
         wait = layout.settings.max_queue_wait if wait is None else wait
         self.max_wait = None if wait == math.inf else wait
@@ -105,7 +106,7 @@ class Route:
         self.spread = math.floor(max(ratios, default=1))
         # The CPUs of its cores that have no worker, such as each core's second hardware thread.
         cpus = {i for place in self.places.values() for i in place.mask & {*place.cpu.siblings}}
-        self.spare_cpus = max(0, min(len(cpus), layout.at_once) - len(self.permits))
+        self.unstaffed_cpus = max(0, min(len(cpus), layout.at_once) - len(self.permits))
         # The short cuts compare this with the lane's `open_to`, which thus tells them at one stroke
         # that the lane is open, that the route is not stale, and that its chunks need one permit.
         self.express_key = router if self.width == 1 else _NOT_EXPRESS

@@ -1,7 +1,8 @@
 """The scheduler, as the rest of the package sees it.
 
-It is made of collaborators. `Core` has the lock, and the general way to submit, finish and cancel a
-job. The three paths in `express/` are short cuts past that. This class has the rarer operations.
+It is made of collaborators. `Operations` has the lock, and the general way to submit, finish and
+cancel a job. The three paths in `express/` are short cuts past that. This class has the rarer
+operations.
 """
 
 from __future__ import annotations
@@ -13,7 +14,6 @@ from .._errors import RuntimeClosed
 from .._placement.layout import Layout
 from . import upkeep
 from .census import Census
-from .core import Chore, Core, Services
 from .express.calls import CallPath
 from .express.forks import ForkPath
 from .express.streams import StreamPath
@@ -21,6 +21,7 @@ from .fork import ForkJob
 from .guard import REENTERED, Effects
 from .job import Job, Reservation, Slot, StreamJob
 from .look import Look
+from .operations import Chore, Operations, Services
 from .permits import Lane, NestedPermit, Permit
 from .routes import Route, Router
 from .rules.admission import MAX_STREAMS
@@ -44,13 +45,13 @@ class Scheduler:
         spill_after: float | None = None,
         max_streams: int = MAX_STREAMS,
     ) -> None:
-        core = self._core = Core(clock, services, max_pending, max_streams, spill_after)
-        self._guard, self._dispatcher = core.guard, core.dispatcher
+        ops = self._ops = Operations(clock, services, max_pending, max_streams, spill_after)
+        self._guard, self._dispatcher = ops.guard, ops.dispatcher
         self._is_spared: Callable[[Job], bool] = lambda job: True  # what `abort` leaves alone
-        self.clock, self.max_pending, self.spills = clock, max_pending, core.relief.spills
+        self.clock, self.max_pending, self.spills = clock, max_pending, ops.relief.spills
         # These are bound here, and not wrapped, since one more function call costs a `run` 3%.
-        calls, forks, streams, loans = CallPath(core), ForkPath(core), StreamPath(core), Loans(core)
-        self.submit, self.cancel = core.submit, core.cancel
+        calls, forks, streams, loans = CallPath(ops), ForkPath(ops), StreamPath(ops), Loans(ops)
+        self.submit, self.cancel = ops.submit, ops.cancel
         self.submit_call, self.finish_guest_chunk = calls.submit, calls.finish_guest_chunk
         self.finish_chunk, calls.finish_fork_chunk = calls.finish_chunk, forks.finish_chunk
         self.submit_fork, self.collect = forks.submit, forks.collect
@@ -58,7 +59,7 @@ class Scheduler:
         self.open_stream, self.close_stream = streams.open, streams.close
         self.begin_stream_chunk, self.end_stream_chunk = streams.begin_chunk, streams.end_chunk
         self.borrow, self.end_loan = loans.borrow, loans.end
-        self.is_held_here = core.guard.is_held_here
+        self.is_held_here = ops.guard.is_held_here
 
     def ensure_progress(self) -> bool:
         """Before blocking on a job, perhaps in a signal handler. Return False if that would hang.
@@ -78,19 +79,19 @@ class Scheduler:
             route.level.rejected += count
 
         if self._guard.run(add, route) is REENTERED:
-            self._core.services.post(functools.partial(self._guard.run, add, route))
+            self._ops.services.post(functools.partial(self._guard.run, add, route))
 
     def reserve(self, reservation: Reservation) -> None:
         """Make closing wait while ``reservation`` is outstanding."""
-        reservations = self._core.admission.reservations
-        self._core.run_or_defer(lambda each, _: reservations.setdefault(each), reservation)
+        reservations = self._ops.admission.reservations
+        self._ops.run_or_defer(lambda each, _: reservations.setdefault(each), reservation)
 
     def unreserve(self, reservation: Reservation) -> None:
         def unreserve(reservation: Reservation, effects: Effects) -> None:
-            self._core.admission.reservations.pop(reservation, None)
-            self._core.check_drained(effects)
+            self._ops.admission.reservations.pop(reservation, None)
+            self._ops.check_drained(effects)
 
-        self._core.run_or_defer(unreserve, reservation)
+        self._ops.run_or_defer(unreserve, reservation)
 
     def truncate(self, job: SplitJob, last: int) -> None:
         """Items after number ``last`` are no longer wanted. Those before it still are."""
@@ -99,13 +100,13 @@ class Scheduler:
             job.last_wanted = min(job.last_wanted, last)
             effects += [slot.cut for slot in job.slots if slot.span.start > last]
 
-        self._core.run_or_defer(truncate, job)
+        self._ops.run_or_defer(truncate, job)
 
     # For a permit's holder
 
     def recruit(self, job: ForkJob) -> None:
         """There are pieces for more of the job's slots."""
-        self._core.run(self._recruit, job)
+        self._ops.run(self._recruit, job)
 
     def _recruit(self, job: ForkJob, effects: Effects) -> None:
         if not job.finished:
@@ -116,9 +117,9 @@ class Scheduler:
 
         def submit(guest: NestedPermit, effects: Effects) -> None:
             self._dispatcher.offer_nested(guest, effects)
-            self._core.ask_for_patrols(effects)
+            self._ops.ask_for_patrols(effects)
 
-        self._core.run(submit, guest)
+        self._ops.run(submit, guest)
 
     def dismiss(self, guest: Permit) -> None:
         """Retire it, unless it has just been given a slot."""
@@ -127,26 +128,26 @@ class Scheduler:
             if guest.slot is None:
                 upkeep.drop(self._dispatcher, [guest])
 
-        self._core.run(dismiss, guest)
+        self._ops.run(dismiss, guest)
 
     def give_back(self, guest: Permit) -> None:
         """This relief permit can get no thread. Its slot waits again, and hiring pauses."""
 
         def give_back(guest: Permit, effects: Effects) -> None:
             dispatcher, slot, now = self._dispatcher, guest.slot, self.clock()
-            self._core.relief.pause_hiring(now)
+            self._ops.relief.pause_hiring(now)
             guest.retired = True
             if slot is not None and not (slot.is_parallel or slot.stopped):
                 guest.free(now)
                 if dispatcher.put_back(slot, effects):
-                    self._core.admission.count_again(slot)
-                    self._core.ask_for_patrols(effects)
+                    self._ops.admission.count_again(slot)
+                    self._ops.ask_for_patrols(effects)
             elif slot is not None and dispatcher.finish_chunk(guest, 0, effects):
                 effects.append(slot.job.delivery())
             upkeep.drop(dispatcher, [guest])
-            self._core.check_drained(effects)
+            self._ops.check_drained(effects)
 
-        self._core.run(give_back, guest)
+        self._ops.run(give_back, guest)
 
     def recover(self, permit: Permit, slot: Slot | None) -> None:
         """An exception has broken into the holder's own loop, as when a debugger quits there.
@@ -174,31 +175,32 @@ class Scheduler:
         return seconds
 
     def _review(self, look: Look, effects: Effects) -> float | None:
-        core, dispatcher, now = self._core, self._dispatcher, self.clock()
-        core.on_work.pop(core.services.rouse_monitor, None)
+        ops, dispatcher, now = self._ops, self._dispatcher, self.clock()
+        ops.on_work.pop(ops.services.rouse_monitor, None)
         upkeep.publish(dispatcher, look)
-        core.relief.review(look, core.lined, now, effects)
-        # Moving a long line into the queues would slow every call in it, so a look avoids that.
-        if core.lined and core.relief.must_time(core.lined, now):
-            core.shut_lanes()
-        core.relieve_line(now, effects)
+        ops.relief.review(look, ops.line_route, now, effects)
+        # Moving a long line into the queues slows every call in it. So unlike other operations, a
+        # look does that only if those calls must now be timed for `spill_after`.
+        if ops.line_route and ops.relief.must_time(ops.line_route, now):
+            ops.shut_lanes()
+        ops.relieve_line(now, effects)
         if dispatcher.pending.deadlines:
-            core.admission.expire(effects)
-        until_due = core.relief.time_waits(now)
-        core.pace.is_hurried = True  # so that opening the lanes asks for no further look
-        core.open_lanes(effects)
+            ops.admission.expire(effects)
+        until_due = ops.relief.time_waits(now)
+        ops.pace.is_hurried = True  # so that opening the lanes asks for no further look
+        ops.open_lanes(effects)
         is_waiting = any(map(self.has_waiting_work, dispatcher.lanes))
-        seconds, must_be_roused = core.pace.after_look(
-            dispatcher.permits, is_keen=core.is_keen(), is_waiting=is_waiting
+        seconds, must_be_roused = ops.pace.after_look(
+            dispatcher.permits, is_keen=ops.is_keen(), is_waiting=is_waiting
         )
         if must_be_roused:
-            core.on_work[core.services.rouse_monitor] = None
-            core.shut_lanes()
+            ops.on_work[ops.services.rouse_monitor] = None
+            ops.shut_lanes()  # The short cuts would go by without rousing it.
         return seconds and min(seconds, until_due)
 
     def patrol(self) -> bool:
         """Split overdue chunks, and end what nobody can hear from. Return whether to call again."""
-        jobs = self._core.run(self._patrol)
+        jobs = self._ops.run(self._patrol)
         for job in jobs or ():
             if job.stopped:  # Its owner was interrupted before it could cancel.
                 self.cancel(job)
@@ -209,39 +211,39 @@ class Scheduler:
         return jobs is not None
 
     def _patrol(self, _: None, effects: Effects) -> list[Job] | None:
-        core, dispatcher = self._core, self._dispatcher
+        ops, dispatcher = self._ops, self._dispatcher
         upkeep.split_overdue_chunks(dispatcher, effects)
         upkeep.fill_short_handed_jobs(dispatcher, effects)
-        if core.refusal is not None:
-            core.check_drained(effects)
+        if ops.refusal is not None:
+            ops.check_drained(effects)
             return dispatcher.live_jobs()
-        core.is_patrolled = core.needs_patrols()
-        return list(dispatcher.splits) if core.is_patrolled else None
+        ops.is_patrolled = ops.needs_patrols()
+        return list(dispatcher.splits) if ops.is_patrolled else None
 
     # Closing
 
     def close(self, refusal: str) -> None:
         """Refuse new work. ``on_drained`` follows when the accepted work has ended."""
-        self._core.run_or_defer(self._close, refusal)
+        self._ops.run_or_defer(self._close, refusal)
 
     def _close(self, refusal: str, effects: Effects) -> None:
-        core = self._core
-        self.refusal = core.refusal = core.refusal or refusal
-        effects += [reservation.hurry for reservation in core.admission.reservations]
-        core.ask_for_patrols(effects)
-        core.check_drained(effects)
+        ops = self._ops
+        self.refusal = ops.refusal = ops.refusal or refusal
+        effects += [reservation.hurry for reservation in ops.admission.reservations]
+        ops.ask_for_patrols(effects)
+        ops.check_drained(effects)
 
     def abort(self, refusal: str, spare: Callable[[Job], bool]) -> None:
         """Close, wait for no reservation, and fail the accepted jobs that are not spared."""
 
         def seal(_: None, effects: Effects) -> list[Job]:
-            self._core.admission.is_sealed, self._is_spared = True, spare
+            self._ops.admission.is_sealed, self._is_spared = True, spare
             self._close(refusal, effects)
             return self._dispatcher.live_jobs()
 
-        jobs = self._core.run(seal)
+        jobs = self._ops.run(seal)
         if jobs is REENTERED:
-            self._core.services.post(functools.partial(self.abort, refusal, spare))
+            self._ops.services.post(functools.partial(self.abort, refusal, spare))
             return
         for job in jobs:
             self._abort_unless_spared(job)
@@ -253,9 +255,9 @@ class Scheduler:
     def refuse_after_fork(self, refusal: str) -> None:
         """In the child, where the lock's holder may not exist, and nothing will ever run."""
         self._guard.renew_lock()
-        self.refusal = self._core.refusal = refusal
-        self._core.admission.is_sealed = True
-        self._core.shut_lanes()
+        self.refusal = self._ops.refusal = refusal
+        self._ops.admission.is_sealed = True
+        self._ops.shut_lanes()
 
     # Configuring, by one thread at a time
 
@@ -271,13 +273,13 @@ class Scheduler:
 
         def install(router: Router, effects: Effects) -> None:
             self.router = router
-            self._core.relief.deadlocks.stuck.clear()
+            self._ops.relief.deadlocks.stuck.clear()
             upkeep.install(self._dispatcher, router, effects)
 
-        self._core.run(install, router)
+        self._ops.run(install, router)
 
     def retire_all(self) -> None:
-        self._core.run(lambda _, effects: upkeep.retire(self._dispatcher.permits, effects))
+        self._ops.run(lambda _, effects: upkeep.retire(self._dispatcher.permits, effects))
 
     # Looking
 
@@ -287,20 +289,20 @@ class Scheduler:
         def ask(_: None, effects: Effects) -> bool:
             if self._dispatcher.busy_permits():
                 return False
-            self._core.on_work[functools.partial(self._core.services.post, chore)] = None
+            self._ops.on_work[functools.partial(self._ops.services.post, chore)] = None
             return True
 
         # Asking would move a line into the queues, and so slow down a long burst of calls.
-        return not self._dispatcher.busy_permits() and self._core.run(ask) is True
+        return not self._dispatcher.busy_permits() and self._ops.run(ask) is True
 
     def has_waiting_work(self, lane: Lane) -> bool:
         """It needs no lock."""
-        lined = self._core.lined
-        has_line = lined is not None and lined.lane is lane and lined.line
+        line_route = self._ops.line_route
+        has_line = line_route is not None and line_route.lane is lane and line_route.line
         return bool(has_line or lane.first.queues or lane.second.queues)
 
     def live_jobs(self) -> list[Job]:
-        jobs: list[Job] = self._core.run(lambda *_: self._dispatcher.live_jobs())
+        jobs: list[Job] = self._ops.run(lambda *_: self._dispatcher.live_jobs())
         return jobs
 
     def open_streams(self) -> list[StreamJob]:
@@ -308,7 +310,7 @@ class Scheduler:
 
     def census(self) -> Census:
         def count(*_: object) -> Census:
-            return Census(self._dispatcher, self._core.lined)
+            return Census(self._dispatcher, self._ops.line_route)
 
         census: Census = self._guard.run(count, None)
         return count() if census is REENTERED else census

@@ -55,7 +55,7 @@ class SplitSlot(ParallelSlot):
         self.todo = todo  # shared by the job's slots, unless items belong to particular workers
         self.entry = None
         self.account = NO_ACCOUNT
-        self.queued_at = self.granted_at = self.began = 0.0
+        self.queued_at = self.given_at = self.began = 0.0
         self.pieces_run = 0
         self.size = self.smallest = 1  # bounds on the next chunk, from the last one's pace
         self.span = _NOTHING
@@ -108,7 +108,7 @@ class SplitSlot(ParallelSlot):
         job.untaken -= len(self.span)
         job.running += 1
         job.has_started = True
-        self.granted_at = now
+        self.given_at = now
 
     def end_chunk(self, now: float, items: int) -> bool:
         """Size the next chunk from this one, which is booked. Return whether it gave items back."""

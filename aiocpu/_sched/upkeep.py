@@ -106,7 +106,7 @@ def retire(permits: Iterable[Permit], effects: Effects) -> None:
         permit.lane.idle &= ~permit.bit
         effects.append(permit.wake)
         if isinstance(permit, ReliefPermit):
-            permit.level.spares.pop(permit, None)
+            permit.level.idle_relief.pop(permit, None)
 
 
 def drop(dispatcher: Dispatcher, permits: Collection[Permit]) -> None:
@@ -131,7 +131,7 @@ def _recount(dispatcher: Dispatcher, lane: Lane) -> None:
     lane.busy = len(busy)
     lane.idle = sum(p.bit for p in permits if p not in busy and not p.retired)
     lane.relief = set()
-    lane.first.spares, lane.second.spares = {}, {}
+    lane.first.idle_relief, lane.second.idle_relief = {}, {}
     for permit in permits:
         permit.guests = 0
     for guest in dispatcher.permits:
@@ -140,7 +140,7 @@ def _recount(dispatcher: Dispatcher, lane: Lane) -> None:
                 lane.relief.add(guest)
                 guest.core.guests += 1
             elif not guest.retired:
-                guest.level.spares[guest] = None
+                guest.level.idle_relief[guest] = None
     lane.awake_relief = lane.relief.copy()
 
 

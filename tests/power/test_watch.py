@@ -172,7 +172,7 @@ async def test_an_idle_one_does_not_look_but_one_short_job_is_enough(two, looks,
     async with aiocpu.Runtime() as runtime:
         await work(runtime)
         # Both the watch and the monitor then wait to be told of work.
-        await until(lambda: looks and len(runtime._modes.scheduler._core.on_work) == 2)
+        await until(lambda: looks and len(runtime._modes.scheduler._ops.on_work) == 2)
         give_process(two[:1])
         looks.clear()
         await asyncio.sleep(0.05)

@@ -8,7 +8,7 @@ import pytest
 
 import aiocpu
 
-from ..support import Intrusion, interrupted_at
+from ..support import EXHAUSTIVE, Intrusion, interrupted_at
 from .simulation import Chain, Feed, Fork, World, machine
 
 STREAMS_FROM = 75  # The worlds of earlier seeds have none.
@@ -222,7 +222,7 @@ def interrupted_at_line(point):
     ],
 )
 def test_an_interrupt_anywhere_harms_no_other_job(interrupted_at, operation):
-    for seed in (0, 1, 2, 3, 5, 13):
+    for seed in (0, 1, 2, 3, 5, 13) if EXHAUSTIVE else (1, 5):
         for point in itertools.count():
             chaos = Chaos(seed)
             chaos.play(25)

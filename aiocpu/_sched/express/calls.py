@@ -1,9 +1,11 @@
-"""The hot path: single calls, while their lane is open. `core.py` says when that is.
+"""The hot path: single calls, while their lane is open: nothing waits in its queues.
 
 A call takes an idle permit, or a relief permit if the rule allows one. Otherwise it joins its
 route's *line*: a deque to which callers append, and from which a worker that ends a call of that
-route pops, both without the lock. A wide route's `express_key` equals no lane's `open_to`, so its
-calls always take the general path.
+route pops, both without the lock. Only one route has a line at a time, the `line_route`.
+
+An open lane's `open_to` is the present router, and so is a route's `express_key`, unless the route
+is stale or wide. So one comparison says whether a call may come this way.
 
 It is all written out, since each function call here would cost a plain `run` about 3%.
 """
@@ -14,32 +16,36 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..core import Core
 from ..fork import ForkSlot
 from ..guard import Effects
 from ..job import Admission, Call
+from ..operations import Operations
 from ..permits import Permit
 from ..routes import Route
 from ..rules.relief import has_running_submitter, running_job
 
-# A call that is done this soon found the GIL free, so its caller is asleep, and takes as long to
-# wake as the rest of `finish_chunk`. Any later, it may be busy, and would take the GIL meanwhile.
-_BRIEF_SECONDS = 100e-6
+# A call that ends this soon after it was submitted has found the GIL free. So its caller's loop is
+# asleep, and will take about as long to wake as we take to finish the call: we start waking it
+# first. After a longer time the loop may be busy, and waking it early would only make it take the
+# GIL.
+_EARLY_WAKE_SECONDS = 100e-6
 
 
 class CallPath:
     finish_fork_chunk: Callable[[Permit, int], None]
 
-    def __init__(self, core: Core) -> None:
-        self._core, self._guard, self._relief = core, core.guard, core.relief
-        self._clock = core.dispatcher.clock
+    def __init__(self, ops: Operations) -> None:
+        self._ops, self._guard, self._relief = ops, ops.guard, ops.relief
+        self._clock = ops.dispatcher.clock
 
     def submit(self, job: Call) -> None:
-        """`Core.submit`, to which it leaves any call that might have to be refused."""
+        """A quick `Operations.submit`, which falls back on that if the call might be refused."""
         route = job.route
         job.queued_at = self._clock()
         if running_job in job.context and has_running_submitter(job):
-            return self._core.submit(job)  # The rule for those searches the queues.
+            # A running call may be waiting for this one, which then gets a thread past the cap. The
+            # relief rule looks for such calls in the queues, and would miss it in a line.
+            return self._ops.submit(job)
         if route.line_is_open:
             # Another thread may be shutting the line: it clears the flag, and then empties the
             # line. So if the flag is still set after we have joined, the call will be seen.
@@ -53,13 +59,16 @@ class CallPath:
 
         lock = self._guard.lock
         if route.express_key is not route.lane.open_to or lock._is_owned():  # type: ignore[attr-defined]
-            return self._core.submit(job)
+            return self._ops.submit(job)
         lane = route.lane
         permit: Any = None
-        try:  # This is `Guard.run`, unrolled.
+        # This is `Guard.run`, unrolled. If Ctrl-C lands under the lock, the job is noted as a
+        # casualty, so that the next holder repairs the books. And wherever it lands, the control
+        # thread repeats the wake-up that we may still owe.
+        try:
             try:
                 lock.acquire()
-                if route.router is not lane.open_to:
+                if route.router is not lane.open_to:  # It has been shut since we looked.
                     pass
                 elif lane.idle & route.bits and lane.busy < lane.limit:
                     permit = route.permits[0]
@@ -70,7 +79,7 @@ class CallPath:
                     job.running = 1
                     permit.busy_since = job.queued_at
                     permit.slot = job
-                elif self._core.lined is None and self._relief.has_room(route, job.queued_at):
+                elif self._ops.line_route is None and self._relief.has_room(route, job.queued_at):
                     permit = self._relief.permit_for(route)
                     permit.take(job.queued_at)
                     job.running = 1
@@ -91,34 +100,36 @@ class CallPath:
                 return None
         except BaseException:
             effects = [permit.wake] if permit else []
-            self._core.services.post(functools.partial(self._guard.repeat, effects))
+            self._ops.services.post(functools.partial(self._guard.repeat, effects))
             raise
-        return self._core.submit(job)
+        return self._ops.submit(job)
 
     def _join_line(self, call: Call) -> bool:
         """With the lock held. Return False if the call must wait in a queue instead."""
-        core, route = self._core, call.route
-        limit = core.admission.max_pending
+        ops, route = self._ops, call.route
+        limit = ops.admission.max_pending
         # A running fork job yields its core only when it sees a queued call. Deadlines, too, are
         # kept only for what is queued.
-        if core.lined not in (None, route) or route.lane.forks or route.max_wait is not None:
+        if ops.line_route not in (None, route) or route.lane.forks or route.max_wait is not None:
             return False
         if self._relief.must_time(route, call.queued_at):
             return False
         if limit is not None and (
             call.admission is not Admission.BOUNDED
-            or len(route.line) + core.dispatcher.pending.ahead_of(route) >= limit
+            or len(route.line) + ops.dispatcher.pending.ahead_of(route) >= limit
         ):
             return False
-        if core.is_keen():
-            core.pace.hurry()
-        core.lined = route
+        if ops.is_keen():
+            ops.pace.hurry()
+        ops.line_route = route
         route.line.append(call)
         route.line_is_open = limit is None  # Under a limit each call must come here, to be counted.
         return True
 
     def finish_chunk(self, permit: Permit, items: int) -> None:
         """The chunk boundary, on the permit's holder, which then looks at ``permit.slot`` again."""
+        # `done` is deleted before each delivery. Otherwise this thread could hold the job's last
+        # reference, and free its objects late, when the caller counts on their being gone.
         done = permit.slot
         route = done.route
         call = None
@@ -129,7 +140,7 @@ class CallPath:
                 call = permit.slot = route.line.popleft()
             except IndexError:  # Another worker was quicker.
                 pass
-        elif self._clock() - done.queued_at < _BRIEF_SECONDS:
+        elif self._clock() - done.queued_at < _EARLY_WAKE_SECONDS:
             done.sink.expect()
         tally = permit.tallies[route.rank]
         tally.chunks += 1
@@ -148,17 +159,17 @@ class CallPath:
         elif type(done) is ForkSlot:
             del done
             return self.finish_fork_chunk(permit, items)
-        elif is_parallel or not become_idle(self._core, permit, route):
+        elif is_parallel or not become_idle(self._ops, permit, route):
             del done
             if route.line and not is_parallel:
                 # A call has joined since we looked. The general path would move the whole line into
                 # a queue, and every call of a burst would then go that slower way.
-                tally.chunks -= 1
+                tally.chunks -= 1  # The second try counts the chunk again; its items are counted.
                 return self.finish_chunk(permit, 1)
-            return self._core.finish_chunk(permit, items)
+            return self._ops.finish_chunk(permit, items)
         done.finished = True
         sink, receipt = done.sink, done.receipt
-        del done  # as in `Core.finish_chunk`
+        del done
         sink.deliver(receipt)
         return None
 
@@ -166,20 +177,20 @@ class CallPath:
         """The same for a guest, which takes from the line only as far as the rule allows."""
         done = guest.slot
         route = done.route
-        if self._clock() - done.queued_at < _BRIEF_SECONDS and not done.is_parallel:
+        if self._clock() - done.queued_at < _EARLY_WAKE_SECONDS and not done.is_parallel:
             done.sink.expect()
         guest.count_chunk(route.rank, items)
         effects: Effects = []
         with self._guard.lock:
             if is_plain := route.express_key is route.lane.open_to and not done.is_parallel:
                 guest.free(now := self._clock())
-                if self._core.lined is not None:
-                    self._core.relieve_line(now, effects, guest)
+                if self._ops.line_route is not None:
+                    self._ops.relieve_line(now, effects, guest)
         for effect in effects:
             effect()
         if not is_plain:
             del done
-            return self._core.finish_chunk(guest, items)
+            return self._ops.finish_chunk(guest, items)
         done.finished = True
         sink, receipt = done.sink, done.receipt
         del done
@@ -187,20 +198,20 @@ class CallPath:
         return None
 
 
-def become_idle(core: Core, permit: Permit, route: Route) -> bool:
+def become_idle(ops: Operations, permit: Permit, route: Route) -> bool:
     """Free a permit if nothing waits, and return whether it was freed.
 
     Its holder calls this. No signal lands on such a thread, so it does without `Guard.run`.
     """
-    with core.guard.lock:
+    with ops.guard.lock:
         if route.express_key is not route.lane.open_to:
             return False
-        if core.lined is not None:
+        if ops.line_route is not None:
             # A caller may be joining the line, and would then wait beside an idle worker. So shut
             # it first and look second; the caller joins first, and then looks whether it is shut.
-            core.lined.line_is_open = False
-            if core.lined.line:
+            ops.line_route.line_is_open = False
+            if ops.line_route.line:
                 return False
-            core.lined = None
-        permit.free(core.dispatcher.clock())
+            ops.line_route = None
+        permit.free(ops.dispatcher.clock())
         return True

@@ -10,31 +10,31 @@ from __future__ import annotations
 from math import inf
 from typing import Any
 
-from ..core import Core
 from ..fork import ForkJob
 from ..guard import Effects
+from ..operations import Operations
 from ..permits import Permit
 from ..rules.relief import mark_context
 
 
 class ForkPath:
-    def __init__(self, core: Core) -> None:
-        self._core, self._guard, self._dispatcher = core, core.guard, core.dispatcher
-        self._clock = core.dispatcher.clock
+    def __init__(self, ops: Operations) -> None:
+        self._ops, self._guard, self._dispatcher = ops, ops.guard, ops.dispatcher
+        self._clock = ops.dispatcher.clock
 
     def submit(self, job: ForkJob) -> None:
-        """`Core.submit`, to which it leaves any job that cannot start at once on a fast core."""
+        """A quick `Operations.submit`, if the job can start at once on a fast core."""
         route = job.route
-        if self._core.relief.spills:
+        if self._ops.relief.spills:
             mark_context(job)
         is_open = route.express_key is route.lane.open_to
         if not is_open or self._guard.run(self._start, job) is not True:
-            self._core.submit(job)
+            self._ops.submit(job)
 
     def _start(self, job: ForkJob, effects: Effects) -> bool:
-        core, route, dormant, now = self._core, job.route, job.dormant, self._clock()
+        ops, route, dormant, now = self._ops, job.route, job.dormant, self._clock()
         lane, woken = route.lane, 0
-        if route.router is not lane.open_to or core.lined is not None or lane.loans:
+        if route.router is not lane.open_to or ops.line_route is not None or lane.loans:
             return False
         self._dispatcher.splits[job] = None  # First, so that a repair after Ctrl-C finds the job.
         lane.forks.add(job)
@@ -63,7 +63,7 @@ class ForkPath:
                     lane.forks.discard(former.job)
             else:
                 continue
-            slot.granted_at = now
+            slot.given_at = now
             job.running += 1
             del dormant[0]
         if not job.running:
@@ -76,11 +76,11 @@ class ForkPath:
             # native code and recruits nobody, so then they count as held back, for the next patrol.
             lane.short_handed[job] = not woken
             lane.allowance = None
-            core.open_lanes(effects)
+            ops.open_lanes(effects)
         elif lane.allowance != inf:
             self._dispatcher.set_allowances(lane)
-        if not core.is_patrolled:
-            core.ask_for_patrols(effects)
+        if not ops.is_patrolled:
+            ops.ask_for_patrols(effects)
         return True
 
     def collect(self, job: ForkJob) -> bool:
@@ -108,7 +108,7 @@ class ForkPath:
         job, key = slot.job, slot.route.express_key
         del slot
         with self._guard.lock:
-            is_open = key is lane.open_to and self._core.lined is None
+            is_open = key is lane.open_to and self._ops.line_route is None
             is_plain = is_open and not self._guard.casualties
             if is_spare := is_plain and (job.finished or job.is_dealt_out()):
                 job.running -= 1
@@ -120,8 +120,8 @@ class ForkPath:
                 if job.finished and not job.running:
                     lane.forks.discard(job)
         sink, receipt = job.sink, job.receipt
-        del job  # as in `Core.finish_chunk`
+        del job  # as in `Operations.finish_chunk`
         if not is_spare:
-            self._core.finish_chunk(permit, items)
+            self._ops.finish_chunk(permit, items)
         elif delivers:
             sink.deliver(receipt)

@@ -8,28 +8,28 @@ without `Guard.run`.
 
 from __future__ import annotations
 
-from ..core import Core
 from ..guard import Effects
 from ..job import Admission, StreamJob
+from ..operations import Operations
 from ..permits import Permit
 from .calls import become_idle
 
 
 class StreamPath:
-    def __init__(self, core: Core) -> None:
-        self._core, self._dispatcher = core, core.dispatcher
-        self._clock = core.dispatcher.clock
+    def __init__(self, ops: Operations) -> None:
+        self._ops, self._dispatcher = ops, ops.dispatcher
+        self._clock = ops.dispatcher.clock
 
     def open(self, job: StreamJob) -> None:
         """Admit it, or raise. If it is admitted, `close` must follow."""
         job.queued_at = self._clock()
-        self._core.submit(job)
+        self._ops.submit(job)
 
     def begin_chunk(self, job: StreamJob, last: Permit) -> Permit | None:
         """Return its permit, which is ``last`` if that is free. Else it waits, or has stopped."""
         route = job.route
         lane = route.lane
-        with self._core.guard.lock:
+        with self._ops.guard.lock:
             if job.running:  # Opening it has given it one already.
                 return self._permit_of(job)
             is_open = route.express_key is lane.open_to and not job.stopped
@@ -40,7 +40,7 @@ class StreamPath:
                 permit.take(job.queued_at)
                 permit.slot = job
                 return permit
-        found: Permit | None = self._core.run(self._begin_chunk, job)
+        found: Permit | None = self._ops.run(self._begin_chunk, job)
         return found
 
     def _begin_chunk(self, job: StreamJob, effects: Effects) -> Permit | None:
@@ -66,12 +66,12 @@ class StreamPath:
         permit.count_chunk(route.rank, items)
         if permit.bit and route.express_key is route.lane.open_to and not job.stopped:
             if not goes_on:
-                if become_idle(self._core, permit, route):
+                if become_idle(self._ops, permit, route):
                     # A cancellation that came just before this saw a running chunk, and left the
                     # job unfinished. No matter: `close` finishes a stream in any case.
                     job.running = 0
                     return False
-            elif (lined := self._core.lined) is None or not lined.line:
+            elif (line_route := self._ops.line_route) is None or not line_route.line:
                 permit.took_at = job.queued_at = self._clock()
                 return True
 
@@ -79,7 +79,7 @@ class StreamPath:
             job.admission = Admission.UNBOUNDED
             self._dispatcher.end_stream_chunk(permit, goes_on and not job.stopped, effects)
 
-        self._core.run(end, job)
+        self._ops.run(end, job)
         # At a boundary the dispatcher wakes nobody for the permit, as it takes the holder to be the
         # one who is calling. Here that is asleep. A guest's is also woken to find that it may
         # leave.
@@ -102,7 +102,7 @@ class StreamPath:
                 effects.append(permit.wake)
             dispatcher.streams.pop(job, None)
             job.finished, job.is_open = True, False
-            self._core.check_drained(effects)
+            self._ops.check_drained(effects)
             effects.append(job.delivery())
 
-        self._core.run(close, job)
+        self._ops.run(close, job)

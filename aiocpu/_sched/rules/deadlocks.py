@@ -3,7 +3,8 @@
 A consumer may have the only core while its producer waits in the queue. Nothing can tell that from
 a slow download, except that it goes on. So once every chunk in the way has slept for a second, in
 an idle process, the queue is allowed one relief permit. If the chunk on that one sleeps for a
-second too, it is allowed another. That has no bound, since any bound could be the deadlock.
+second too, it is allowed another. That has no bound, since a chain of calls that wait for each
+other can be longer than any bound.
 
 A stream that has begun is not kept waiting so long. It pauses in the middle of its function, where
 it may hold the very lock for which those chunks wait, and it brings its own thread.
@@ -40,15 +41,18 @@ class Deadlocks:
         found = self.stuck.get((route.lane, route.bits)) if self.stuck else None
         return 0 if found is None else found[1]
 
-    def review(self, look: Look, lined: Route | None, now: float, effects: Effects) -> None:
-        """``lined`` is the route whose line may hold calls."""
+    def review(self, look: Look, line_route: Route | None, now: float, effects: Effects) -> None:
+        """Work out anew which queues are stuck, and how many permits each may have."""
         former, self.stuck = self.stuck, {}
         if not (look.asleep and self._may_add_threads):
             return
-        routes = self._dispatcher.waiting_routes() + ([lined] if lined and lined.line else [])
+        routes = self._dispatcher.waiting_routes() + (
+            [line_route] if line_route and line_route.line else []
+        )
         waiting = {(route.lane, route.bits): route for route in routes}
-        for key, route in ({key: route for key, (route, _) in former.items()} | waiting).items():
-            if not self._is_way_asleep(route, STUCK_SECONDS, now):
+        were_stuck = {key: route for key, (route, _) in former.items()}
+        for key, route in (were_stuck | waiting).items():
+            if not self._waits_for_sleepers(route, STUCK_SECONDS, now):
                 continue
             relief = route.lane.relief
             allowed = 1 + sum(permit.has_slept(STUCK_SECONDS, now) for permit in relief)
@@ -68,7 +72,7 @@ class Deadlocks:
         stalled = {
             (route.level, route.bits)
             for route in dispatcher.waiting_routes()
-            if self._is_way_asleep(route, STREAM_SECONDS, now)
+            if self._waits_for_sleepers(route, STREAM_SECONDS, now)
             if sum(not p.present_sleep() for p in route.lane.relief) < len(route.permits)
         }
         streams = (
@@ -79,7 +83,7 @@ class Deadlocks:
         )
         return min(streams, key=lambda job: job.queued_at, default=None)
 
-    def _is_way_asleep(self, route: Route, seconds: float, now: float) -> bool:
+    def _waits_for_sleepers(self, route: Route, seconds: float, now: float) -> bool:
         busy = [p for p in self._dispatcher.permits if p.bit and p.slot and p.lane is route.lane]
         # If none has one of the route's cores, it is their share of the quota that is in the way.
         in_the_way = [permit for permit in busy if _holds_any(permit, route.bits)] or busy

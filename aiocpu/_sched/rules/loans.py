@@ -5,15 +5,15 @@ one at once. It is recorded only so that two borrowers do not count on the same 
 part of a quota.
 """
 
-from ..core import Core
 from ..fork import ForkSlot
+from ..operations import Operations
 from ..permits import Lane, Permit
 from ..routes import Route
 
 
 class Loans:
-    def __init__(self, core: Core) -> None:
-        self._guard, self._main, self._spills = core.guard, core.dispatcher.main, core.relief.spills
+    def __init__(self, ops: Operations) -> None:
+        self._guard, self._main, self._spills = ops.guard, ops.dispatcher.main, ops.relief.spills
 
     def borrow(self, permit: Permit) -> tuple[Permit, ...]:
         """On the permit's holder, as its chunk starts. Return whose cores it may use too."""

@@ -9,9 +9,12 @@ With `spill_after`, work that finds no idle permit gets one in these cases:
 3. It is high work, and lesser work has one of its cores.
 4. The running call that submitted it is asleep, and so is probably waiting for it.
 
-The first two do not apply while the chunks in the way end within microseconds, since waiting for
-one of them is then quicker than waking a thread. `deadlocks.py` has the cases that hold on any
-runtime. Everything here runs under the lock, and reads only what the monitor has published.
+The first two do not apply while a permit in the way is *brisk*. It is if its chunks end within
+microseconds, since waiting for it is then quicker than waking a thread; or if it keeps a queue
+moving on full cores while high work is about, which more threads would only slow down.
+
+`deadlocks.py` has the cases that hold on any runtime. Everything here runs under the lock, and
+reads only what the monitor has published.
 """
 
 from __future__ import annotations
@@ -84,8 +87,9 @@ class Relief:
         self._dispatcher = dispatcher
         self._hire, self._current_cpu = hire, current_cpu
         self._hires_from = -inf
-        # Only the first work of a level waits for `spill_after`. Until this time the rest need not.
-        self._due_until = dict.fromkeys(dispatcher.levels.values(), -inf if after else inf)
+        # Once some work of a level has waited for `spill_after`, later work skips that wait for as
+        # long as threads go on being needed. This is when that lapses, for each level.
+        self._skips_wait_until = dict.fromkeys(dispatcher.levels.values(), -inf if after else inf)
         self._counts: dict[Permit, tuple[float, int]] = {}  # busy seconds and chunks, at last look
         self._urgent_chunks, self._urgent_until = 0, -inf
         # Jobs that had to wait, by the running job that submitted them.
@@ -94,24 +98,24 @@ class Relief:
     # The rule
 
     def has_room(self, route: Route, now: float) -> bool:
-        """Whether this route's next slot may have a relief permit."""
+        """Whether this route's next slot may have a relief permit. Case 4 is `_serve_submitted`."""
         lane = route.lane
         if route.seat is not None:  # It is for one particular worker.
             return False
-        if now < self._hires_from and not route.level.spares:
+        if now < self._hires_from and not route.level.idle_relief:
             return False
-        extra = len(lane.relief)
+        running = len(lane.relief)
         if self.spills:
-            if now < self._due_until[route.level] and not self.is_brisk(route):
-                taken, free = (
-                    extra * route.width,
-                    _SURPLUS + route.spare_cpus if route.urgency < 2 else 0,
-                )
-                if taken < free or (taken < free + len(lane.sleepers) and taken < MOST_PER_LANE):
+            if now < self._skips_wait_until[route.level] and not self.is_brisk(route):
+                threads = running * route.width
+                surplus = 0 if route.is_low else _SURPLUS + route.unstaffed_cpus
+                if threads < surplus:  # case 1
                     return True
-            if not route.urgency and _lesser_work_has_cores(route):
+                if threads < surplus + len(lane.sleepers) and threads < MOST_PER_LANE:  # case 2
+                    return True
+            if route.is_high and _lesser_work_has_cores(route):  # case 3
                 return True
-        return extra < self.deadlocks.allowed(route)
+        return running < self.deadlocks.allowed(route)
 
     @staticmethod
     def is_brisk(route: Route) -> bool:
@@ -119,7 +123,9 @@ class Relief:
 
     def must_time(self, route: Route, now: float) -> bool:
         """Whether this route's calls are to wait for `spill_after`. Only queued ones are timed."""
-        return self.spills and now >= self._due_until[route.level] and not self.is_brisk(route)
+        return (
+            self.spills and now >= self._skips_wait_until[route.level] and not self.is_brisk(route)
+        )
 
     def takes_at_once(self, route: Route, now: float) -> bool:
         """Whether a new slot would not wait. One ahead of it may be wider, and have no room."""
@@ -145,8 +151,10 @@ class Relief:
         self._dispatcher.give_to_guest(slot, self.permit_for(slot.route), effects)
 
     def permit_for(self, route: Route) -> Permit:
-        """The spare that worked last, so that the others end. It goes to the quietest cores."""
-        permit: ReliefPermit = next(reversed(route.level.spares), None) or self._new_permit(route)
+        """The idle one that worked last, so that the others end. It goes to the quietest cores."""
+        permit: ReliefPermit = next(reversed(route.level.idle_relief), None) or self._new_permit(
+            route
+        )
         last, is_alone = permit.core, not (route.lane.awake_relief or permit.helpers)
         if is_alone and route.width == 1 and last in route.places and last.is_surely_asleep():
             permit.wakes_here = False
@@ -155,8 +163,8 @@ class Relief:
         # On a core that another thread is using, the kernel may leave even a short time slice
         # waiting until its next tick. The exception is the core on which we are running: it has
         # just been taken from that thread, and a caller that awaits is about to leave it.
-        is_full = not (route.urgency or route.spare_cpus) and all(crowding.values())
-        here = self._current_cpu() if is_full else None
+        must_preempt = route.is_high and not route.unstaffed_cpus and all(crowding.values())
+        here = self._current_cpu() if must_preempt else None
         # Sleepers break a tie too, since they will wake where they are.
         core, *helpers = sorted(
             crowding,
@@ -173,7 +181,7 @@ class Relief:
         permit.took_at = self._dispatcher.clock()
         permit.wake = functools.partial(self._hire, permit)
         self._dispatcher.permits += (permit,)
-        route.level.spares[permit] = None
+        route.level.idle_relief[permit] = None
         return permit
 
     def note_waiting(self, job: Job) -> None:
@@ -194,7 +202,7 @@ class Relief:
             jobs = self._submitted.get(submitter)
             while jobs and permit.present_sleep() and (slot := _next_waiting(jobs)):
                 route = slot.route
-                if running[submitter] >= len(route.permits) + route.spare_cpus + _SURPLUS:
+                if running[submitter] >= len(route.permits) + route.unstaffed_cpus + _SURPLUS:
                     break
                 if now < self._hires_from:
                     return
@@ -203,8 +211,8 @@ class Relief:
 
     # At each of the monitor's looks
 
-    def review(self, look: Look, lined: Route | None, now: float, effects: Effects) -> None:
-        self.deadlocks.review(look, lined, now, effects)
+    def review(self, look: Look, line_route: Route | None, now: float, effects: Effects) -> None:
+        self.deadlocks.review(look, line_route, now, effects)
         if not self.spills:
             return
         for lane in self._dispatcher.lanes:
@@ -221,9 +229,9 @@ class Relief:
         soonest = inf
         for level in self._dispatcher.levels.values() if self.spills and self._after else ():
             to_go = _longest_wait_began(level) + self._after - now
-            if to_go <= 0 or (now < self._due_until[level] and self._is_relieved(level)):
-                self._due_until[level] = now + IDLE_SECONDS
-            elif now >= self._due_until[level]:
+            if to_go <= 0 or (now < self._skips_wait_until[level] and self._is_relieved(level)):
+                self._skips_wait_until[level] = now + IDLE_SECONDS
+            elif now >= self._skips_wait_until[level]:
                 soonest = min(soonest, to_go)
         return soonest
 
@@ -238,14 +246,16 @@ class Relief:
         # On full cores, extra threads gain no throughput. While the queue moves they only make the
         # next urgent chunk share its core with several, so we do without them if one is likely.
         is_full = look.is_gil_wanted or not look.has_idle_cores
-        spares_urgent_work = self._expects_urgent_work(now) and is_full
+        protects_urgent_work = self._expects_urgent_work(now) and is_full
         before, self._counts = self._counts, {}
         for permit in own:
             seconds = permit.busy_seconds + (0 if permit.slot is None else now - permit.busy_since)
             chunks = permit.tallies[0].chunks + permit.tallies[1].chunks
             self._counts[permit] = seconds, chunks
             former_seconds, former_chunks = before.get(permit, (0.0, 0))
-            # A chunk whose thread has yet to get the GIL grows old too, but only by so much.
+            # A chunk's age counts from when it was given its permit. In a flood its thread may then
+            # wait long for the GIL, so the age is evidence only once the thread is inside the
+            # chunk, or has had two looks' time to get there.
             has_begun = permit in look.begun or (
                 permit.slot is not None and now - permit.chunk_began() > 2 * SOON_SECONDS
             )
@@ -253,13 +263,13 @@ class Relief:
                 continue
             is_brisk = seconds - former_seconds < _BRIEF_SECONDS * (chunks - former_chunks)
             is_brisk &= not has_begun or now - permit.chunk_began() < _LONG_SECONDS
-            is_brisk |= spares_urgent_work and now - permit.took_at < _MOVING_SECONDS
+            is_brisk |= protects_urgent_work and now - permit.took_at < _MOVING_SECONDS
             bits = sum(each.bit for each in (permit, *permit.helpers))
             lane = permit.lane
             lane.brisk = lane.brisk | bits if is_brisk else lane.brisk & ~bits
 
     def _expects_urgent_work(self, now: float) -> bool:
-        chunks = sum(permit.tallies[0].chunks for permit in self._dispatcher.permits)
+        chunks = sum(permit.tallies[0].chunks for permit in self._dispatcher.permits)  # high ones
         if chunks > self._urgent_chunks:
             self._urgent_until = now + _URGENT_SECONDS
         self._urgent_chunks = chunks

@@ -76,7 +76,7 @@ class Grant:
         permit = self.permit
         extras = self._scheduler.borrow(permit) if route.is_auto else permit.helpers
         self._move(route, extras)
-        self._take_slice(not route.urgency and route.router.layout.pin != "none")
+        self._take_slice(route.is_high and route.router.layout.pin != "none")
         count, mask = 1 + len(extras) if route.sizes_libraries else None, self._mask
         was_managing, self.is_managing = self.is_managing, bool(count or self._place.pinned or mask)
         if not (self.is_managing or was_managing):

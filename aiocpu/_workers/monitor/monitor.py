@@ -11,12 +11,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..._clock import perf_counter
+from ..._clock import perf_counter, thread_time
 from ..._sched import SOON_SECONDS, Permit, Scheduler, deadlocks
+from ..._system import CLOCK_STEP
 from ..control import Control
 from ..threads.placed import PlacedThread
 from .diagnosis import Diagnosis
 from .readings import NOTHING_SEEN, SHORTEST_WINDOW, Readings
+
+_MAX_SHARE = 0.03  # of a core, however many threads there are to look at
 
 
 class Monitor:
@@ -27,7 +30,7 @@ class Monitor:
         self.diagnosis: Diagnosis | None = None
         self._control, self._threads = control, threads
         self._readings = Readings()
-        self._last = NOTHING_SEEN
+        self._last, self._least_gap = NOTHING_SEEN, 0.0
         self._due: float | None = None  # None: it is resting
 
     def rouse(self) -> None:
@@ -48,20 +51,22 @@ class Monitor:
 
     def _look(self) -> None:
         now, threads, readings = perf_counter(), self._threads(), self._readings
-        due, self._due = self._due or now, now
+        due, self._due, used_before = self._due or now, now, thread_time()
         try:
             if now - readings.window_began >= SHORTEST_WINDOW:
-                gil_seconds = readings.wait_for_gil(now - due)
+                own_gil_wait = readings.wait_for_gil(now - due)
                 if (diagnosis := self.diagnosis) is not None:
                     used = readings.used_by_python_threads()
-                    diagnosis.look(list(threads.values()), used, gil_seconds)
+                    diagnosis.look(list(threads.values()), used, own_gil_wait)
                 busy = {p: thread for p, thread in threads.items() if p.slot is not None}
                 layout = self.scheduler.router.layout
                 cpus = min(len(layout.usable), layout.at_once)
-                self._last = readings.look(busy, cpus, now, gil_seconds)
+                self._last = readings.look(busy, cpus, now, own_gil_wait)
                 readings.begin_window(now)
         finally:
             self._due = None
+            # Where the clock moves in ticks, a cheap look is now and then charged a whole one.
+            self._least_gap = min((thread_time() - used_before - CLOCK_STEP) / _MAX_SHARE, 0.25)
             self._tell_scheduler(threads, has_window=True)
         self._take_cores_from_sleepers(threads)
 
@@ -77,6 +82,7 @@ class Monitor:
                 self._last = NOTHING_SEEN
             else:
                 seconds = min(seconds, SOON_SECONDS) if self.diagnosis else seconds
+                seconds = max(seconds, self._least_gap) if has_window else seconds
                 self._plan(perf_counter() + seconds, has_window)
 
     def _plan(self, due: float, has_window: bool) -> None:

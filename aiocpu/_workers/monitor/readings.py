@@ -11,6 +11,7 @@ Only the control thread uses this.
 
 from __future__ import annotations
 
+import enum
 import os
 import sys
 import threading
@@ -38,13 +39,21 @@ _IDLE_LOAD = 0.5  # for the whole process, whose loop may be serving other reque
 _FULL_LOAD = 0.8
 
 # Where we cannot see that a chunk sleeps, it is taken to once it has lasted this long. If that is
-# wrong, a stream shares its core for a while. The opposite mistake would be a hang.
+# wrong, a waiting stream is let onto its core too soon. The opposite mistake would be a hang.
 _UNSEEN_SECONDS = 1.0
 _YOUNG_SECONDS = 0.001
-_LATE_SECONDS = 0.1  # A holder that is in no chunk for so long is in a callback, or a finalizer.
+_OUTSIDE_SECONDS = 0.1  # A holder that is so long in no function is in a callback, or a finalizer.
 _MAX_CLOCKS = 4096
 
 NOTHING_SEEN = Look(begun=(), asleep={}, has_idle_cores=True, is_idle=False, is_gil_wanted=False)
+
+
+class _State(enum.Enum):
+    """`Sleep.is_sure` says what each kind of sleep is good for."""
+
+    AWAKE = enum.auto()
+    PROBABLY_ASLEEP = enum.auto()
+    ASLEEP = enum.auto()
 
 
 def gil_was_wanted(lateness: float, intervals: float = 0.9) -> bool:
@@ -88,54 +97,58 @@ class Readings:
         return lateness - (self._preempted - before)
 
     def look(
-        self, busy: dict[Permit, PlacedThread], cpus: int, now: float, gil_seconds: float
+        self, busy: dict[Permit, PlacedThread], cpus: int, now: float, own_gil_wait: float
     ) -> Look:
+        """All but `begun`, which the monitor fills in, since that takes no reading."""
         window = now - self.window_began
         load = (process_time() - self._process_seconds) / window
-        is_gil_wanted = gil_was_wanted(gil_seconds)
+        is_gil_wanted = gil_was_wanted(own_gil_wait)
         asleep = {}
         for permit, thread in busy.items():
             began, former = permit.chunk_began(), permit.present_sleep()
             # A thread that has only just been woken has yet to get a core, or the GIL.
-            if now - began < (_YOUNG_SECONDS if thread.has_begun() else _LATE_SECONDS):
+            if now - began < (_YOUNG_SECONDS if thread.has_begun() else _OUTSIDE_SECONDS):
                 continue
             if HAS_THREAD_CLOCKS:
-                is_sure = self._sleeps(thread, former, window, is_gil_wanted)
+                state = self._state_of(thread, former, window, is_gil_wanted)
             else:  # Only a quiet process proves anything. A companion's time is not in its clock.
-                is_quiet = load < _ASLEEP_LOAD * len(busy) and load < _IDLE_LOAD
-                is_sure = (is_quiet and not thread.waits_for_companion()) or None
-            if is_sure is None and now - began > _UNSEEN_SECONDS and _may_sleep_unseen(thread):
-                is_sure = False
-            if is_sure is not None:
+                is_quiet = load < min(_ASLEEP_LOAD * len(busy), _IDLE_LOAD)
+                is_asleep = is_quiet and not thread.waits_for_companion()
+                state = _State.ASLEEP if is_asleep else _State.AWAKE
+            is_unseen = now - began > _UNSEEN_SECONDS and _may_sleep_unseen(thread)
+            if state is not _State.AWAKE or is_unseen:
                 since = former.since if former else max(began, self.window_began)
-                # More threads would only queue up to load one more model each.
-                asleep[permit] = Sleep(began, since, is_sure and not thread.is_setting_up)
+                # A sure sleeper earns another thread. If this one waits for an initializer or a
+                # factory, that thread would only join it there, to load one more model.
+                is_sure = state is _State.ASLEEP and not thread.is_setting_up
+                asleep[permit] = Sleep(began, since, is_sure)
         has_idle_cores = load < _FULL_LOAD * cpus
-        if has_idle_cores and asleep and load > _POLLING_LOAD:
+        if has_idle_cores and asleep and load > _POLLING_LOAD * cpus:
             # The sleepers may be waiting for a library's own threads. If other processes take a
             # share of the cores from those, our load is low although no core is idle.
             has_idle_cores = _count_running({busy[permit].native_id for permit in asleep}) < cpus
         return Look((), asleep, has_idle_cores, load < _IDLE_LOAD, is_gil_wanted)
 
-    def _sleeps(
+    def _state_of(
         self, thread: PlacedThread, former: Sleep | None, window: float, is_gil_wanted: bool
-    ) -> bool | None:
-        """True if it surely does, False if it probably does, and None if it is awake."""
+    ) -> _State:
         if (thread_id := thread.native_id) is None:
-            return None
+            return _State.AWAKE
         used = self.used_by(thread_id)
         if not used and former is not None and former.is_sure:
-            return True  # So a hundred blocked calls cost a hundred clock readings, and no more.
+            return _State.ASLEEP  # So each blocked call costs one clock reading, and no more.
         # A clock that moves in ticks misses the stirring of a thread that waits for the GIL.
         may_want_gil = is_gil_wanted and (used or CLOCK_STEP)
         if used > _POLLING_LOAD * window or may_want_gil or is_running(thread_id):
-            return None
+            return _State.AWAKE
         processes = {*thread.companion_ids(), *_descendants_of(thread_id)}
         theirs = sum(self.used_by(each, is_process=True) for each in processes)
         if theirs > _ASLEEP_LOAD * window or any(map(is_running, processes)):
-            return None
+            return _State.AWAKE
         # A child that sleeps now may compute next, and holds its memory meanwhile.
-        return used < _ASLEEP_LOAD * window and not processes
+        return (
+            _State.PROBABLY_ASLEEP if processes or used > _ASLEEP_LOAD * window else _State.ASLEEP
+        )
 
 
 def _may_sleep_unseen(thread: PlacedThread) -> bool:

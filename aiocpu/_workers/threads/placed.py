@@ -47,20 +47,21 @@ class PlacedThread(LocalWorker):
     def _prepare(self, slot: Slot) -> None:
         """Put this thread, and its libraries, on the chunk's cores.
 
-        That takes system calls, so it is done only if the route has changed, a module has been
-        imported, or another thread has cleared `prepared_for`. An "auto" chunk's cores differ from
-        one to the next, so for those `prepared_for` is the request, which leads here every time.
+        That takes system calls. So the caller skips this if the chunk's route is `prepared_for`,
+        no module has been imported and the permit has not moved. An "auto" chunk's cores differ
+        from one to the next, so it must never be skipped. For those, `prepared_for` holds the
+        route's `request`, which is not the route, and yet shows that nothing else has changed.
         """
         route = slot.route
         if self.permit.has_moved:
             self.permit.has_moved, self.prepared_for = False, None
-        is_again = route.request is self.prepared_for and route is self._last_route
-        if is_again and len(modules) == self._module_count:
+        is_auto_again = route.request is self.prepared_for and route is self._last_route
+        if is_auto_again and len(modules) == self._module_count:
             self.has_afterwork = True
             self.grant.begin_again(route)
             return
         if not self.is_ready:  # If this fails its job, the next one tries again.
-            self.current = None
+            self.current = None  # The initializer is no part of the chunk, and has no Worker.
             self._initialize()
             self.current = slot
         # Another thread may clear this while we prepare, to have us do it again. If we set it last,

@@ -24,7 +24,7 @@ _NO_ITEMS: deque[Any] = deque()
 class Reader(Listener, Generic[T]):
     """Several tasks may read at once. One of them, the *leader*, waits for the channel.
 
-    The others wait in line, and each is woken when the one before it has stopped waiting. So an
+    The others wait in order, and each is woken when the one before it has stopped waiting. So an
     item wakes one task and not all of them. `receipt` is the leader's future, if there is a leader.
     """
 
@@ -96,6 +96,7 @@ class Reader(Listener, Generic[T]):
                     raise RuntimeError(
                         "this block has been left. Read its results inside `async with`."
                     )
+                # Look for items again: the last may have come just before the channel ended.
                 if not channel.is_open and not self._ready:
                     raise _raisable(self._take_error())
                 if self.receipt is not None:
@@ -107,7 +108,8 @@ class Reader(Listener, Generic[T]):
                     if not channel.want():
                         await waiter
                 finally:
-                    if self.receipt is waiter:  # Leaving may have put its own there, to wait on.
+                    # Another task may be leaving the block, and waiting on a receipt of its own.
+                    if self.receipt is waiter:
                         self.receipt = None
         finally:
             has_leader = self.receipt is not None and not self._is_left

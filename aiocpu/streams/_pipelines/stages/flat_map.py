@@ -65,21 +65,23 @@ class FlatMapStage(GeneratorStage):
         while is_ordered and (owner := self._owners.get(self._passed)):
             if not self._drain(owner):
                 break
-        # There may be thousands of tasks, so only those with news are looked at. If the output
-        # fills up, the one in hand goes to the back of the line, so that an endless one starves no
-        # other.
+        # There may be thousands of tasks, so only those with news are looked at.
         for _ in range(len(self._news)):
             producer = next(iter(self._news))
-            has_ended = not producer.is_open  # Read first: if so, no item can follow those below.
+            # Read this before its items. If it had ended by then, we will see every item that it
+            # gave, and may forget it.
+            has_ended = not producer.is_open
             if not is_ordered and producer.ready and not self.output.has_room():
                 break
             del self._news[producer]
             while not is_ordered and self._drain(producer):
                 pass
             if producer.ready and not is_ordered:
+                # The output has filled up. It goes last, so that an endless one starves no other.
                 self._news[producer] = None
             elif has_ended and producer.error is not None:
-                # The function's errors come in an `_End`, so this is the runtime's, as it closes.
+                # The function's own errors come as items, in an `_End`. So this one is from the
+                # runtime, which is being closed.
                 raise self.blame(producer.take_error())
             elif has_ended and not producer.ready:
                 self._forget(producer)

@@ -45,7 +45,7 @@ class Services(NamedTuple):
     current_cpu: Callable[[], int | None]  # the calling thread's, if known; the lock is held
 
 
-class Core:
+class Operations:
     def __init__(
         self,
         clock: Callable[[], float],
@@ -67,7 +67,7 @@ class Core:
         self.admission = AdmissionControl(dispatcher, max_pending, max_streams, self.relief)
         self.pace = Pace(functools.partial(post, services.look))
         self.refusal: str | None = None  # why new work is refused, once closing
-        self.lined: Route | None = None  # the one route whose line may hold calls
+        self.line_route: Route | None = None  # the one route whose line may hold calls
         self._leaving_line: list[Call] = []
         # Called at the next operation that finds a chunk running. The lanes stay shut until then,
         # so the short cuts need not ask whether anyone wants to hear of them.
@@ -98,7 +98,7 @@ class Core:
 
     def shut_lanes(self) -> None:
         """With the lock held. If Ctrl-C interrupts this, doing it again completes it."""
-        dispatcher, route, calls = self.dispatcher, self.lined, self._leaving_line
+        dispatcher, route, calls = self.dispatcher, self.line_route, self._leaving_line
         dispatcher.main.open_to = dispatcher.low.open_to = None
         if route is None:
             return
@@ -112,7 +112,7 @@ class Core:
         if self.admission.max_pending is not None:
             dispatcher.pending.counted[route.urgency].update(calls)
         calls.clear()
-        self.lined = None
+        self.line_route = None
 
     def open_lanes(self, effects: Effects) -> None:
         """With the lock held, as the last step of an operation: put right what it has left."""
@@ -138,19 +138,19 @@ class Core:
                 dispatcher.set_allowances(lane)
             lane.open_to = dispatcher.router if not is_wanted and self.refusal is None else None
 
-    def relieve_line(self, now: float, effects: Effects, awake: Permit | None = None) -> None:
+    def relieve_line(self, now: float, effects: Effects, own: Permit | None = None) -> None:
         """With the lock held, when the rule may have room for more: give it to calls in line."""
-        while (route := self.lined) is not None and self.relief.has_room(route, now):
+        while (route := self.line_route) is not None and self.relief.has_room(route, now):
             # A caller may be joining the line without the lock, and would not see the room. It
             # joins, and then looks whether the line is open. So we shut it, and then look in it.
             route.line_is_open = False
             try:
                 call = self.dispatcher.in_hand = route.line.popleft()
             except IndexError:
-                self.lined = None
+                self.line_route = None
                 return
             guest = self.relief.permit_for(route)
-            if guest is not awake:
+            if guest is not own:
                 effects.append(guest.wake)
             guest.take(now)
             guest.count_wait(route.rank, now - call.queued_at)
@@ -218,7 +218,7 @@ class Core:
         with guard.lock:
             if guard.casualties:
                 guard.repair(effects)
-            if self.lined is not None:
+            if self.line_route is not None:
                 self.shut_lanes()
             if self.dispatcher.pending.deadlines:
                 self.admission.expire(effects)
