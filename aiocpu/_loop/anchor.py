@@ -25,21 +25,20 @@ class Anchors:
 
     def __init__(self, loop: asyncio.AbstractEventLoop, owner: object) -> None:
         """The loop keeps ``owner`` too, which is to `close` this."""
-        self._held: dict[weakref.ref[object], object] = {}
+        self._held: dict[object, object] = {}
         self._is_closed = False
         self._timer = loop.call_later(_FOR_EVER, do_nothing, self, owner, context=Context())
 
     def hold(self, block: object, parts: object) -> Callable[[], object]:
         """Keep ``parts`` until the result is called, or until ``block`` is collected."""
+        key = object()
         # The collector calls back only if the reference itself is not garbage, so we keep that too.
-        self._held[key := weakref.ref(block, self._forget)] = parts
+        # The callback is built in, since Ctrl-C in one of Python's would be swallowed.
+        self._held[key] = parts, weakref.ref(block, functools.partial(self._held.pop, key))
         return functools.partial(self._lift, key)
 
-    def _forget(self, key: weakref.ref[object]) -> None:
+    def _lift(self, key: object) -> None:
         self._held.pop(key, None)
-
-    def _lift(self, key: weakref.ref[object]) -> None:
-        self._forget(key)
         # With no running loop, the block is being collected along with a dead one.
         if self._is_closed and asyncio._get_running_loop() is not None:
             self.close()

@@ -12,7 +12,7 @@ import os
 import threading
 from typing import NamedTuple, Protocol
 
-from .._system.locking import call_locked
+from .._system.locking import call_locked, let_go_of
 from .adapter import Library, SharedPool
 
 
@@ -116,6 +116,10 @@ class Pools:
         with self._lock:
             self._exempt.discard(demander)
             self._drop(demander)
+
+    def unlock(self) -> None:
+        """After an exception that may have hit this thread in here."""
+        let_go_of(self._lock)
 
     def start_threads(self, library: Library, count: int) -> None:
         with self._lock:

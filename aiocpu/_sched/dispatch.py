@@ -212,7 +212,7 @@ class Dispatcher:
                 turns.keep_for(slot, bits, now)
 
     def settle(self, effects: Effects) -> None:
-        """After an operation. A wide slot that has come or gone changes what is kept."""
+        """Dispatch in both lanes, as after a wide slot that kept permits has come or gone."""
         for lane in self.lanes:
             self.dispatch(lane, self.clock(), effects, None)
         self.has_wide_slots = any(level.queues for level in self.levels.values())

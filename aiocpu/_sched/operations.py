@@ -275,6 +275,9 @@ class Operations:
         """The torn operation may also have noted that it had asked for a thing, and not asked."""
         self.shut_lanes()
         upkeep.repair(self.dispatcher, [job for job in casualties if isinstance(job, Job)], effects)
+        # A permit may have been freed, and not yet given the work that waits for it.
+        self.admission.expire(effects)
+        self.dispatcher.settle(effects)
         for chore in (self.services.start_patrols, self.services.look):
             effects.append(functools.partial(self.services.post, chore))
         self.check_drained(effects)

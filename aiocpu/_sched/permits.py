@@ -215,6 +215,7 @@ class ReliefPermit(Guest):
         self.level.idle_relief.pop(self, None)
 
     def free(self, now: float) -> None:
+        is_wanted = self.level.queues or self.slot.route.line
         self.slot, self.took_at = None, now
         self.busy_seconds += now - self.busy_since
         self.core.guests -= 1
@@ -222,7 +223,7 @@ class ReliefPermit(Guest):
         self.lane.awake_relief.discard(self)
         # Its sleep earned a thread. If work is waiting, that goes on to it; else it lapses, so
         # that a burst of computing calls just after a burst of I/O does not find forty threads.
-        if not self.level.queues:
+        if not is_wanted:
             self.lane.sleepers.discard(self)
         if not self.retired:
             self.level.idle_relief[self] = None

@@ -22,7 +22,7 @@ from .guard import REENTERED, Effects
 from .job import Job, Reservation, Slot, StreamJob
 from .look import Look
 from .operations import Chore, Operations, Services
-from .permits import Lane, NestedPermit, Permit
+from .permits import Lane, NestedPermit, Permit, ReliefPermit
 from .routes import Route, Router
 from .rules.admission import MAX_STREAMS
 from .rules.loans import Loans
@@ -134,20 +134,45 @@ class Scheduler:
         """This relief permit can get no thread. Its slot waits again, and hiring pauses."""
 
         def give_back(guest: Permit, effects: Effects) -> None:
-            dispatcher, slot, now = self._dispatcher, guest.slot, self.clock()
-            self._ops.relief.pause_hiring(now)
+            self._ops.relief.pause_hiring(self.clock())
             guest.retired = True
-            if slot is not None and not (slot.is_parallel or slot.stopped):
-                guest.free(now)
-                if dispatcher.put_back(slot, effects):
-                    self._ops.admission.count_again(slot)
-                    self._ops.ask_for_patrols(effects)
-            elif slot is not None and dispatcher.finish_chunk(guest, 0, effects):
-                effects.append(slot.job.delivery())
-            upkeep.drop(dispatcher, [guest])
-            self._ops.check_drained(effects)
+            self._take_slot_from(guest, effects)
+            upkeep.drop(self._dispatcher, [guest])
 
         self._ops.run(give_back, guest)
+
+    def begin_loading(self, guest: ReliefPermit) -> None:
+        """Its new thread must first run the initializer, which may take far longer than the work.
+
+        So its slot waits again, for whichever thread is free first. No more threads are hired until
+        `end_loading`, since they would only wait for this one's initializer.
+        """
+
+        def begin(guest: ReliefPermit, effects: Effects) -> None:
+            self._ops.relief.loading.add(guest)
+            self._take_slot_from(guest, effects)
+            guest.level.idle_relief.pop(guest, None)
+
+        self._ops.run(begin, guest)
+
+    def end_loading(self, guest: ReliefPermit) -> None:
+        def end(guest: ReliefPermit, effects: Effects) -> None:
+            self._ops.relief.loading.discard(guest)
+            if guest.slot is None and not guest.retired:
+                guest.level.idle_relief[guest], guest.took_at = None, self.clock()
+
+        self._ops.run(end, guest)
+
+    def _take_slot_from(self, guest: Permit, effects: Effects) -> None:
+        dispatcher, slot = self._dispatcher, guest.slot
+        if slot is not None and not (slot.is_parallel or slot.stopped):
+            guest.free(self.clock())
+            if dispatcher.put_back(slot, effects):
+                self._ops.admission.count_again(slot)
+                self._ops.ask_for_patrols(effects)
+        elif slot is not None and dispatcher.finish_chunk(guest, 0, effects):
+            effects.append(slot.job.delivery())
+        self._ops.check_drained(effects)
 
     def recover(self, permit: Permit, slot: Slot | None) -> None:
         """An exception has broken into the holder's own loop, as when a debugger quits there.
@@ -155,14 +180,18 @@ class Scheduler:
         That may have happened anywhere, even in the middle of `finish_chunk`, so it is treated as
         Ctrl-C in an operation is. ``slot`` is the last that the holder ran, and its job fails.
         """
+        self.repair(None if slot is None else slot.job)
+        self.stop_standing_by(permit)
+        if slot is not None and permit.slot is slot:
+            (self.finish_chunk if permit.bit else self.finish_guest_chunk)(permit, 0)
+
+    def repair(self, job: Job | None) -> None:
+        """On a thread that an exception has hit in our own code, while it was serving ``job``."""
         if self.is_held_here():
             self._guard.lock.release()
         with self._guard.lock:
-            self._guard.casualties += (slot and slot.job,)
-            permit.stands_by = False
+            self._guard.casualties += (job,)
         self._guard.repeat([])
-        if slot is not None and permit.slot is slot:
-            (self.finish_chunk if permit.bit else self.finish_guest_chunk)(permit, 0)
 
     # For the control thread
 

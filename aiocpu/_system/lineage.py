@@ -6,9 +6,11 @@ as it does its mask and nice value. So workers block one that Linux never sends,
 
 import contextlib
 import io
+import math
 import os
 import signal
 import sys
+import time
 from typing import NamedTuple
 
 _MARK: int | None = getattr(signal, "SIGSTKFLT", None)
@@ -56,6 +58,15 @@ def descendants_of(process: int) -> list[int]:
     for parent in found:
         found += [child for thread in threads_of(parent) for child in children_of(parent, thread)]
     return found[1:]
+
+
+def age_of(process: int) -> float:
+    """The seconds since it started, rounded down to the kernel's ticks; infinite if unknown."""
+    fields = _read(f"/proc/{process}/stat").rpartition(b") ")[2].split()
+    if sys.platform != "linux" or not fields:
+        return math.inf
+    started_by = (int(fields[19]) + 1) / os.sysconf("SC_CLK_TCK")
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - started_by
 
 
 def set_nice(thread_id: int, nice: int) -> bool:

@@ -1,5 +1,6 @@
 """Hold a lock on a thread that Ctrl-C can interrupt, or across a fork."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -47,3 +48,10 @@ def call_locked(lock: "threading.RLock", fn: Callable[[], T]) -> T:
             lock.release()
         except RuntimeError:  # The signal came while it waited for the lock.
             pass
+
+
+def let_go_of(lock: "threading.RLock") -> None:
+    """Release it if this thread holds it. A debugger that quits can skip the end of a ``with``."""
+    with contextlib.suppress(RuntimeError):
+        while True:
+            lock.release()

@@ -155,8 +155,10 @@ class Pool:
             if self.workers:
                 self._wake_order.choose(self.scheduler.router.layout)
             raise
-        self.workers = {p: w for p, w in self.workers.items() if _may_still_run(w)} | serving
+        self.workers = self.workers | serving
         self.scheduler.install(router)
+        # Only now can no slot go to a retired permit, so that its worker may be forgotten.
+        self.workers = {p: w for p, w in self.workers.items() if _may_still_run(w)} | serving
         for permit, worker in serving.items():
             worker.rehome(homes[permit.cpu], layout.unpinned)
         for thread in self.threads_off_their_pins():  # those of streams and of relief

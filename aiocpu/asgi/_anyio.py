@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import asyncio
 import sys
+from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 Task = asyncio.Task[Any]
@@ -48,10 +50,23 @@ def is_at_end_of_group(coroutine: object) -> bool:
     return _awaits(coroutine, _backend().TaskGroup.__aexit__)
 
 
+def is_entering_a_block(coroutine: object) -> bool:
+    return any(code.co_name == "__aenter__" for code in _awaited_code(coroutine))
+
+
+def is_leaving_a_block(coroutine: object) -> bool:
+    """But for a task group, whose end is where its work gets done."""
+    groups = (asyncio.TaskGroup, getattr(_backend(), "TaskGroup", asyncio.TaskGroup))
+    is_leaving = any(code.co_name == "__aexit__" for code in _awaited_code(coroutine))
+    return is_leaving and not any(_awaits(coroutine, group.__aexit__) for group in groups)
+
+
 def _awaits(coroutine: object, function: Any) -> bool:
+    return any(code is getattr(function, "__code__", None) for code in _awaited_code(coroutine))
+
+
+def _awaited_code(coroutine: object) -> Iterator[CodeType]:
     """Python shows what a coroutine awaits, but not beyond a step of an async generator."""
     while (code := getattr(coroutine, "cr_code", None)) is not None:
-        if code is getattr(function, "__code__", None):
-            return True
+        yield code
         coroutine = getattr(coroutine, "cr_await", None)
-    return False

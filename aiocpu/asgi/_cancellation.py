@@ -16,7 +16,15 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from ._anyio import Task, is_at_end_of_group, is_in_thread_call, members, scopes
+from ._anyio import (
+    Task,
+    is_at_end_of_group,
+    is_entering_a_block,
+    is_in_thread_call,
+    is_leaving_a_block,
+    members,
+    scopes,
+)
 
 # anyio names a task after its function. This one is Starlette's, for `@app.middleware("http")`.
 _CALL_NEXT = (
@@ -35,7 +43,7 @@ class Cancellation:
         self._outer_scopes = scopes(root)
         self._work = work
         self._is_wanted = is_wanted
-        self._has_ended = False
+        self._has_ended = self._has_waited = False  # the latter: for a shield
         self.struck: Task | None = None  # the last task that this has cancelled
 
     async def run(self) -> None:
@@ -85,7 +93,12 @@ class Cancellation:
         own_scopes = [scope for scope in scopes(task) if scope not in self._outer_scopes]
         shields = [scope for scope in own_scopes if scope.shield]
         if not shields:
-            return task.cancel()
+            # We have let it enter a block, whose body has had no wait to cancel. It must get out.
+            is_cleaning_up = self._has_waited and is_leaving_a_block(coroutine)
+            return not is_cleaning_up and task.cancel()
+        self._has_waited = True
+        if is_entering_a_block(coroutine):  # Its exit would never release what this acquires.
+            return False
         if waiter is None or shields != own_scopes[:1] or not is_in_thread_call(coroutine):
             return False
         # If a task's future refuses to be cancelled, asyncio raises in the task once it is done.

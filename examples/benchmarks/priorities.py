@@ -59,12 +59,16 @@ async def main() -> None:
         return await asyncio.gather(*(offload(digest, item) for item in items))
 
     with ThreadPoolExecutor(CORES) as pool:
-        async with aiocpu.Runtime() as runtime:
+        async with aiocpu.Runtime() as runtime, aiocpu.Runtime(spill_after=0) as spilling:
             fifo = partial(asyncio.get_running_loop().run_in_executor, pool)
             servers = {
                 "aiocpu": (
                     partial(runtime.run, mode="high"),
                     partial(runtime.parallel_map, digest, items, mode="low"),
+                ),
+                "with spill_after": (
+                    partial(spilling.run, mode="high"),
+                    partial(spilling.parallel_map, digest, items, mode="low"),
                 ),
                 "FIFO pool": (fifo, partial(each, fifo)),
                 "to_thread": (asyncio.to_thread, partial(each, asyncio.to_thread)),

@@ -14,6 +14,7 @@ import pytest
 
 import aiocpu
 from aiocpu._sched.rules import relief as rules
+from aiocpu._system import lineage
 from aiocpu._workers.monitor import readings
 from aiocpu._workers.monitor.readings import Readings
 from aiocpu._workers.threads import relief
@@ -185,6 +186,36 @@ async def test_nor_do_calls_that_wait_for_a_librarys_busy_threads(spilling, look
         finally:
             may_end.set()
         await calls
+
+
+@linux_only
+async def test_a_child_that_an_earlier_call_has_left_does_not_count(spilling):
+    def start_a_child():
+        meeting.wait(PATIENCE)
+        return subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+
+    meeting, everyone = threading.Barrier(6), threading.Barrier(20)
+    children = await asyncio.gather(*(spilling.run(start_a_child) for _ in range(6)))
+    await until(lambda: all(lineage.age_of(child.pid) > 0.001 for child in children))
+    try:
+        await asyncio.gather(*(spilling.run(everyone.wait, 10) for _ in range(20)))
+    finally:
+        for child in children:
+            child.communicate()
+
+
+async def test_no_call_waits_for_a_new_threads_initializer_while_a_worker_is_free(pair, gate):
+    def initializer():
+        if is_relieved():
+            gate()
+
+    may_end = threading.Event()
+    async with aiocpu.Runtime(topology=pair, spill_after=0, initializer=initializer) as runtime:
+        calls = asyncio.gather(*(runtime.run(may_end.wait, PATIENCE) for _ in range(8)))
+        await gate.reached()
+        may_end.set()
+        assert await asyncio.wait_for(calls, PATIENCE / 2) == [True] * 8
+        gate.open()
 
 
 async def test_calls_that_wait_to_load_a_model_earn_no_threads(spilling, gate, looks):

@@ -156,7 +156,7 @@ async def test_overload_never_cuts_a_parallel_short(runtime, parallel, monkeypat
             raise aiocpu.Overloaded
         return submit(*args)
 
-    monkeypatch.setattr("aiocpu.integrations.joblib._TURN_SECONDS", 0)
+    monkeypatch.setattr("aiocpu.integrations.joblib._CALL_SECONDS", 0)
     monkeypatch.setattr(kind, "submit", refuse_two_in_three)
     assert parallel(runtime, same, range(5), -2) == list(range(5))
 
@@ -165,7 +165,7 @@ async def test_closing_the_runtime_fails_a_parallel_unless_its_worker_started_it
     pair, parallel, gate, monkeypatch
 ):
     # A turn that has begun may finish, and one of any length could hold all nine tasks.
-    monkeypatch.setattr("aiocpu.integrations.joblib._TURN_SECONDS", 0)
+    monkeypatch.setattr("aiocpu.integrations.joblib._CALL_SECONDS", 0)
     async with aiocpu.Runtime(topology=pair) as runtime:
         outside = parallel(runtime, gate, range(9), -2, return_as="generator")
         inside = runtime.executor().submit(parallel, runtime, gate, range(9), -2)

@@ -11,7 +11,7 @@ import pytest
 import aiocpu
 from aiocpu.asgi import PowerMiddleware
 
-from ..support import cancelled, cpu, require, started, turns, until
+from ..support import PATIENCE, cancelled, cpu, require, started, turns, until
 
 uvicorn = pytest.importorskip("uvicorn")
 
@@ -920,3 +920,31 @@ async def test_reading_ahead_is_bounded(runtime, size, most):
         peer.incoming.put_nowait({"type": "http.request", "body": bytes(size), "more_body": True})
     await peer.call(PowerMiddleware(lambda *_: turns(), runtime, cancel_on_disconnect=True))
     assert 0 < peer.incoming.qsize() <= most
+
+
+@pytest.mark.parametrize("kind", ["class", "generator"])
+@pytest.mark.parametrize("body_waits", [False, True])
+async def test_a_block_releases_what_it_has_acquired_in_a_thread(runtime, gate, kind, body_waits):
+    class Resource:
+        async def __aenter__(self):
+            log.append(await anyio.to_thread.run_sync(gate, "acquired"))
+
+        async def __aexit__(self, *_):
+            await asyncio.sleep(0)
+            await anyio.to_thread.run_sync(log.append, "released")
+
+    @contextlib.asynccontextmanager
+    async def resource():
+        async with Resource():
+            yield
+
+    async def app(scope, receive, send):
+        async with Resource() if kind == "class" else resource():
+            if body_waits:
+                await asyncio.sleep(PATIENCE)
+        await asyncio.sleep(0)
+        log.append("went on")
+
+    log = []
+    await leave_at(gate, app, runtime)
+    assert log == ["acquired", "released"]

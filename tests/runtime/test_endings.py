@@ -322,9 +322,9 @@ def test_a_program_ends_after(ending):
 
 INTERRUPTED = """
 import asyncio, signal, sys, threading
-import aiocpu, aiocpu.topology._reading as reading
+import aiocpu
 
-def read_late(*args, read=reading.read_topology):
+def read_late(*args, read=aiocpu.Topology.read):
     is_reading.set()
     is_exiting.wait()
     if threading.current_thread().name == "aiocpu-probe":  # No exit hook waits for this one.
@@ -339,7 +339,7 @@ async def main():
     signal.raise_signal(signal.SIGINT)
     await task
 
-is_reading, is_exiting, reading.read_topology = threading.Event(), threading.Event(), read_late
+is_reading, is_exiting, aiocpu.Topology.read = threading.Event(), threading.Event(), read_late
 threading._register_atexit(is_exiting.set)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 asyncio.run(main())

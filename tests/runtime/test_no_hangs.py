@@ -1,6 +1,7 @@
 """Work that waits for other work, and threads that are lost or held up, on real threads."""
 
 import asyncio
+import contextlib
 import itertools
 import math
 import queue
@@ -16,6 +17,7 @@ from ..support import (
     PACKAGE,
     PATIENCE,
     cores,
+    needs_thread_clocks,
     own_threads,
     run_script,
     same,
@@ -86,33 +88,34 @@ class Quit(Exception):
     pass
 
 
-def quit_at_line(point, hits):
+def quit_at_line(point, hits, runtime):
     """As a debugger does that has stepped out of the function, and is then told to quit."""
 
     def trace(frame, event, arg):
-        if not frame.f_code.co_filename.startswith(PACKAGE):
+        if scheduler.refusal or not frame.f_code.co_filename.startswith(PACKAGE):
             return None
-        if event == "return" and frame.f_code.co_name == "_serve":  # The thread is ending.
-            sys.settrace(None)
         if event == "line" and next(lines) == point:
             hits.append(point)
             raise Quit
         return trace
 
+    scheduler = runtime._session.pool().scheduler
     lines, frame = itertools.count(), sys._getframe()
     while frame := frame.f_back:
         frame.f_trace = trace
     sys.settrace(trace)
 
 
-@pytest.mark.parametrize("thread", ["worker", "worker with a line", "worker with a map", "relief"])
+@pytest.mark.parametrize(
+    "thread", ["worker", "worker with a line", "worker with a map", "wide", "relief"]
+)
 async def test_a_debugger_that_quits_in_a_workers_own_code_strands_nobody(thread):
     def step_out(point):
         assert may_go.wait(PATIENCE)
-        quit_at_line(point, hits)
+        quit_at_line(point, hits, runtime)
 
-    hits, topology = [], aiocpu.Topology.synthetic(big=cores(1))
-    for point in range(260 if "map" in thread else 80):
+    hits, topology = [], aiocpu.Topology.synthetic(big=cores(2 if thread == "wide" else 1))
+    for point in range(260 if thread in ("worker with a map", "wide") else 80):
         may_go, spill_after = threading.Event(), 0 if thread == "relief" else math.inf
         async with (
             asyncio.timeout(PATIENCE),
@@ -120,8 +123,8 @@ async def test_a_debugger_that_quits_in_a_workers_own_code_strands_nobody(thread
         ):
             may_end = threading.Event()
             others = [await started(runtime.run(may_end.wait))] if thread == "relief" else []
-            victim = await started(runtime.run(step_out, point))
-            if thread == "worker with a line":
+            victim = await started(runtime.run(step_out, point, native_threads=2))
+            if thread in ("worker with a line", "wide"):
                 others += [await started(runtime.run(same, i)) for i in range(2)]
             elif thread == "worker with a map":
                 others += [await started(runtime.parallel_map(same, range(99)))]
@@ -129,9 +132,43 @@ async def test_a_debugger_that_quits_in_a_workers_own_code_strands_nobody(thread
             await asyncio.wait([victim])
             may_end.set()
             outcomes = await asyncio.gather(victim, *others, return_exceptions=True)
-            assert sum(isinstance(each, Exception) for each in outcomes) <= 1 + ("map" in thread)
+            assert sum(isinstance(each, Exception) for each in outcomes) <= 1 + (
+                thread in ("worker with a map", "wide")
+            )
     assert len(hits) > 15
     assert not own_threads()
+
+
+async def test_one_that_quits_in_a_streams_thread_strands_no_stream_either():
+    def step_out(point):
+        yield point
+        quit_at_line(point, hits, runtime)
+
+    hits, topology = [], aiocpu.Topology.synthetic(big=cores(1))
+    for point in range(130):
+        async with asyncio.timeout(PATIENCE), aiocpu.Runtime(topology=topology) as runtime:
+            for fn in (step_out, range, range):
+                with contextlib.suppress(Quit, RuntimeError):
+                    async with runtime.stream(fn, point) as items:
+                        [item async for item in items]
+            assert await runtime.run(same, 1) == 1
+    assert len(hits) > 50
+
+
+@pytest.mark.usefixtures("impatient")
+@needs_thread_clocks
+async def test_calls_that_poll_for_work_behind_them_get_it(runtime):
+    def poll():
+        while not is_done:
+            time.sleep(0.0005)
+
+    is_done = []
+    pollers = [await started(runtime.run(poll)) for _ in range(2)]
+    try:
+        await asyncio.wait_for(runtime.run(is_done.append, 1), PATIENCE)
+    finally:
+        is_done.append(1)
+    await asyncio.gather(*pollers)
 
 
 @pytest.mark.parametrize("work", ["stream", "low call", "relief"])

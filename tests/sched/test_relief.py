@@ -1,5 +1,6 @@
 """The rule for extra threads, the deadlock breaker and the monitor's pace, on a fake clock."""
 
+import gc
 import math
 
 import pytest
@@ -111,6 +112,31 @@ def test_each_chunk_that_surely_sleeps_earns_a_thread_up_to_a_bound(priority, lo
     world.check_outcomes()
 
 
+def test_a_steady_flow_of_sleepers_keeps_the_threads_that_it_has_earned():
+    world = World(machine(2), spill_after=0)
+    for number in range(900):
+        world.call(0.015 + number % 7 * 0.001, load=0)
+    world.run(0.2)
+    counts = []
+    world.run(0.1, lambda: counts.append(len(world.relieved())))
+    assert min(counts) >= 35
+
+
+def test_a_job_may_outlive_the_one_that_submitted_it():
+    world = World(machine(2), spill_after=0)
+    gone = world.call()
+    run(world)
+    world.submit(submitted_by(world, gone, cost=LONG))
+    world.callers.remove(gone)
+    del gone
+    outer = world.call(LONG, load=0)
+    run(world, 0.1)
+    gc.collect()
+    inner = [world.submit(submitted_by(world, outer)) for _ in range(20)]
+    run(world, 0.1)
+    assert all(each.is_done for each in inner)
+
+
 def test_sleepers_earn_nothing_while_the_cores_are_full():
     world = World(machine(2), spill_after=0)
     world.other_load = 2
@@ -139,13 +165,13 @@ def test_high_work_gets_one_for_each_core_however_many_threads_lesser_work_has()
 
 def test_a_queue_that_moves_gets_no_threads_while_urgent_work_is_about():
     world = World(machine(2), spill_after=0)
-    for _ in range(400):
-        world.call(0.02)
-    assert run(world, 0.1) == 4
+    for _ in range(80):
+        world.call(0.05)
+    assert run(world, 0.06) == 4
     world.call(route=world.route("high"))
     run(world, 0.1)
     assert run(world, 0.5) == 0
-    assert run(world, 1.0) == 4
+    assert run(world, 0.7) == 4
 
 
 def submitted_by(world, outer, **options):

@@ -40,7 +40,7 @@ class Chaos:
         if seed % 7 % 3 == 2:
             self.operations += [self.nest] * 2 + [self.step] * 10
         if spill_after is not None:
-            self.operations += [self.block] * 2 + [self.dismiss]
+            self.operations += [self.block] * 2 + [self.dismiss, self.call_from_a_job, self.load]
         if seed % 11 == 10:
             self.operations += [self.deadlock]
         if spill_after is not None and seed % 4 == 2:
@@ -86,6 +86,23 @@ class Chaos:
             producer = self.world.new_call()
             self.world.call(load=0.0, waits_for=producer)
             self.world.submit(producer)
+
+    def call_from_a_job(self):
+        """From one that runs, or from a task that has outlived one."""
+        if self.world.callers:
+            context = self.rng.choice(self.world.callers[-6:]).job.context
+            context.copy().run(self.rng.choice([self.call, self.block, self.map]))
+
+    def load(self):
+        """A new relief thread runs an initializer."""
+        world = self.world
+        for permit in world.relieved()[-1:]:
+            slot, holder = permit.slot, world.holders[permit]
+            if holder.seen is slot and not (slot.job.sink.grants or slot.has_own_thread):
+                world.may_lack_relief, holder.seen = True, None
+                world.scheduler.begin_loading(permit)
+                world.check()
+                world.scheduler.end_loading(permit)
 
     def dismiss(self):
         for permit in [permit for permit in self.world.holders if permit.is_relief]:

@@ -93,10 +93,9 @@ async def test_it_keeps_one_thread_that_nothing_else_uses(runtime, style):
     local, variable = threading.local(), contextvars.ContextVar("variable")
 
     def steps():
-        seen_before = hasattr(local, "mark")
         local.mark = True
         for _ in range(50):
-            yield seen_before, local.mark, variable.get(), threading.current_thread()
+            yield local.mark, variable.get(), threading.current_thread()
 
     variable.set("entry")
     for _ in range(2):
@@ -105,7 +104,7 @@ async def test_it_keeps_one_thread_that_nothing_else_uses(runtime, style):
             async for item in items:
                 seen.add(item)
                 assert not any(await runtime.broadcast(hasattr, local, "mark"))
-        assert [item[:3] for item in seen] == [(False, True, "entry")]
+        assert [item[:2] for item in seen] == [(True, "entry")]
 
 
 @needs_pins
@@ -184,7 +183,8 @@ async def test_high_steps_go_before_normal_calls_that_wait(solo, gate):
 
 @both_styles
 @pytest.mark.parametrize("route", ["break", "error", "cancel", "scope"])
-async def test_leaving_closes_it_on_its_thread(runtime, style, route, caplog):
+async def test_leaving_closes_it_on_its_thread(monkeypatch, runtime, style, route, caplog):
+    monkeypatch.setattr("aiocpu._workers.threads.stream.IDLE_SECONDS", 0.01)
     counting = Counting()
 
     async def consume():

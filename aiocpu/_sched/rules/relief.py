@@ -21,7 +21,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections import Counter, deque
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from contextvars import ContextVar
 from math import inf
@@ -50,6 +50,8 @@ _PAUSE_SECONDS = 0.1  # after a thread could not be started
 # by way of another thread's loop, since asyncio passes the context on.
 running_job: ContextVar[weakref.ref[Job]] = ContextVar("aiocpu.job")
 
+_Jobs = OrderedDict[weakref.ref[Job], None]
+
 
 def mark_context(job: Job) -> None:
     """Once, before the job's function first runs. It needs no lock.
@@ -58,7 +60,9 @@ def mark_context(job: Job) -> None:
     must. Any other job may have several workers, and is marked as it is submitted.
     """
     job.submitter = job.context.get(running_job)
-    job.context.run(running_job.set, weakref.ref(job))
+    reference = weakref.ref(job)
+    hash(reference)  # It is used as a key later, and cannot be hashed for the first time once dead.
+    job.context.run(running_job.set, reference)
 
 
 def _submitter_of(job: Job) -> weakref.ref[Job] | None:
@@ -87,13 +91,14 @@ class Relief:
         self._dispatcher = dispatcher
         self._hire, self._current_cpu = hire, current_cpu
         self._hires_from = -inf
+        self.loading: set[Permit] = set()  # whose new threads run the initializer, with no slot
         # Once some work of a level has waited for `spill_after`, later work skips that wait for as
         # long as threads go on being needed. This is when that lapses, for each level.
         self._skips_wait_until = dict.fromkeys(dispatcher.levels.values(), -inf if after else inf)
         self._counts: dict[Permit, tuple[float, int]] = {}  # busy seconds and chunks, at last look
         self._urgent_chunks, self._urgent_until = 0, -inf
         # Jobs that had to wait, by the running job that submitted them.
-        self._submitted: dict[weakref.ref[Job], deque[weakref.ref[Job]]] = {}
+        self._submitted: dict[weakref.ref[Job], _Jobs] = {}
 
     # The rule
 
@@ -102,7 +107,7 @@ class Relief:
         lane = route.lane
         if route.seat is not None:  # It is for one particular worker.
             return False
-        if now < self._hires_from and not route.level.idle_relief:
+        if (now < self._hires_from or self.loading) and not route.level.idle_relief:
             return False
         running = len(lane.relief)
         if self.spills:
@@ -187,7 +192,7 @@ class Relief:
     def note_waiting(self, job: Job) -> None:
         """The job has been queued. If a running one submitted it, remember that."""
         if has_running_submitter(job) and (submitter := _submitter_of(job)):
-            self._submitted.setdefault(submitter, deque()).append(weakref.ref(job))
+            self._submitted.setdefault(submitter, OrderedDict())[weakref.ref(job)] = None
 
     def _serve_submitted(self, now: float, effects: Effects) -> None:
         """Forty calls that each wait for a call of their own would fill any cap, and never end.
@@ -204,8 +209,8 @@ class Relief:
                 route = slot.route
                 if running[submitter] >= len(route.permits) + route.unstaffed_cpus + _SURPLUS:
                     break
-                if now < self._hires_from:
-                    return
+                if (now < self._hires_from or self.loading) and not route.level.idle_relief:
+                    break
                 running[submitter] += 1
                 self._relieve(slot, effects)
 
@@ -304,18 +309,19 @@ def _longest_wait_began(level: Level) -> float:
     return min((slot.queued_at for slot in slots), default=inf)
 
 
-def _next_waiting(jobs: deque[weakref.ref[Job]]) -> Any:
+def _next_waiting(jobs: _Jobs) -> Any:
     """A queued slot of one of these jobs, or None. Those that will queue no more are dropped."""
     for _ in range(len(jobs)):
-        job: Any = jobs[0]()
+        first = next(iter(jobs))
+        job: Any = first()
         if job is None or job.finished or job.stopped:
-            jobs.popleft()
+            del jobs[first]
         elif hasattr(job, "slots"):
             if slots := [s for s in job.slots if s.entry is not None and s.route.seat is None]:
                 return slots[0]
-            jobs.rotate(-1)
+            jobs.move_to_end(first)
         elif job.route.level.holds(job):
             return job
         else:
-            jobs.popleft()
+            del jobs[first]
     return None

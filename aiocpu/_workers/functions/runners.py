@@ -94,6 +94,8 @@ class ItemRunner:
                 break
             except BaseException as error:
                 worker.drop_hooks()
+                if len(slot.out) == len(slot.span):  # It is no item's: a debugger has quit, say.
+                    raise
                 if not job.on_error(slot, error, worker):
                     return
         done = len(slot.out)

@@ -6,7 +6,7 @@ enough. A thread that waits for a core is *running* to the kernel, so we ask tha
 waits for the GIL is not, but it stirs every 5 ms to ask for the GIL again; and we know whether the
 GIL is in demand, since we had to wait for it ourselves.
 
-Only the control thread uses this.
+The control thread uses this, and others only while the monitor rests.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ from ..._system import (
     is_running,
     lineage,
     seconds_preempted,
+    sleep_with_gil,
 )
 from ..threads.placed import PlacedThread
 
@@ -43,6 +44,7 @@ _FULL_LOAD = 0.8
 _UNSEEN_SECONDS = 1.0
 _YOUNG_SECONDS = 0.001
 _OUTSIDE_SECONDS = 0.1  # A holder that is so long in no function is in a callback, or a finalizer.
+_SETTLING_SECONDS = 0.0003
 _MAX_CLOCKS = 4096
 
 NOTHING_SEEN = Look(begun=(), asleep={}, has_idle_cores=True, is_idle=False, is_gil_wanted=False)
@@ -81,11 +83,11 @@ class Readings:
         One that was not read last time is charged for all that it has used since it last was. So
         it may pass for awake for one look longer, but never for asleep.
         """
-        if number not in self._used:
+        if (used := self._used.get(number)) is None:
             seconds = cpu_seconds(number, is_process=is_process)
-            self._used[number] = abs(seconds - self._clocks.get(number, 0.0))
+            used = self._used[number] = abs(seconds - self._clocks.get(number, 0.0))
             self._clocks[number] = seconds
-        return self._used[number]
+        return used
 
     def used_by_python_threads(self) -> dict[int, float]:
         ids = filter(None, (thread.native_id for thread in threading.enumerate()))
@@ -110,7 +112,7 @@ class Readings:
             if now - began < (_YOUNG_SECONDS if thread.has_begun() else _OUTSIDE_SECONDS):
                 continue
             if HAS_THREAD_CLOCKS:
-                state = self._state_of(thread, former, window, is_gil_wanted)
+                state = self._state_of(thread, former, now - began, window, is_gil_wanted)
             else:  # Only a quiet process proves anything. A companion's time is not in its clock.
                 is_quiet = load < min(_ASLEEP_LOAD * len(busy), _IDLE_LOAD)
                 is_asleep = is_quiet and not thread.waits_for_companion()
@@ -130,7 +132,12 @@ class Readings:
         return Look((), asleep, has_idle_cores, load < _IDLE_LOAD, is_gil_wanted)
 
     def _state_of(
-        self, thread: PlacedThread, former: Sleep | None, window: float, is_gil_wanted: bool
+        self,
+        thread: PlacedThread,
+        former: Sleep | None,
+        age: float,
+        window: float,
+        is_gil_wanted: bool,
     ) -> _State:
         if (thread_id := thread.native_id) is None:
             return _State.AWAKE
@@ -139,16 +146,24 @@ class Readings:
             return _State.ASLEEP  # So each blocked call costs one clock reading, and no more.
         # A clock that moves in ticks misses the stirring of a thread that waits for the GIL.
         may_want_gil = is_gil_wanted and (used or CLOCK_STEP)
-        if used > _POLLING_LOAD * window or may_want_gil or is_running(thread_id):
+        if used > _POLLING_LOAD * window or may_want_gil:
             return _State.AWAKE
+        if is_running(thread_id):
+            # One that polls may be between two naps, and that must not restart the count towards a
+            # deadlock. It soon needs the GIL, so if we keep that for a moment, it stops.
+            if former is not None:
+                sleep_with_gil(_SETTLING_SECONDS)
+            if former is None or is_running(thread_id):
+                return _State.AWAKE
         processes = {*thread.companion_ids(), *_descendants_of(thread_id)}
         theirs = sum(self.used_by(each, is_process=True) for each in processes)
         if theirs > _ASLEEP_LOAD * window or any(map(is_running, processes)):
             return _State.AWAKE
-        # A child that sleeps now may compute next, and holds its memory meanwhile.
-        return (
-            _State.PROBABLY_ASLEEP if processes or used > _ASLEEP_LOAD * window else _State.ASLEEP
-        )
+        # A child that sleeps now may compute next, and holds its memory meanwhile. But one that an
+        # earlier call has left on this thread says nothing about this call.
+        has_child = thread.waits_for_companion() or any(lineage.age_of(p) < age for p in processes)
+        is_polling = used > _ASLEEP_LOAD * window
+        return _State.PROBABLY_ASLEEP if has_child or is_polling else _State.ASLEEP
 
 
 def _may_sleep_unseen(thread: PlacedThread) -> bool:

@@ -6,8 +6,10 @@ import threading
 from collections.abc import Callable
 from sys import modules
 
+from ..._native.pools import POOLS
 from ..._reporting import log
-from ..._sched import Permit, Request, Route, Slot
+from ..._sched import Job, Permit, Request, Route, Slot
+from ..._system.locking import let_go_of
 from ..cores.grants import Grant
 from ..cores.pinning import Pin
 from ..cores.strays import SWEEPER
@@ -53,7 +55,7 @@ class PlacedThread(LocalWorker):
         route's `request`, which is not the route, and yet shows that nothing else has changed.
         """
         route = slot.route
-        if self.permit.has_moved:
+        if self.permit.has_moved and not slot.job.has_own_thread:  # The news is for its own thread.
             self.permit.has_moved, self.prepared_for = False, None
         is_auto_again = route.request is self.prepared_for and route is self._last_route
         if is_auto_again and len(modules) == self._module_count:
@@ -93,12 +95,28 @@ class PlacedThread(LocalWorker):
             if not grant.end():
                 self.prepared_for = None
         except BaseException as error:
+            self._unlock()
             log("could not restore the native libraries after a call", error=error)
 
     def _rest(self) -> None:
         self.grant.end_demand()
         if self.prepared_for is None:
             self.grant.settle_if_due()
+
+    def _drop_chunk(self) -> None:
+        """An exception has hit this thread in our own code, perhaps in the middle of anything."""
+        self._unlock()
+        self.current = self.hooks = None
+        self.alert()
+        self.grant.give_up()
+
+    def _unlock(self) -> None:
+        POOLS.unlock()
+        let_go_of(self.pin.lock)
+
+    def fail(self, job: Job, error: BaseException) -> None:
+        self._unlock()  # The error may have come while this thread was being placed.
+        super().fail(job, error)
 
     def _leave(self) -> None:
         self.grant.leave()

@@ -11,6 +11,7 @@ from ..._clock import perf_counter
 from ..._sched import IDLE_SECONDS, Permit, ReliefPermit
 from ..._system.locking import call_locked
 from ..cores.pinning import Pin
+from ..functions.current import this_thread
 from .local import Shared
 from .worker import WorkerThread
 
@@ -29,6 +30,7 @@ class ReliefThread(WorkerThread):
         self._starts_on_first_use = True
         self._finish_chunk = shared.scheduler.finish_guest_chunk
         self._sleep = self._sleep_or_leave
+        self._load_errors: list[BaseException] = []
         self._on_end = functools.partial(on_end, permit)
 
     def spawn(self) -> None:
@@ -64,9 +66,26 @@ class ReliefThread(WorkerThread):
 
     def _main(self) -> None:
         try:
+            if self.shared.initializer is not None:
+                self._load()
             super()._main()
         finally:
             self.shared.control.post(self._on_end)
+
+    def _load(self) -> None:
+        this_thread.worker = self
+        self.shared.scheduler.begin_loading(self.permit)
+        try:
+            super()._initialize()
+        except BaseException as error:
+            self._load_errors.append(error)
+        self.shared.scheduler.end_loading(self.permit)
+
+    def _initialize(self) -> None:
+        """Before a chunk. If loading has failed, that chunk fails, and the next one tries again."""
+        if self._load_errors:
+            raise self._load_errors.pop()
+        super()._initialize()
 
     def _sleep_or_leave(self) -> None:
         try:

@@ -15,6 +15,7 @@ from typing import Any
 
 from ..._clock import perf_counter
 from ..._placement.layout import Place
+from ..._reporting import log
 from ..._sched import CHUNK_SECONDS, IDLE_SECONDS, Permit, Route, Sink, StreamJob
 from ..cores.pinning import Pin
 from ..cores.strays import SWEEPER
@@ -87,19 +88,32 @@ class StreamThread(PlacedThread):
         this_thread.worker = self
         SWEEPER.owners.add(self)
         try:
-            while job := self._next_job():
-                try:
-                    self._serve(job)
-                    self.is_costly = self.is_ready and bool(
-                        self.shared.initializer or this_thread.has_instances or self.companion
-                    )
-                    # Before the stream closes, since its reader may then open the next at once.
-                    self._keep(self)
-                finally:  # A debugger that quits may end this thread, but not strand the reader.
-                    self.shared.scheduler.close_stream(job)
-                del job
+            while not self._has_served_to_the_end():
+                pass
         finally:
             self._leave()
+
+    def _has_served_to_the_end(self) -> bool:
+        """As in `WorkerThread`. If this thread died, its stream or the next would never close."""
+        job = None
+        try:
+            while job := self._next_job():
+                self._serve(job)
+                self.is_costly = self.is_ready and bool(
+                    self.shared.initializer or this_thread.has_instances or self.companion
+                )
+                self._keep(self)  # first, since the reader may open its next stream at once
+                self.shared.scheduler.close_stream(job)
+                job = None
+        except BaseException as error:
+            self._job, self._has_permit, self._permit_lock = None, False, threading.Lock()
+            self._drop_chunk()
+            self.shared.scheduler.repair(job)
+            if job:
+                self.shared.scheduler.close_stream(job)
+            log("%s was interrupted outside a function, and goes on", self.name, error=error)
+            return False
+        return True
 
     def _next_job(self) -> ThreadedJob | None:
         while True:

@@ -23,7 +23,7 @@ class StreamPool:
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self.threads: weakref.WeakSet[StreamThread] = weakref.WeakSet()  # the control thread's
-        self._lock = threading.RLock()  # for `_idle`, and for each job's `was_hired`
+        self._lock = threading.RLock()  # for taking from `_idle`, and for each job's `was_hired`
         # By whether they are low, and whether their state was costly. The latest to come is last.
         self._idle: dict[tuple[bool, bool], dict[StreamThread, None]] = {
             (is_low, is_costly): {} for is_low in (False, True) for is_costly in (False, True)
@@ -40,10 +40,11 @@ class StreamPool:
             return True
         is_low = job.route.lane.name == "low"
         idle = self._idle[is_low, True] or self._idle[is_low, False]
-        if job.stopped or (thread := next(reversed(idle), None)) is None:
+        if job.stopped or not idle:
             return False
-        # Ctrl-C lands only after a call, so it finds either none of these done, or all.
-        del idle[thread]
+        # Ctrl-C lands only after a call. Here it would lose the thread, which then leaves by
+        # itself.
+        thread, _ = idle.popitem()
         job.was_hired, job.thread = True, thread
         thread.jobs.put(job)
         return True
@@ -69,15 +70,18 @@ class StreamPool:
     # On a stream's thread
 
     def _keep(self, thread: StreamThread) -> None:
-        with self._lock:
-            self._idle[thread.is_low, thread.is_costly][thread] = None
+        self._idle[thread.is_low, thread.is_costly][thread] = None
 
     def _let_go(self, thread: StreamThread) -> bool:
         """It has been idle for long. Return whether it may leave: not if a job is on its way."""
         stay = len(self._shared.scheduler.router.main) if thread.is_costly else 0
         with self._lock:
             idle = self._idle[thread.is_low, thread.is_costly]
-            if may_leave := thread in idle and len(idle) > stay:
+            if (
+                thread not in idle
+            ):  # It has just been given a job, or has been lost to an exception.
+                return thread.jobs.empty()
+            if may_leave := len(idle) > stay:
                 del idle[thread]
         return may_leave
 

@@ -91,9 +91,7 @@ class WorkerThread(PlacedThread):
         try:
             self._serve()
         except BaseException as error:
-            self.current = self.hooks = None
-            self.alert()
-            self.grant.give_up()
+            self._drop_chunk()
             self.shared.scheduler.recover(self.permit, self._last_slot())
             log("%s was interrupted outside a function, and goes on", self.name, error=error)
             return False
