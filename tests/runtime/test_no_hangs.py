@@ -12,6 +12,7 @@ import time
 import pytest
 
 import aiocpu
+from aiocpu._workers.control import start_thread
 
 from ..support import (
     PACKAGE,
@@ -245,3 +246,15 @@ async def test_streams_reuse_a_thread_which_leaves_when_it_has_been_idle(solo, m
         last = await thread_of_a_stream()
         time.sleep(1e-4)
     await until(lambda: not (first.is_alive() or last.is_alive()))
+
+
+async def test_a_new_thread_has_its_stream_however_slow_its_starter_is(solo, monkeypatch):
+    def start_and_outwait(*args):
+        thread = start_thread(*args)
+        thread.join(PATIENCE)
+        return thread
+
+    monkeypatch.setattr("aiocpu._workers.threads.stream.IDLE_SECONDS", 1e-4)
+    monkeypatch.setattr("aiocpu._workers.threads.stream_pool.start_thread", start_and_outwait)
+    async with solo.stream(range, 3) as items:
+        assert [item async for item in items] == [0, 1, 2]

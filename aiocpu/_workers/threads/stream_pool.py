@@ -58,9 +58,9 @@ class StreamPool:
         if not job.stopped:
             try:
                 thread = StreamThread(self._shared, job.route, self._keep, self._let_go)
+                thread.jobs.put(job)  # first, since a thread that finds no job in time leaves
                 thread.thread = start_thread(thread.main, thread.name)
                 self.threads.add(thread)
-                thread.jobs.put(job)
                 return
             except Exception as error:
                 refusal = f"no thread can be started for this stream ({error}). Retry later."
@@ -77,9 +77,7 @@ class StreamPool:
         stay = len(self._shared.scheduler.router.main) if thread.is_costly else 0
         with self._lock:
             idle = self._idle[thread.is_low, thread.is_costly]
-            if (
-                thread not in idle
-            ):  # It has just been given a job, or has been lost to an exception.
+            if thread not in idle:  # It has just been given a job, or was lost to an exception.
                 return thread.jobs.empty()
             if may_leave := len(idle) > stay:
                 del idle[thread]
