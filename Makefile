@@ -5,9 +5,14 @@ VENV ?= .venv
 EXAMPLES ?= yes
 # Set to "yes" to test with PyTorch, transformers, scikit-learn, OpenCV and MKL too. They take gigabytes.
 LIBRARIES ?= no
+# How many processes share the tests. With 0 they run in pytest's own, where a debugger works.
+JOBS ?= 2
 BENCHMARKS ?= core drop_in inference priorities nice arrays compiled pipelines streams tokens serving pure_python isolation probing
 
 RUN := $(VENV)/bin/python
+
+# The tests start hundreds of interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint serve chat transcribe bench clean
 
@@ -21,7 +26,7 @@ endif
 ifeq ($(LIBRARIES),yes)
 	@$(MAKE) -s $(VENV)/.extra-libraries
 endif
-	$(RUN) -m pytest $(PYTEST_ARGS)
+	$(RUN) -m pytest -n $(JOBS) --dist loadfile $(PYTEST_ARGS)
 
 lint: $(VENV)/.extra-lint
 	$(RUN) -m ruff check .

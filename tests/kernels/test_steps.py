@@ -383,6 +383,8 @@ async def test_ctrl_c_while_a_worker_is_taken_over_tells_it_nothing(jitted, solo
 
     monkeypatch.setattr(CompiledChain, "follow", follow_and_fail)
     monkeypatch.setattr(CompiledChain, "tell", told.append)
+    # On a busy machine a worker would hardly ever stand by.
+    monkeypatch.setattr("aiocpu._work.steps.compiled._MOST_LOST_SHARE", float("inf"))
     gated, deadline = Gated(jitted, 1), time.monotonic() + PATIENCE
     with pytest.raises(InterruptedError):
         while time.monotonic() < deadline:
