@@ -100,9 +100,8 @@ def name_of(fn: Any) -> str:
         fn = fn.func
     try:
         return as_text(str(fn.__name__))
-    except (
-        BaseException
-    ):  # A proxy may raise anything, and workers call this while reporting errors.
+    except BaseException:
+        # A proxy may raise anything, and workers call this while reporting errors.
         return type(fn).__name__
 
 

@@ -19,9 +19,8 @@ from .describe import describe_plans, describe_topology
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, or the process's, and return its exit status."""
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # A legacy code page lacks most of a path's letters.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A legacy code page lacks most of a path's letters.
         sys.stdout.reconfigure(errors="backslashreplace")
     parser = _parser()
     args = parser.parse_args(argv)

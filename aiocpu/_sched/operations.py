@@ -191,10 +191,8 @@ class Operations:
             return refusal
         if job.has_own_thread:
             job.is_open, dispatcher.streams[job] = True, None
-            if (
-                job.admission is not Admission.BOUNDED
-            ):  # Its thread asks for a permit, once it runs.
-                return None
+            if job.admission is not Admission.BOUNDED:
+                return None  # Its thread asks for a permit, once it runs.
         if self.relief.spills and job not in dispatcher.splits:
             self.relief.note_waiting(job)
         if isinstance(job, ParallelJob):

@@ -89,8 +89,8 @@ class Permit:
 
     __slots__ = (
         *("bit", "busy_seconds", "busy_since", "core", "cpu", "guests", "has_moved", "helpers"),
-        *("lane", "on_cancel", "retired", "sleep", "slot", "stands_by", "surplus_items"),
-        *("tallies", "took_at", "wake"),
+        *("lane", "on_cancel", "retired", "run_seconds", "sleep", "slot", "stands_by"),
+        *("surplus_items", "tallies", "took_at", "wake"),
     )
 
     is_relief = False
@@ -114,6 +114,9 @@ class Permit:
         self.stands_by = False  # whether its slot may be replaced, once that job has finished
         self.busy_since = 0.0  # of the present run of chunks, which `busy_seconds` lacks
         self.busy_seconds = 0.0
+        # Its holder adds the time inside each chunk, without that for waking and for getting the
+        # GIL. Only `spill_after` needs it.
+        self.run_seconds = 0.0
         self.took_at = 0.0  # when it last went from one slot straight to another
         self.tallies = (Tally(), Tally())  # for its lane's first and second level
         self.surplus_items = 0  # over one per chunk

@@ -177,7 +177,7 @@ class Holder:
     def __init__(self, world, permit):
         self.world = world
         self.permit = permit
-        self.is_awake = False
+        self.is_awake = self.is_waking = False
         self.busy_until = 0.0
         self.loan = ()
         self.seen = None  # the slot of the chunk that `World.check` last saw it with
@@ -242,7 +242,11 @@ class Holder:
                     slot.pass_permit(self.permit)
                 yield 0.0
                 continue
-            caller, done = slot.job.sink, 0
+            if self.world.waking_seconds:
+                self.is_waking = True
+                yield self.world.waking_seconds
+                self.is_waking = False
+            caller, done, began = slot.job.sink, 0, self.world.now
             is_nested = type(self.permit) is NestedPermit
             extras = self.borrow() if slot.route.is_auto and not is_nested else self.permit.helpers
             place = slot.route.places[slot.route.permits[0] if is_nested else self.permit.core]
@@ -276,6 +280,7 @@ class Holder:
                 yield 0.0002
                 self.world.scheduler.stop_standing_by(self.permit)
                 done *= self.permit.slot is slot
+            self.permit.run_seconds += self.world.now - began
             self.seen, self.loan = None, ()
             self.world.scheduler.end_loan(self.permit)
             scheduler = self.world.scheduler
@@ -290,6 +295,7 @@ class World:
         self.failing_hires = 0  # how many of the next relief threads cannot start
         self.may_lack_relief = False
         self.other_load = 0  # the cores that threads of libraries use
+        self.waking_seconds = 0  # before each chunk
         self.deadlocks = 0
         self.callers_cpu = None
         self._next_look = math.inf
@@ -346,7 +352,7 @@ class World:
 
     def _tell_scheduler(self):
         self.looks += 1
-        begun = {permit for permit in self.holders if permit.slot is not None}
+        begun = {p for p, each in self.holders.items() if p.slot is not None and not each.is_waking}
         if seconds := self.scheduler.review(self._last_look._replace(begun=begun)):
             self._plan_look(seconds)
 

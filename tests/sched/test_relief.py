@@ -94,6 +94,13 @@ def test_tiny_calls_need_no_threads_and_slow_ones_after_them_soon_get_some():
     assert max(map(waited, calls)) <= 0.0201
 
 
+def test_tiny_calls_need_no_threads_where_threads_are_slow_to_wake():
+    world = World(machine(2), spill_after=0)
+    world.waking_seconds = 200e-6
+    flood(world, 0.05)
+    assert flood(world, 0.05) == 0
+
+
 @pytest.mark.parametrize(
     ("priority", "load", "count", "most"),
     [

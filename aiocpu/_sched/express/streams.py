@@ -63,6 +63,7 @@ class StreamPath:
         """
         job = permit.slot
         route = job.route
+        permit.run_seconds += self._clock() - permit.chunk_began()
         permit.count_chunk(route.rank, items)
         if permit.bit and route.express_key is route.lane.open_to and not job.stopped:
             if not goes_on:

@@ -95,7 +95,7 @@ class Relief:
         # Once some work of a level has waited for `spill_after`, later work skips that wait for as
         # long as threads go on being needed. This is when that lapses, for each level.
         self._skips_wait_until = dict.fromkeys(dispatcher.levels.values(), -inf if after else inf)
-        self._counts: dict[Permit, tuple[float, int]] = {}  # busy seconds and chunks, at last look
+        self._counts: dict[Permit, tuple[float, int]] = {}  # `run_seconds` and chunks, last look
         self._urgent_chunks, self._urgent_until = 0, -inf
         # Jobs that had to wait, by the running job that submitted them.
         self._submitted: dict[weakref.ref[Job], _Jobs] = {}
@@ -254,7 +254,9 @@ class Relief:
         protects_urgent_work = self._expects_urgent_work(now) and is_full
         before, self._counts = self._counts, {}
         for permit in own:
-            seconds = permit.busy_seconds + (0 if permit.slot is None else now - permit.busy_since)
+            # Not its busy time. That includes waiting for the GIL, which relief threads lengthen.
+            # So once a stall had brought some into a flood of tiny calls, they would never leave.
+            seconds = permit.run_seconds
             chunks = permit.tallies[0].chunks + permit.tallies[1].chunks
             self._counts[permit] = seconds, chunks
             former_seconds, former_chunks = before.get(permit, (0.0, 0))

@@ -30,9 +30,8 @@ class Shared:
     initializer: Callable[[], object] | None
     ask_for_sweeps: Callable[[], None]
     observers: list[Observer] = field(default_factory=list)
-    set_up_lock: SetUpLock = field(
-        default_factory=present_set_up_lock
-    )  # A factory may start a runtime.
+    # A factory may start a runtime.
+    set_up_lock: SetUpLock = field(default_factory=present_set_up_lock)
     trouble: PinTrouble = field(default_factory=PinTrouble)
     # The default runtime's calls know nothing of aiocpu, and expect what asyncio's threads have.
     is_default: bool = False

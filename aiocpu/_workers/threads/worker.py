@@ -113,9 +113,7 @@ class WorkerThread(PlacedThread):
                 elif permit.slot is None:
                     return
                 continue
-            if (
-                slot.has_own_thread
-            ):  # A stream has the permit now, and will wake us to give it back.
+            if slot.has_own_thread:  # A stream has the permit, and will wake us to give it back.
                 self._rest()
                 slot.pass_permit(permit)
                 del slot
@@ -133,9 +131,7 @@ class WorkerThread(PlacedThread):
                     or permit.has_moved
                 ):
                     self._prepare(slot)
-                if spills and not slot.is_parallel:
-                    mark_context(slot)
-                items = slot.runner.run(slot, self)
+                items = self._run_for_relief(slot) if spills else slot.runner.run(slot, self)
             except BaseException as error:
                 self.fail(slot.job, error)
                 items, self.has_afterwork = int(self.current is not None), True
@@ -144,6 +140,16 @@ class WorkerThread(PlacedThread):
                 self._do_afterwork(began, items)
             del slot
             finish_chunk(permit, items)
+
+    def _run_for_relief(self, slot: Slot) -> int:
+        """Run the chunk, and note what the rule for extra threads needs to know of it."""
+        if not slot.is_parallel:
+            mark_context(slot)
+        began = perf_counter()
+        try:
+            return slot.runner.run(slot, self)
+        finally:
+            self.permit.run_seconds += perf_counter() - began
 
     def _rest(self) -> None:
         super()._rest()
