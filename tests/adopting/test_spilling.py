@@ -148,15 +148,18 @@ async def test_calls_that_wait_for_subprocesses_get_no_more_than_asyncios(spilli
             children.append(process)
 
     children, (readable, writable) = [], os.pipe()
-    calls = asyncio.gather(*(spilling.run(wait_for_a_child) for _ in range(12)))
+    calls = [asyncio.create_task(spilling.run(wait_for_a_child)) for _ in range(6)]
     try:
-        await until(lambda: len(children) >= 6)
-        await until(lambda: looks and len(looks[-1].asleep) >= 6)
+        # A call that has yet to start its child may be waiting for the GIL, and pass for asleep.
+        await until(lambda: len(children) == 6)
         await look_for_a_while(looks, 2)
+        await until(lambda: len(looks[-1].asleep) == 6)
+        calls += [asyncio.create_task(spilling.run(wait_for_a_child)) for _ in range(6)]
+        await look_for_a_while(looks, 3)
         assert len(children) == 6
     finally:
         os.close(writable)
-    await calls
+    await asyncio.gather(*calls)
     os.close(readable)
 
 
