@@ -169,6 +169,7 @@ class Scheduler:
             guest.free(self.clock())
             if dispatcher.put_back(slot, effects):
                 self._ops.admission.count_again(slot)
+                self._ops.relief.note_waiting(slot)
                 self._ops.ask_for_patrols(effects)
         elif slot is not None and dispatcher.finish_chunk(guest, 0, effects):
             effects.append(slot.job.delivery())

@@ -491,3 +491,33 @@ async def test_a_worker_cannot_await_what_needs_that_very_worker(spilling, use):
 def test_a_bad_number_of_seconds_is_named(name, value):
     with pytest.raises((TypeError, ValueError), match=name):
         aiocpu.Runtime(**{name: value})
+
+
+async def test_submitted_work_passes_the_cap_although_its_thread_must_load(pair, gate, monkeypatch):
+    def outer():
+        is_full.wait(PATIENCE)
+        return executor.submit(same, 7).result(PATIENCE / 3)
+
+    monkeypatch.setattr("aiocpu._sched.rules.deadlocks.STUCK_SECONDS", NEVER)
+    monkeypatch.setattr(rules, "MOST_PER_LANE", 4)
+    is_full = threading.Event()
+    async with aiocpu.Runtime(topology=pair, spill_after=0, initializer=int) as runtime:
+        executor = runtime.executor()
+        call = await started(runtime.run(outer))
+        others = asyncio.gather(*(runtime.run(gate) for _ in range(5)))
+        await gate.reached(5)
+        is_full.set()
+        try:
+            assert await call == 7
+        finally:
+            gate.open()
+            await others
+
+
+async def test_a_call_with_a_slow_callback_is_not_tiny(spilling, gate):
+    future = spilling.executor().submit(gate)
+    future.add_done_callback(lambda _: time.sleep(0.2))
+    await gate.reached(1)
+    gate.open()
+    permits = spilling._session.pool().workers
+    await until(lambda: sum(permit.run_seconds for permit in permits) >= 0.2)

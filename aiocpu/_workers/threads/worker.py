@@ -15,7 +15,7 @@ from weakref import ref
 from ..._clock import perf_counter
 from ..._placement.layout import Place
 from ..._reporting import awaitable_error, log
-from ..._sched import Permit, Slot, mark_context
+from ..._sched import Call, Permit, Slot, mark_context
 from ..._system.promise import Promise
 from ..control import start_thread
 from ..cores.pinning import Pin
@@ -143,7 +143,7 @@ class WorkerThread(PlacedThread):
 
     def _run_for_relief(self, slot: Slot) -> int:
         """Run the chunk, and note what the rule for extra threads needs to know of it."""
-        if not slot.is_parallel:
+        if isinstance(slot, Call):
             mark_context(slot)
         began = perf_counter()
         try:
@@ -162,7 +162,9 @@ class WorkerThread(PlacedThread):
         self._end_grant(began, items)
         job = self.permit.slot.job
         if job.sink.runs_callbacks:
+            delivery_began = perf_counter()
             job.sink.deliver(job.receipt)
+            self.permit.run_seconds += perf_counter() - delivery_began
 
     # From any thread
 
