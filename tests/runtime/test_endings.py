@@ -363,11 +363,15 @@ def test_ctrl_c_during_a_start_ends_the_program_by_sigint(call):
     ids=["prompt", "embedded"],
 )
 def test_a_ctrl_c_that_a_prompt_has_outlived_leaves_the_status_alone(flags, typed):
-    typed = f"PRESS = 'raise KeyboardInterrupt'\n{typed}"
-    with child([sys.executable, *flags], stdin=subprocess.PIPE) as process:
-        _, errors = process.communicate(typed, timeout=3 * PATIENCE)
-    assert "KeyboardInterrupt" in errors
-    assert process.returncode == 0
+    def status(typed):
+        typed = f"PRESS = 'raise KeyboardInterrupt'\n{typed}"
+        with child([sys.executable, *flags], stdin=subprocess.PIPE) as process:
+            _, errors = process.communicate(typed, timeout=3 * PATIENCE)
+        assert "KeyboardInterrupt" in errors
+        return process.returncode
+
+    # That is 0, except that Python 3.14's own prompt dies by SIGINT afterwards.
+    assert status(typed) == status(typed.replace("aiocpu", "os"))
 
 
 async def test_no_thread_that_users_code_starts_is_a_daemon_by_default(pair):
