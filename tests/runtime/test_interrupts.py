@@ -203,17 +203,24 @@ def test_a_handler_anywhere_may_look_cancel_and_submit(loop, use):
 
 def test_a_handler_anywhere_may_cancel_the_calling_task_exactly_once(loop):
     async def careful():
+        inside.append(asyncio.current_task())
         with contextlib.suppress(asyncio.CancelledError):
             await runtime.run(same, 1)
             await runtime.parallel_map(same, [1], progress=same)
             await turns(1)
+        inside.clear()
         await turns(3)
 
+    def cancel():
+        if inside:  # A worker's late wake-up can run aiocpu's code before or after the block.
+            inside[0].cancel()
+
+    inside = []
     runtime, logged = loop.run_until_complete(solo_runtime().start()), []
     loop.set_exception_handler(lambda _, context: logged.append(context))
     for point in itertools.count():
         task = loop.create_task(careful())
-        with at_signal_point(point, task.cancel) as intrusion:
+        with at_signal_point(point, cancel) as intrusion:
             complete(loop, task)
         assert not task.cancelled()
         if not intrusion.happened:
