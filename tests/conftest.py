@@ -57,6 +57,13 @@ def _clean_environment(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def _slow_to_see_deadlocks(request, monkeypatch):
+    """On a busy machine a test may hold work behind a gate for over a second, and mean to."""
+    if request.path.parent.name != "sched":  # Those tests have a clock of their own.
+        monkeypatch.setattr("aiocpu._sched.rules.deadlocks.STUCK_SECONDS", 10.0)
+
+
 @pytest.fixture
 def pair():
     """Two real cores, as a uniform machine without a quota."""

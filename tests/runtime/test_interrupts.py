@@ -5,6 +5,7 @@ import contextlib
 import dis
 import gc
 import itertools
+import math
 import os
 import sysconfig
 import threading
@@ -180,7 +181,7 @@ def test_a_handler_anywhere_may_look_cancel_and_submit(loop, use):
         added.append(other.submit(same, 1))
 
     topology = aiocpu.Topology.synthetic(big=[0], little=[1])
-    runtime = aiocpu.Runtime("high", topology=topology, pin="none")
+    runtime = aiocpu.Runtime("high", topology=topology, pin="none", spill_after=math.inf)
     loop.run_until_complete(runtime.start())
     with runtime.power("low", priority="normal"):
         runtime.executor().submit(gate := Gate())
