@@ -222,9 +222,17 @@ async def test_no_call_waits_for_a_new_threads_initializer_while_a_worker_is_fre
 
 
 async def test_calls_that_wait_to_load_a_model_earn_no_threads(spilling, gate, looks):
-    calls = asyncio.gather(*map(spilling.run, [aiocpu.per_worker(gate)] * 20))
-    await until(lambda: looks and len(looks[-1].asleep) >= 6)
+    def have_reached_the_factory():
+        sleeps = looks[-1].asleep.values() if looks else ()
+        return len(sleeps) == 6 and not any(sleep.is_sure for sleep in sleeps)
+
+    model = aiocpu.per_worker(gate)
+    first = asyncio.gather(*map(spilling.run, [model] * 6))
+    # On its way there, a call may wait for a lock or the GIL, and pass for asleep.
+    await until(have_reached_the_factory)
     await look_for_a_while(looks, 2)
+    calls = asyncio.gather(first, *map(spilling.run, [model] * 14))
+    await look_for_a_while(looks, 3)
     assert spilling.stats().running == 6
     gate.open()
     await calls
