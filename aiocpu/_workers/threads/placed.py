@@ -37,6 +37,18 @@ class PlacedThread(LocalWorker):
 
     # On its own thread
 
+    def _serve_and_leave(self) -> None:
+        SWEEPER.owners.add(self)
+        try:
+            while not self._has_served_to_the_end():
+                pass
+        finally:
+            self._leave()
+
+    def _has_served_to_the_end(self) -> bool:
+        """False if an exception has hit our own code, and the thread has recovered from it."""
+        raise NotImplementedError
+
     def _initialize(self) -> None:
         self.native_id = threading.get_native_id()
         if self.shared.initializer is not None:

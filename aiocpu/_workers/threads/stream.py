@@ -18,7 +18,6 @@ from ..._placement.layout import Place
 from ..._reporting import log
 from ..._sched import CHUNK_SECONDS, IDLE_SECONDS, Permit, Route, Sink, StreamJob
 from ..cores.pinning import Pin
-from ..cores.strays import SWEEPER
 from ..functions.current import this_thread
 from ..functions.runners import CALL_HERE
 from .local import Shared
@@ -86,12 +85,7 @@ class StreamThread(PlacedThread):
 
     def main(self) -> None:
         this_thread.worker = self
-        SWEEPER.owners.add(self)
-        try:
-            while not self._has_served_to_the_end():
-                pass
-        finally:
-            self._leave()
+        self._serve_and_leave()
 
     def _has_served_to_the_end(self) -> bool:
         """As in `WorkerThread`. If this thread died, its stream or the next would never close."""

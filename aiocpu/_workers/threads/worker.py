@@ -19,7 +19,6 @@ from ..._sched import Call, Permit, Slot, mark_context
 from ..._system.promise import Promise
 from ..control import start_thread
 from ..cores.pinning import Pin
-from ..cores.strays import SWEEPER
 from ..functions.current import this_thread
 from .local import Shared
 from .placed import PlacedThread
@@ -77,12 +76,7 @@ class WorkerThread(PlacedThread):
             self.started.settle(error=awaitable_error(error, self.shared.initializer))
             return
         self.started.settle()
-        SWEEPER.owners.add(self)
-        try:
-            while not self._has_served_to_the_end():
-                pass
-        finally:
-            self._leave()
+        self._serve_and_leave()
 
     def _has_served_to_the_end(self) -> bool:
         """A function's errors are caught in `_serve`. But a debugger that quits, or a watchdog that
