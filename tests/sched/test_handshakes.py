@@ -304,7 +304,9 @@ def test_a_call_that_is_abandoned_as_its_stand_in_leaves_is_still_waited_for(pla
 
 @contextlib.contextmanager
 def real_runtime(loop):
-    runtime = aiocpu.Runtime(topology=aiocpu.Topology.synthetic(big=cores(1)))
+    """Work that is held behind a gate stays there, however long the races take."""
+    topology = aiocpu.Topology.synthetic(big=cores(1))
+    runtime = aiocpu.Runtime(topology=topology, spill_after=math.inf)
     yield loop.run_until_complete(runtime.start())
     loop.run_until_complete(runtime.aclose())
 
