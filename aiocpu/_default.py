@@ -23,12 +23,12 @@ _default: dict[str, Runtime] = {}  # `setdefault` settles a race, with no lock f
 def default_runtime() -> Runtime:
     """The runtime behind `to_thread` and `offload`. It needs no loop, and starts at first use.
 
-    Unless one has been set, it is ``Runtime(native_threads="auto", spill_after=0)``. It starts
-    again if it is used after being closed, or in a forked child, and it ends at exit.
+    Unless one has been set, it is ``Runtime(spill_after=0)``. It starts again if it is used after
+    being closed, or in a forked child, and it ends at exit.
     """
     runtime = _default.get(_KEY)
     if runtime is None:
-        runtime = Runtime(native_threads="auto", spill_after=0)
+        runtime = Runtime(spill_after=0)
         runtime._session.start_on_demand(True)
         runtime = _default.setdefault(_KEY, runtime)
     return runtime

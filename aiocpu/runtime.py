@@ -120,7 +120,7 @@ class Runtime:
         pin: str | None = None,
         reserve: int = 0,
         topology: Topology | None = None,
-        native_threads: NativeThreads | None = 1,
+        native_threads: NativeThreads | None = "auto",
         initializer: Callable[[], object] | None = None,
         rotate_every: int = 10,
         max_pending: int | None = None,

@@ -83,6 +83,13 @@ async def runtime(pair):
 
 
 @pytest.fixture
+async def narrow(pair):
+    """Every call has one core, and is held to it."""
+    async with aiocpu.Runtime(topology=pair, pin="core", native_threads=1) as runtime:
+        yield runtime
+
+
+@pytest.fixture
 async def solo():
     async with aiocpu.Runtime(topology=aiocpu.Topology.synthetic(big=cores(1))) as runtime:
         yield runtime

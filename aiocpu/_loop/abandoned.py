@@ -29,7 +29,7 @@ from .._workers.threads.local import LocalWorker
 from .outbox import Outbox
 from .waiting import is_orphan
 
-_ASYNCIOS_THREADS = min(32, (os.cpu_count() or 1) + 4)
+ASYNCIOS_THREADS = min(32, (os.cpu_count() or 1) + 4)
 
 
 class _Runner(CallRunner):
@@ -131,7 +131,7 @@ class _StandIn:
         """Those that asyncio would have threads for, as the loop stands now."""
         if self._first is None:
             unfinished = (call for call in self._awaited if not (call.finished or call.stopped))
-            self._first = list(itertools.islice(unfinished, _ASYNCIOS_THREADS))
+            self._first = list(itertools.islice(unfinished, ASYNCIOS_THREADS))
         return self._first
 
     def forget_first_calls(self) -> None:
@@ -189,4 +189,5 @@ def abandon_like_asyncio(call: ThreadCall, outbox: Outbox) -> None:
     elif not is_orphan(outbox.loop) and (call.is_kept or call.route is not None):
         stand_in.adopt(call)
         with contextlib.suppress(RuntimeError):  # The executor has been shut down.
-            outbox.loop.run_in_executor(None, stand_in.wait)
+            # The class's method, since `install` overrides the loop's to lead back to a runtime.
+            type(outbox.loop).run_in_executor(outbox.loop, None, stand_in.wait)

@@ -5,11 +5,21 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
+from .._patches import Patches
+
 
 class Library:
-    """All but `start_threads` concern the calling thread alone."""
+    """All but `patch` and `start_threads` concern the calling thread alone."""
 
     name: str
+    is_openmp = False
+
+    def patch(self, patches: Patches) -> None:
+        """Change what has to be changed in it while any runtime is open."""
+
+    def fixes_openmp_size(self) -> bool:
+        """Whether it has code that was compiled for one size of OpenMP's, and checks that."""
+        return False
 
     def greet(self) -> int | None:
         """With the pin lifted: let it set itself up for this thread. Return its size, if any."""
@@ -47,8 +57,11 @@ class SharedPool(Library, abc.ABC):
     def set_size(self, count: int, mask: frozenset[int] | None = None) -> None:
         """Also hold the threads in use to ``mask``, if it can. None frees them."""
 
+    def set_spin(self, *, is_short: bool) -> None:
+        """Have its threads sleep soon after an operation, or spin for as long as they used to."""
+
     def after_fork(self, size_in_child: int | None) -> None:
-        """In the parent, with None, and in the child."""
+        """On both sides. The size is given in a child, if it is to change."""
         if size_in_child is not None:
             self.set_size(size_in_child)
 

@@ -1,17 +1,33 @@
 """BLAS libraries with one pool of threads for the process: OpenBLAS, and those like it.
 
 Resizing OpenBLAS beside a running operation is safe. An operation reads the size once, as it
-begins; shrinking only stores a number, and growing adds threads under the pool's own lock.
+begins; shrinking only stores a number, and growing adds threads under the pool's own lock. Two
+releases for Windows are the exception, and are left alone.
 """
 
 import contextlib
 import ctypes
 import itertools
+import sys
 from ctypes import c_char_p, c_int, c_size_t
 from typing import Any
 
 from .._system.masks import process_mask
 from .adapter import SharedPool, quick_function, required_function
+from .symbols import find_ints
+
+# After an operation its threads spin for this many clock ticks, in case another follows. Its own
+# 2**28 are about 0.1 s, during which they take half of each core from the calls that run there.
+_SHORT_SPIN = 1 << 18
+_USUAL_SPINS = (1 << 26, 1 << 28)  # Any other is the user's choice.
+
+
+def is_unsafe_to_resize(version: str | None) -> bool:
+    """These end their surplus threads as they shrink, and hang if an operation is using them."""
+    return sys.platform == "win32" and (version or "").split(".")[:3] in (
+        ["0", "3", "26"],
+        ["0", "3", "27"],
+    )
 
 
 class OpenBlas(SharedPool):
@@ -19,7 +35,6 @@ class OpenBlas(SharedPool):
 
     def __init__(self, name: str, library: ctypes.CDLL) -> None:
         self.name = name
-        self._library = library
         spellings = itertools.product(("", "scipy_"), ("", "64_", "_64"))
         patterns = (f"{prefix}openblas_{{}}_num_threads{suffix}" for prefix, suffix in spellings)
         pattern = next(p for p in patterns if hasattr(library, p.format("get")))
@@ -28,6 +43,16 @@ class OpenBlas(SharedPool):
         self._bind = quick_function(
             library, "openblas_setaffinity", c_int, c_int, c_size_t, c_char_p
         )
+        found = find_ints(
+            name, library, pattern.format("get"), ["thread_timeout", "blas_cpu_number"]
+        )
+        self._size_variable = found.get("blas_cpu_number")
+        with contextlib.suppress(ValueError):  # A stripped build may export it.
+            self._size_variable = c_int.in_dll(library, "blas_cpu_number")
+        # It reads its variable for this only as its pool starts, and restarting that is not safe
+        # beside another thread's operation. But the spinning threads read this one on every turn.
+        self._spin = found.get("thread_timeout", c_int())
+        self._usual_spin = self._spin.value
         self._bound = 0  # how many of its threads are held to a mask
         self._started = 0  # the largest size for which it is known to have threads
 
@@ -54,6 +79,10 @@ class OpenBlas(SharedPool):
             for index in range(self._bound):
                 self._bind(index, len(cpu_set), cpu_set)
 
+    def set_spin(self, *, is_short: bool) -> None:
+        if self._usual_spin in _USUAL_SPINS:
+            self._spin.value = _SHORT_SPIN if is_short else self._usual_spin
+
     def lacks_threads(self, count: int) -> bool:
         return count > self._started
 
@@ -67,10 +96,10 @@ class OpenBlas(SharedPool):
         """A fork stops the pool on both sides. Resizing would restart it, perhaps for nothing."""
         self._bound = self._started = 0
         if size_in_child not in (None, self.size()):
-            with contextlib.suppress(ValueError):
-                c_int.in_dll(self._library, "blas_cpu_number").value = size_in_child or 1
-                return
-            super().after_fork(size_in_child)
+            if self._size_variable is None:
+                super().after_fork(size_in_child)
+            else:
+                self._size_variable.value = size_in_child or 1
 
 
 _WORD_BITS = 8 * ctypes.sizeof(ctypes.c_ulong)

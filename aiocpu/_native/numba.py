@@ -8,6 +8,8 @@ import functools
 from collections.abc import Callable
 from types import ModuleType
 
+from .._patches import Patches
+from . import workqueue
 from .adapter import Library
 
 
@@ -16,14 +18,22 @@ class Numba(Library):
 
     def __init__(self, parallel: ModuleType, on_launch: Callable[[], object]) -> None:
         self._parallel = parallel
-        launch = parallel._load_threading_functions
+        self._on_launch = on_launch
+
+    def patch(self, patches: Patches) -> None:
+        parallel, launch = self._parallel, self._parallel._load_threading_functions
 
         @functools.wraps(launch)
         def launch_and_tell(layer: ModuleType) -> None:
             launch(layer)
-            on_launch()
+            if layer.__name__.endswith(".workqueue"):
+                workqueue.guard_new_code()
+            self._on_launch()
 
-        vars(parallel)["_load_threading_functions"] = launch_and_tell
+        patches.replace(parallel, "_load_threading_functions", launch_and_tell)
+        if parallel._threading_layer == "workqueue":
+            workqueue.guard_new_code()
+            workqueue.guard_compiled_code(patches)
 
     def greet(self) -> int:
         size: int = self._parallel.NUM_THREADS

@@ -1,24 +1,20 @@
 """Share the pools that have one size for the process: it is the narrowest running call's.
 
-While no call has a demand, they rest at their own sizes, or at an open runtime's count if that is
-less. If resting already means one thread, a narrow call need not demand anything, and so costs
-nothing. Its thread is then listed as *exempt*, and has a demand made for it when that stops being
-so.
+A call makes a *demand* as it starts, unless that would change nothing. While there is none the
+pools *rest*, at their own sizes: those that the program has given them, or that they began with.
 """
 
 from __future__ import annotations
 
 import os
 import threading
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from .._system.locking import call_locked, let_go_of
 from .adapter import Library, SharedPool
 
-
-class Demander(Protocol):
-    def alert(self) -> bool:
-        """Have it demand before its next chunk and release after this one. Is one running?"""
+T = TypeVar("T")
 
 
 class Demand(NamedTuple):
@@ -32,16 +28,8 @@ class _Sized:
 
     def __init__(self, pool: SharedPool) -> None:
         self.pool = pool
-        self.own = self.given = self._former = pool.size()
+        self.own = self.given = pool.size()
         self.mask: frozenset[int] | None = None
-
-    def notice(self, found: int, was_resting: bool) -> None:
-        """Another's change at rest is the program's choice. In a call it may be a passing one.
-
-        Going back to the size before that choice ends it, whenever that happens.
-        """
-        if found != self.given and (was_resting or found == self._former > self.own):
-            self._former, self.own, self.given = self.own, found, found
 
     def follow(self, found: int, wanted: int, mask: frozenset[int] | None) -> None:
         if found != wanted or mask != self.mask:
@@ -52,42 +40,27 @@ class _Sized:
 class Pools:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._pools: list[_Sized] = []
-        self._caps: dict[object, int] = {}  # by runtime
-        self.demands: set[Demander] = set()  # A demander may look for itself without the lock.
-        self._wide: dict[Demander, Demand] = {}  # some of those
-        self._exempt: set[Demander] = set()
+        self.sized: list[_Sized] = []
+        self.demands: set[object] = set()  # A demander may look for itself without the lock.
+        self._wide: dict[object, Demand] = {}  # some of those
         self._is_resting = True
         self._forking: set[int] = set()  # threads
 
     def add(self, pool: SharedPool) -> None:
         with self._lock:
-            self._pools.append(_Sized(pool))
-            self._resize()
-
-    def cap(self, runtime: object, count: int | None) -> None:
-        """Set or, with None, lift a runtime's limit on the resting size."""
-        with self._lock:
-            self._caps.pop(runtime, None)
-            if count is not None:
-                self._caps[runtime] = count
+            self.sized.append(_Sized(pool))
             self._resize()
 
     def demand(
-        self, demander: Demander, count: int, mask: frozenset[int] | None, is_auto: bool = False
+        self, demander: object, count: int, mask: frozenset[int] | None, is_auto: bool = False
     ) -> bool:
-        """A chunk starts. Return whether it must `release`; if not, nor need the next ones."""
+        """A chunk starts. Return whether it must `release`."""
         if demander in self.demands:  # It has kept its demand from the chunk before.
             if count == 1 and demander not in self._wide:
                 return True
-        elif is_auto and count > 1 and mask is None and self.rests_within(count):
+        elif not self.sized or (is_auto and mask is None and self.rests_within(count)):
             return False
         with self._lock:
-            if count == 1 and not self._needs_demands():
-                self._exempt.add(demander)
-                self._drop(demander)
-                return False
-            self._exempt.discard(demander)
             was_narrow = self._is_narrow()
             self.demands.add(demander)
             if count == 1:
@@ -99,23 +72,42 @@ class Pools:
             return True
 
     def rests_within(self, count: int) -> bool:
-        """Whether a wide "auto" demand would leave every size as it is without one."""
-        if self._caps or self._wide or (self._exempt and self._pools):
+        """Whether an "auto" demand would leave every size as it is without one."""
+        if self._wide:
             return False
-        for sized in self._pools:  # noqa: SIM110 - A generator would triple the time.
+        for sized in self.sized:  # noqa: SIM110 - A generator would triple the time.
             if sized.own > count or sized.pool.size() > count:
                 return False
         return True
 
-    def release(self, demander: Demander) -> None:
+    def release(self, demander: object) -> None:
         with self._lock:
-            self._drop(demander)
+            if demander in self.demands:
+                self.demands.remove(demander)
+                self._wide.pop(demander, None)
+                if not self._is_narrow():
+                    self._resize()
 
-    def withdraw(self, demander: Demander) -> None:
-        """Its next chunks leave the libraries alone, if there are any more."""
-        with self._lock:
-            self._exempt.discard(demander)
-            self._drop(demander)
+    def with_own_sizes(self, change: Callable[[], T]) -> T:
+        """Let the program read and set the pools' own sizes, whatever calls are running."""
+
+        def rest_and_change() -> T:
+            if self._is_resting or self._forking:
+                return change()
+            for sized in self.sized:
+                sized.follow(sized.pool.size(), sized.own, None)
+            try:
+                return change()
+            finally:
+                for sized in self.sized:
+                    sized.given = sized.pool.size()
+                    if sized.given < sized.own:  # so that `_resize` sees it as lowered
+                        sized.own, sized.given = sized.given, sized.own
+                    else:
+                        sized.own = sized.given
+                self._resize()
+
+        return call_locked(self._lock, rest_and_change)
 
     def unlock(self) -> None:
         """After an exception that may have hit this thread in here."""
@@ -126,36 +118,20 @@ class Pools:
             if not self._forking:
                 library.start_threads(count)
 
-    def _drop(self, demander: Demander) -> None:
-        if demander in self.demands:
-            self.demands.remove(demander)
-            self._wide.pop(demander, None)
-            if not self._is_narrow():
-                self._resize()
-
     def _is_narrow(self) -> bool:
         return len(self.demands) > len(self._wide)
 
-    def _needs_demands(self) -> bool:
-        return bool(self._pools and (self._wide or 1 not in self._caps.values()))
-
     def _resize(self) -> None:
-        if self._exempt and self._needs_demands():
-            for demander in self._exempt:
-                # Its chunk may be ending: it clears `current`, and then looks for a demand to
-                # release. So if it is still running after we have added one, it will.
-                self.demands.add(demander)
-                if not demander.alert():
-                    self.demands.discard(demander)
-            self._exempt.clear()
         if self._forking:
             return
         was_resting, self._is_resting = self._is_resting, not self.demands
         # All are read first, since FlexiBLAS and its back end are two views of one size.
-        for sized, found in [(sized, sized.pool.size()) for sized in self._pools]:
-            sized.notice(found, was_resting)
+        for sized, found in [(sized, sized.pool.size()) for sized in self.sized]:
+            if was_resting:  # Any change meanwhile was the program's choice.
+                sized.own = sized.given = found
+            sized.pool.set_spin(is_short=not self._is_resting)
             if self._is_resting:
-                sized.follow(found, min([sized.own, *self._caps.values()]), None)
+                sized.follow(found, sized.own, None)
                 continue
             demanded, mask = (1, None) if self._is_narrow() else self._widely_demanded(sized.own)
             # If it is less, a running call has lowered it, as scikit-learn does for its loops.
@@ -177,7 +153,7 @@ class Pools:
     def _after_fork_in_parent(self) -> None:
         def resume() -> None:
             self._forking.discard(threading.get_ident())
-            for sized in self._pools:
+            for sized in self.sized:
                 sized.pool.after_fork(None)
                 sized.mask = None
             self._resize()
@@ -186,12 +162,12 @@ class Pools:
 
     def _after_fork_in_child(self) -> None:
         self._lock = threading.RLock()
-        for demands in (self._caps, self.demands, self._wide, self._exempt, self._forking):
+        for demands in (self.demands, self._wide, self._forking):
             demands.clear()
-        for sized in self._pools:
-            sized.notice(sized.pool.size(), self._is_resting)
-            sized.pool.after_fork(sized.own)
-            sized.given, sized.mask = sized.own, None
+        for sized in self.sized:
+            sized.pool.set_spin(is_short=False)
+            sized.pool.after_fork(None if self._is_resting else sized.own)
+            sized.mask = None
         self._is_resting = True
 
 

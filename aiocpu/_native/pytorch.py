@@ -5,6 +5,7 @@ At a thread's first operation it sets both to its own size, so that is made to h
 """
 
 import ctypes
+import sys
 from collections.abc import Callable
 from types import ModuleType
 
@@ -19,6 +20,15 @@ class PyTorch(Library):
         self._size: Callable[[], int] = torch.get_num_threads
         core = ctypes.CDLL(torch._C.__file__)  # Looking in it also looks in what it links to.
         self._mkl = Mkl(self.name, core) if hasattr(core, "MKL_Get_Max_Threads") else None
+
+    def fixes_openmp_size(self) -> bool:
+        """Whether the program has called `torch.compile`, which compiles anew for each size.
+
+        Its compiler is often imported for nothing, as by transformers, so that says too little.
+        """
+        compiler = sys.modules.get("torch._dynamo.eval_frame")
+        backends = getattr(compiler, "cached_backends", None)
+        return bool(backends) and any(map(callable, backends.copy().values()))  # type: ignore[union-attr]
 
     def greet(self) -> int:
         return self._size()

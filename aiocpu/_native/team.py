@@ -1,6 +1,6 @@
 """The native threads that work for one of ours: how many there are, and where they may run.
 
-Only its own thread calls a team, except for `alert` and `on_launch`.
+Only its own thread calls a team, except for `on_launch`.
 """
 
 from __future__ import annotations
@@ -24,26 +24,18 @@ from .pools import POOLS
 class Leader(Protocol):
     def lift_pin(self, *, fully: bool = False) -> contextlib.AbstractContextManager[None]: ...
 
-    def alert(self) -> bool:
-        """Have it `fit` before its next chunk and `end_chunk` after this one. Is one running?"""
+    def alert(self) -> None:
+        """Have it `fit` before its next chunk and `end_chunk` after this one."""
 
 
 class Team:
     def __init__(
-        self,
-        leader: Leader,
-        delegate: Callable[[Callable[[], None]], None] | None = None,
-        keeps_limits: Callable[[], bool] = bool,
+        self, leader: Leader, delegate: Callable[[Callable[[], None]], None] | None = None
     ) -> None:
-        """``delegate`` calls a function on a thread of normal priority, if the leader's is not.
-
-        ``keeps_limits`` says whether a library's own size bounds the "auto" chunk that is starting.
-        """
-        self.alert = leader.alert
+        """``delegate`` calls a function on a thread of normal priority, if the leader's is not."""
         self.members: set[int] = set()  # the ids of threads that `muster` has ever named
         # If there are any, `end_chunk` must follow each chunk.
         self.size_readers: dict[Library, Callable[[], int]] = {}
-        self._keeps_limits = keeps_limits
         self._sizes: dict[Library, int] = {}  # as they were last set
         self._leader = leader
         self._delegate = delegate
@@ -54,6 +46,7 @@ class Team:
         self._count: int | None = None
         self._mask: frozenset[int] | None = None
         self._is_auto = self._openmp_binds = False
+        self._was_fixed = False
         self._inherited: object = None  # the mask with which its threads may have been started
         self._bound: list[int] = []
         CATALOG.listen(self)
@@ -72,25 +65,29 @@ class Team:
         self._count, self._mask = count, mask
         if self._delegate is not None:
             self._start_shared_threads()
-        if count != 1:
+        if count != 1 or self._was_fixed:
             if mask != self._inherited:
                 self.disband()
                 self._inherited = mask
             if count is not None and (mask or self._delegate or self._openmp_binds):
                 self._bind(count, mask or process_mask() or ())
         if count is None:
-            POOLS.withdraw(self)
+            POOLS.release(self)
             return False
         return POOLS.demand(self, count, mask, is_auto)
 
-    def needs_fitting(self) -> object:
-        """If not, `fit` for the same wide chunk again would concern the shared pools alone."""
-        return (
-            self._own_sizes
-            or self._mask
-            or self._delegate
+    def fit_again(self) -> None:
+        """`fit`, for a chunk that has the same cores as the last, with no import in between."""
+        count, mask = self._count, self._mask
+        if (
+            self._delegate
             or CATALOG.libraries is not self._libraries
-        )
+            or (count != 1 and (mask or self._openmp_binds or self._inherited is NotImplemented))
+            or (self._is_auto and self.size_readers and self.has_fixed_size() != self._was_fixed)
+        ):
+            self.fit(count, mask, self._is_auto)
+        elif count is not None and POOLS.sized:
+            POOLS.demand(self, count, mask, self._is_auto)
 
     def refit(self) -> None:
         """After an import in the middle of a chunk: `fit` again, if there are new libraries."""
@@ -107,14 +104,28 @@ class Team:
                 self._start_shared_threads()  # The chunk may have forked, which stops OpenBLAS's.
             POOLS.release(self)
         for library, read in self.size_readers.items():
-            if read() != self._sizes.get(library):
+            if (size := read()) != self._sizes.get(library):
+                if self._is_auto:  # The function has set it, and any other thread would keep that.
+                    self._own_sizes[library] = size
                 return self._count is None
         return True
 
+    def has_fixed_size(self) -> bool:
+        """Whether "auto" must leave OpenMP at its own size."""
+        for library in self.size_readers:  # noqa: SIM110 - This is on every call's path.
+            if library.fixes_openmp_size():
+                return True
+        return False
+
     def note_lifted(self) -> None:
-        """Threads may have been started with another mask than the leader's."""
-        if self._count != 1:
+        """Threads may have been started with another mask than the leader's.
+
+        And a `per_worker` factory may have compiled a model, which is about to run.
+        """
+        if self._count != 1 or self._was_fixed:
             self._inherited = NotImplemented
+        if self._is_auto and self._count and self.has_fixed_size() != self._was_fixed:
+            self._resize(self._count)
 
     def disband(self) -> None:
         for library in self._libraries:
@@ -122,7 +133,7 @@ class Team:
 
     def on_launch(self) -> None:
         if threading.get_ident() != self._thread:
-            self.alert()
+            self._leader.alert()
         elif self._count is not None:
             self._resize(self._count)
 
@@ -131,14 +142,20 @@ class Team:
         if self._count is not None:
             self._resize(None)
         self._count = None
-        POOLS.withdraw(self)
+        POOLS.release(self)
 
     def _resize(self, count: int | None) -> None:
-        is_bounded = count != 1 and self._is_auto and self._keeps_limits()
-        for library, own in self._own_sizes.items():
+        """An "auto" chunk stays within each library's own size, which is the program's limit."""
+        is_auto, own_sizes = self._is_auto and count is not None, self._own_sizes
+        self._was_fixed = is_fixed = is_auto and self.has_fixed_size()
+        # A library that has a reader, as PyTorch does, keeps its size in OpenMP.
+        limit = min(filter(None, map(own_sizes.get, self.size_readers)), default=None)
+        for library, own in own_sizes.items():
             if own is not None:
-                size = self._sizes[library] = min(count or own, own) if is_bounded else count or own
-                library.resize(size)
+                own = limit if is_auto and limit and library.is_openmp else own
+                size = min(count or own, own) if is_auto else count or own
+                self._sizes[library] = own if is_fixed else size
+                library.resize(own if is_fixed and library.is_openmp else size)
 
     def _greet_new_libraries(self) -> None:
         self._thread, self._stamp = threading.get_ident(), len(modules)

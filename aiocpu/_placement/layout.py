@@ -64,11 +64,10 @@ class Layout:
         self.usable = frozenset(everything.cpus) - self._reserved(everything.cpus, lenient)
 
         full = plan(topology, PowerMode.FULL, cpus=self.usable, smt=settings.smt)
-        # Threads that hold no core of their own need room to move, if the kernel will move them.
-        is_balanced = self.usable.isdisjoint(topology.isolated)
-        floats = is_balanced and settings.native_threads in (None, "auto")
-        wanted = settings.pin or ("cluster" if floats else full.pin)
-        self.pin = wanted if topology.placement == "pins" else "none"
+        self.pin = settings.pin or full.pin if topology.placement == "pins" else "none"
+        # Work that is not split may start an encoder or a pool, which needs room. But the kernel
+        # moves no thread between isolated CPUs, so a wide mask would heap them all on one.
+        self._loosens = settings.pin is None and self.usable.isdisjoint(topology.isolated)
         self.at_once = sys.maxsize if topology.quota is None else max(1, math.floor(topology.quota))
         # Floating workers are interchangeable within a tier, so a quota's worth of each is enough.
         by_tier: dict[int, list[int]] = {}
@@ -120,9 +119,14 @@ class Layout:
         """The pool's share of ``cpus``. Work whose CPUs have all gone runs on the rest."""
         return self.usable.intersection(cpus or ()) or self.usable
 
-    def places(self, chosen: Plan, cpus: tuple[int, ...] | None) -> dict[int, Place]:
+    def places(
+        self, chosen: Plan, cpus: tuple[int, ...] | None, *, is_split: bool = True
+    ) -> dict[int, Place]:
         """The workers for a plan, in its order, each known by the CPU that it was hired for."""
-        within = self.within(cpus)
+        within, is_held = (
+            self.within(cpus),
+            chosen.pin == "core" and (is_split or not self._loosens),
+        )
         by_tier: dict[int, list[int]] = {}
         for cpu in chosen.cpus:
             by_tier.setdefault(self.tier_of[cpu], []).append(cpu)
@@ -145,7 +149,7 @@ class Layout:
 
         places: dict[int, Place] = {}
         for cpu in filter(worker_for.__contains__, chosen.cpus):
-            mask = self.given & {cpu} if chosen.pin == "core" else masks[self.tier_of[cpu]]
+            mask = self.given & {cpu} if is_held else masks[self.tier_of[cpu]]
             places[worker_for[cpu]] = Place(self.topology.cpus[cpu], mask, chosen.pin != "none")
         return places
 

@@ -54,7 +54,7 @@ class Settings:
     smt: bool = False
     pin: str | None = None
     reserve: int = 0
-    native_threads: NativeThreads | None = 1
+    native_threads: NativeThreads | None = "auto"
     max_queue_wait: float | None = None
     notes: Mapping[str, str] = field(default_factory=dict)  # by setting: the variable that set it
 

@@ -10,7 +10,7 @@ from .look import SOON_SECONDS, Look
 from .operations import Services
 from .parallel import CHUNK_SECONDS
 from .permits import NestedPermit, Permit, ReliefPermit, Sleep, do_nothing
-from .routes import ONE_CORE_EACH, PRIORITIES, Request, Route, remember
+from .routes import ONE_CORE_EACH, PRIORITIES, ReplacedPool, Request, Route, remember
 from .rules import deadlocks
 from .rules.admission import MAX_STREAMS
 from .rules.relief import IDLE_SECONDS, mark_context
@@ -36,6 +36,7 @@ __all__ = [
     "Permit",
     "PhasedJob",
     "ReliefPermit",
+    "ReplacedPool",
     "Request",
     "Reservation",
     "Route",

@@ -25,6 +25,8 @@ class Look(NamedTuple):
     has_idle_cores: bool  # whether one more computing thread would find a core
     is_idle: bool  # whether the process as a whole does next to nothing
     is_gil_wanted: bool
+    # For how much of its time each chunk was on a core, or waited for one; if that is known.
+    awake_shares: Mapping[Permit, float] = {}
 
 
 class Pace:

@@ -109,6 +109,8 @@ class Operations:
             calls.extend(iter(route.line.popleft, None))
         for call in calls:
             route.level.add_call(call, route.bits)
+        for call in calls if route.request.replaces else ():
+            self.relief.note_waiting(call)
         if self.admission.max_pending is not None:
             dispatcher.pending.counted[route.urgency].update(calls)
         calls.clear()
@@ -193,7 +195,7 @@ class Operations:
             job.is_open, dispatcher.streams[job] = True, None
             if job.admission is not Admission.BOUNDED:
                 return None  # Its thread asks for a permit, once it runs.
-        if self.relief.spills and job not in dispatcher.splits:
+        if (self.relief.spills or job.route.request.replaces) and job not in dispatcher.splits:
             self.relief.note_waiting(job)
         if isinstance(job, ParallelJob):
             dispatcher.offer_parallel(job, effects)

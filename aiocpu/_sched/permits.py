@@ -48,7 +48,7 @@ class Lane:
     __slots__ = (
         *("allowance", "asleep", "awake_relief", "brisk", "busy", "first", "forks"),
         *("former_tallies", "idle", "kept", "limit", "loans", "name", "open_to", "overtakes"),
-        *("relief", "second", "short_handed", "sleepers"),
+        *("napping", "relief", "second", "short_handed", "sleepers"),
     )
 
     def __init__(self, name: str, first: Level, second: Level) -> None:
@@ -72,6 +72,7 @@ class Lane:
         # The rest follows from the monitor's last look, and is kept so that a call need not search.
         self.awake_relief: set[Permit] = set()  # those of `relief` that were not surely asleep
         self.asleep: tuple[Permit, ...] = ()  # the cores' own permits whose chunks slept
+        self.napping = 0  # how many running chunks are asleep at a time, though each for a moment
         self.sleepers: set[Permit] = set()  # each of these earns waiting work one more thread
         self.brisk = -1  # the bits of permits whose chunks are so short that waiting is quicker
 

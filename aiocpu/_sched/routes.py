@@ -33,6 +33,15 @@ _IMPLIED_PRIORITY: dict[PowerMode | None, str] = {
 }
 
 
+class ReplacedPool:
+    """Another library's thread pool, whose calls come here and expect as many threads."""
+
+    __slots__ = ("threads",)
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+
+
 class Request(NamedTuple):
     """None stands for the runtime's default, whatever that is at the time."""
 
@@ -43,6 +52,13 @@ class Request(NamedTuple):
     shift: int | None = None
     native_threads: NativeThreads | None = None
     max_queue_wait: float | None = None
+    # These describe one job, and nothing that it submits inherits them.
+    is_map: bool = False
+    replaces: ReplacedPool | None = None
+
+    def passed_on(self) -> Request:
+        """For a job that is nested in this one's."""
+        return self._replace(native_threads=None, is_map=False, replaces=None)
 
     def within(
         self,
@@ -81,9 +97,9 @@ class Route:
         # Whether the shift is still to be fixed, by the next block or job.
         self.rotates = request.shift is None and self.plan.mode in _ROTATING
         by_cpu = router.low if request.priority == "low" else router.main
-        self.places: dict[Permit, Place] = {
-            by_cpu[cpu]: place for cpu, place in layout.places(self.plan, request.cpus).items()
-        }
+        is_split = request.is_map or request.native_threads == ONE_CORE_EACH
+        places = layout.places(self.plan, request.cpus, is_split=is_split)
+        self.places: dict[Permit, Place] = {by_cpu[cpu]: place for cpu, place in places.items()}
         self.permits = self._wake_order()
         self.bits = sum(permit.bit for permit in self.permits)
         self.lane = self.permits[0].lane
@@ -184,6 +200,20 @@ class Route:
             cpus = tuple(sorted(each.cpu.id for each in (place, *others)))
             known = remember(self._joined, (permit, extras), (place.joined(others), cpus))
         return known
+
+    def for_map(self, is_map: bool = True) -> Route:
+        """This route for a map, whose chunks are held to their cores, or for other work."""
+        twin = self.children.get(is_map)
+        if twin is None:
+            twin = self.children[is_map] = self.router.route(self.request._replace(is_map=is_map))
+        return twin
+
+    def in_place_of(self, pool: ReplacedPool) -> Route:
+        twin = self.children.get(pool)
+        if twin is None:
+            request = self.request._replace(replaces=pool, max_queue_wait=math.inf)
+            twin = remember(self.children, pool, self.router.route(request))
+        return twin
 
     def at_seat(self, seat: int) -> Route:
         """This route narrowed to the plan's core number ``seat``, modulo its threads."""

@@ -8,6 +8,7 @@ operations.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 from .._errors import RuntimeClosed
@@ -49,8 +50,10 @@ class Scheduler:
         self._guard, self._dispatcher = ops.guard, ops.dispatcher
         self._is_spared: Callable[[Job], bool] = lambda job: True  # what `abort` leaves alone
         self.clock, self.max_pending, self.spills = clock, max_pending, ops.relief.spills
+        self.may_add_threads = spill_after != math.inf
         # These are bound here, and not wrapped, since one more function call costs a `run` 3%.
-        calls, forks, streams, loans = CallPath(ops), ForkPath(ops), StreamPath(ops), Loans(ops)
+        calls, forks, streams = CallPath(ops), ForkPath(ops), StreamPath(ops)
+        loans = Loans(ops.guard, ops.dispatcher.main)
         self.submit, self.cancel = ops.submit, ops.cancel
         self.submit_call, self.finish_guest_chunk = calls.submit, calls.finish_guest_chunk
         self.finish_chunk, calls.finish_fork_chunk = calls.finish_chunk, forks.finish_chunk

@@ -13,7 +13,7 @@ from .look import Look
 from .parallel import ParallelJob
 from .permits import Lane, Permit, ReliefPermit
 from .routes import Router
-from .rules import slow_cores
+from .rules import loans, slow_cores
 from .split import SplitSlot
 
 _NO_LIMIT = 1 << 29  # CPython compares small ints faster.
@@ -28,6 +28,7 @@ def publish(dispatcher: Dispatcher, look: Look) -> None:
     for lane in dispatcher.lanes:
         lane.asleep = tuple(permit for permit in look.asleep if permit.bit and permit.lane is lane)
         lane.awake_relief = {permit for permit in lane.relief if not permit.is_surely_asleep()}
+        lane.napping = loans.count_napping(lane, look)
 
 
 # Patrolling

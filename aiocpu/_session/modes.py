@@ -101,7 +101,7 @@ class Modes:
         """It is a part of accepted work, so closing does not refuse it."""
         route = self.in_force()
         if outer is not None and self._entered_route() is None:
-            route = route.router.route(outer.route.request._replace(native_threads=None))
+            route = route.router.route(outer.route.request.passed_on())
         route = self._within(route, power)
         return self.rotated(route) if route.rotates else route
 

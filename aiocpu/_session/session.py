@@ -184,8 +184,6 @@ class Session:
         def change() -> None:
             self._starts_on_demand = is_wanted
             life = self._life
-            if life is not None:
-                life.pool.shared.is_default = is_wanted
             is_up = life and self.modes.scheduler and not (self._closed or life.pool.forked)
             self.needs_start = is_wanted and not is_up
 
@@ -237,7 +235,6 @@ class Session:
             if life is not None and not life.pool.forked and life.pool.workers:
                 self.totals.add(counts_in(snapshot(life.pool, [])))
             life = self._life = _Life(self, self._make_pool())
-            life.pool.shared.is_default = self._starts_on_demand
         elif self._closed or life.pool.scheduler.refusal is not None:
             life.pool.close()  # in case closing was interrupted
             raise RuntimeClosed("this runtime is being closed. It can start again after that.")

@@ -168,8 +168,11 @@ class _FutureRunner(CallRunner):
         return self._run(call, worker) if call.sink.start() else 0
 
 
-class RuntimeExecutor(concurrent.futures.Executor):
-    """Shutting it down concerns its own futures only; the runtime stays open."""
+class RuntimeExecutor(concurrent.futures.ThreadPoolExecutor):
+    """Shutting it down concerns its own futures only; the runtime stays open.
+
+    It uses nothing of its base class, which asyncio requires of a loop's default executor.
+    """
 
     def __init__(self, session: Session, power: Power, runner: CallRunner) -> None:
         self._session = session
@@ -179,7 +182,7 @@ class RuntimeExecutor(concurrent.futures.Executor):
         self._is_shut_down = False
 
     @property
-    def _max_workers(self) -> int:
+    def _max_workers(self) -> int:  # type: ignore[override]
         """The standard executors' name for how many calls run at once. Dask and others read it."""
         self._session.wake()
         modes = self._session.modes

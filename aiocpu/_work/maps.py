@@ -199,6 +199,7 @@ def map_job(
     progress: Callable[[int], object] | None,
     options: Options,
 ) -> MapJob | SmallMapJob:
+    route = route.for_map()
     is_plain = progress is None and chunk_size is None and not options.isolate
     if is_plain and is_small(inputs.total, route):
         return SmallMapJob(fn, inputs, route, sink, star=star, capture=return_exceptions)

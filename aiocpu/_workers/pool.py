@@ -10,13 +10,13 @@ from time import time
 from .._checks import name_of
 from .._clock import perf_counter
 from .._native.catalog import CATALOG
-from .._native.pools import POOLS
 from .._placement.layout import Layout, Place
 from .._reporting import log
 from .._sched import MAX_STREAMS, Job, Permit, Scheduler, Services
 from .._system import current_cpu
 from .._system.promise import Promise
 from .control import CLOSED, Control
+from .cores import imports
 from .cores.pinning import Pin, PinTrouble
 from .cores.strays import SWEEP_SECONDS, SWEEPER
 from .cores.wake_order import WakeOrder
@@ -132,11 +132,9 @@ class Pool:
                 f"the topology calls for {len(layout.worker_cpus):,} workers, and the limit is "
                 f"{_MAX_WORKERS:,}. Choose some of its CPUs with cpus=."
             )
-        native_threads = layout.settings.native_threads
-        if native_threads is not None or layout.pin != "none":
+        if layout.settings.native_threads is not None or layout.pin != "none":
             CATALOG.open(self, min(len(layout.given), layout.at_once))
             CATALOG.update()
-            POOLS.cap(self, native_threads if isinstance(native_threads, int) else None)
         if not self.workers:
             SWEEPER.sweep()  # It clears the threads that were here before of suspicion.
         router, homes = (
@@ -260,7 +258,7 @@ class Pool:
             if self._callbacks.has_started:
                 self._callbacks.post(self._callbacks.end)
                 self._callbacks.thread.join()
-            POOLS.cap(self, None)
+            imports.release(self.scheduler)
             CATALOG.close(self)
             for _ in range(_LAST_SWEEPS):
                 if SWEEPER.footprints:

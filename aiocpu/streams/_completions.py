@@ -76,6 +76,7 @@ class Completions(Generic[R_co]):
         if self._inputs is None or self._reader is not None:
             raise RuntimeError("this has been entered before. Call runtime.as_completed() again.")
         route, outbox = session.locate(options.power)
+        route = route.for_map()
         runner = item_runner(self._fn, isolate=options.isolate, star=self._star)
         job = _Job(self._fn, self._inputs, route, outbox, runner, self._chunk_size, self._captures)
         ahead = self._buffer + len(job.slots) * (self._chunk_size or 1)

@@ -41,14 +41,14 @@ def new_module(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-async def test_an_import_runs_with_the_pin_lifted(runtime, new_module):
+async def test_an_import_runs_with_the_pin_lifted(narrow, new_module):
     inner = new_module("import os; seen = os.sched_getaffinity(0)")
     outer = new_module(f"import os, {inner} as inner; seen = os.sched_getaffinity(0)")
-    module, after = await runtime.run(lambda: (importlib.import_module(outer), mask()))
+    module, after = await narrow.run(lambda: (importlib.import_module(outer), mask()))
     assert (module.seen, module.inner.seen, len(after)) == (mask(), mask(), 1)
 
 
-async def test_the_pin_returns_after_an_import_that_fails_or_moves_the_thread(runtime, new_module):
+async def test_the_pin_returns_after_an_import_that_fails_or_moves_the_thread(narrow, new_module):
     failing = new_module("1 / 0")
     moving = new_module(f"import os; os.sched_setaffinity(0, {cores(2)})")
 
@@ -61,7 +61,7 @@ async def test_the_pin_returns_after_an_import_that_fails_or_moves_the_thread(ru
         importlib.import_module(moving)
         return mask() == before, aiocpu.current_worker().pinned
 
-    assert await runtime.run(attempt) == (True, True)
+    assert await narrow.run(attempt) == (True, True)
 
 
 @in_fresh_process()
@@ -107,7 +107,7 @@ async def test_rayon_is_told_its_size_while_a_runtime_is_open():
         return os.environ.get("RAYON_NUM_THREADS")
 
     async with aiocpu.Runtime() as runtime:
-        assert int(await runtime.run(told)) > 1
+        assert int((await runtime.broadcast(told))[0]) > 1
     same_as(told(), None)
 
 
@@ -131,7 +131,7 @@ async def test_a_pool_that_a_call_starts_is_freed(pair, priority, closes):
         def look():
             return pool.submit(lambda: (mask(), os.nice(0))).result()
 
-        async with aiocpu.Runtime(topology=pair) as runtime:
+        async with aiocpu.Runtime(topology=pair, pin="core", native_threads=1) as runtime:
             assert len((await runtime.run(look, priority=priority))[0]) == 1
             if not closes:
                 await until(lambda: look() == own)
@@ -152,10 +152,10 @@ async def test_a_pool_is_freed_while_its_worker_stays_busy(solo):
                 await solo.parallel_map(look, range(10**7))
 
 
-async def test_a_process_that_a_call_leaves_is_freed_but_a_companion_is_not(runtime):
+async def test_a_process_that_a_call_leaves_is_freed_but_a_companion_is_not(narrow):
     command = [sys.executable, "-c", "input()"]
-    companion = await runtime.run(os.getpid, isolate=True)
-    with await runtime.run(lambda: subprocess.Popen(command, stdin=subprocess.PIPE)) as child:
+    companion = await narrow.run(os.getpid, isolate=True)
+    with await narrow.run(lambda: subprocess.Popen(command, stdin=subprocess.PIPE)) as child:
         try:
             await until(lambda: os.sched_getaffinity(child.pid) == mask())
         finally:
@@ -164,9 +164,9 @@ async def test_a_process_that_a_call_leaves_is_freed_but_a_companion_is_not(runt
     assert len(os.sched_getaffinity(companion)) == 1
 
 
-async def test_a_running_calls_threads_and_those_placed_by_others_are_left_alone(runtime, gate):
+async def test_a_running_calls_threads_and_those_placed_by_others_are_left_alone(narrow, gate):
     with ThreadPoolExecutor(1) as inside, ThreadPoolExecutor(1) as outside:
-        call = await started(runtime.run(lambda: gate(inside.submit(mask).result())))
+        call = await started(narrow.run(lambda: gate(inside.submit(mask).result())))
         await gate.reached()
         (pinned,) = gate.arrived
         outside.submit(os.sched_setaffinity, 0, pinned).result()

@@ -99,14 +99,14 @@ def mkl_product():
     return lambda: mkl.cblas_dgemm(101, 111, 111, n, n, n, one, a, n, a, n, one, c, n)
 
 
-async def check_every_width(work):
+async def check_every_width(work, limit=2):
     runtime, big, little = doubled_cores()
     async with runtime:
         for mode, asked, expected in [
             ("high", 2, [big] * 2),
             ("high", 1, [big]),
             ("low", 2, [little] * 2),
-            ("high", "auto", [big] * 2),
+            ("high", "auto", [big] * limit),
         ]:
             found = await runtime.run(working_masks, work, mode=mode, native_threads=asked)
             same_as((mode, asked, found), (mode, asked, expected))
@@ -127,7 +127,7 @@ async def test_pytorch(meddling):
     if meddling == "set_num_threads":
         torch.set_num_threads(2)
     own = torch.get_num_threads()
-    await check_every_width(torch_layer())
+    await check_every_width(torch_layer(), min(own, 2))
     same_as([torch.get_num_threads(), await asyncio.to_thread(torch.get_num_threads)], [own] * 2)
 
 
@@ -155,7 +155,7 @@ async def test_numba_from_its_very_first_loop():
 
     import numba
 
-    runtime, big, _ = doubled_cores()
+    runtime, big, _ = doubled_cores(native_threads=1)
     async with runtime:
         await runtime.run(int, mode="high")
         same_as(multiprocessing.get_start_method(allow_none=True), None)
@@ -241,8 +241,7 @@ def blas():
 @pytest.mark.parametrize("narrow_first", [False, True])
 @in_fresh_process()
 async def test_openblas_has_the_narrowest_running_calls_size(default, narrow_first):
-    resting, (runtime, _, _) = 1 if default == 1 else blas(), doubled_cores(native_threads=default)
-    blas()
+    resting, (runtime, _, _) = blas(), doubled_cores(native_threads=default)
     async with runtime:
         await runtime.run(int, mode="low", native_threads=1)
         same_as(blas(), resting)
@@ -364,8 +363,9 @@ async def test_an_import_of_plain_python_leaves_a_calls_own_limits_alone():
 
 
 @pytest.mark.parametrize("limit", ["OMP_NUM_THREADS", "set_num_threads", None])
+@pytest.mark.parametrize("is_default", [False, True])
 @in_fresh_process(needs=["torch"])
-async def test_the_default_runtime_keeps_a_limit_that_the_program_has_set(limit):
+async def test_auto_keeps_a_limit_that_the_program_has_set(limit, is_default):
     if limit == "OMP_NUM_THREADS":
         os.environ[limit] = "1"
     import torch
@@ -374,6 +374,9 @@ async def test_the_default_runtime_keeps_a_limit_that_the_program_has_set(limit)
         torch.set_num_threads(1)
     own = await asyncio.to_thread(torch.get_num_threads)
     same_as(own == 1, limit is not None)
-    own = min(own, aiocpu.default_runtime().plan.threads)
-    same_as([await aiocpu.to_thread(torch.get_num_threads) for _ in range(3)], [own] * 3)
-    same_as(await aiocpu.default_runtime().run(torch.get_num_threads, native_threads=2), 2)
+    async with aiocpu.default_runtime() if is_default else aiocpu.Runtime() as runtime:
+        own = min(own, runtime.plan.threads)
+        same_as([await runtime.run(torch.get_num_threads) for _ in range(3)], [own] * 3)
+        same_as(await runtime.run(torch.get_num_threads, native_threads=2), 2)
+        await runtime.run(torch.set_num_threads, 1)  # as a model's loader may
+        same_as([await runtime.run(torch.get_num_threads) for _ in range(3)], [1] * 3)

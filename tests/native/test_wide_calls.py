@@ -24,11 +24,11 @@ def grant(*_):
 @needs_pins
 @pytest.mark.parametrize("isolate", [False, True])
 @pytest.mark.parametrize("asked", [2, 3, sys.maxsize, 10**30, "auto", " Auto"])
-async def test_a_wide_call_has_its_cores_and_the_next_call_has_one(runtime, asked, isolate):
-    both = runtime.topology.allowed
+async def test_a_wide_call_has_its_cores_and_the_next_call_has_one(narrow, asked, isolate):
+    both = narrow.topology.allowed
     for _ in range(2):
-        assert await runtime.run(grant, native_threads=asked, isolate=isolate) == (2, both, {*both})
-        count, cpus, narrow = await runtime.run(grant, isolate=isolate)
+        assert await narrow.run(grant, native_threads=asked, isolate=isolate) == (2, both, {*both})
+        count, cpus, narrow = await narrow.run(grant, isolate=isolate)
         assert (count, len(cpus), narrow) == (1, 1, {*cpus})
 
 
@@ -125,39 +125,24 @@ async def test_a_quota_cuts_it(pair):
         assert [await runtime.run(width, native_threads=n) for n in (2, "auto")] == [1, 1]
 
 
-async def test_stats_and_traces_show_it(runtime, gate, tmp_path):
-    with runtime.trace(path := tmp_path / "trace.json"):
-        wide = await started(runtime.run(gate, native_threads=2))
+async def test_stats_and_traces_show_it(narrow, gate, tmp_path):
+    with narrow.trace(path := tmp_path / "trace.json"):
+        wide = await started(narrow.run(gate, native_threads=2))
         await gate.reached()
-        stats = runtime.stats()
+        stats = narrow.stats()
         gate.open()
         await wide
-        await runtime.run(int)
+        await narrow.run(int)
     helper, leader = sorted(stats.workers, key=lambda worker: worker.native_threads)
     assert (leader.native_threads, leader.held_by, stats.running) == (2, None, 1)
     assert (helper.native_threads, helper.held_by, helper.busy) == (0, leader.name, True)
-    await until(lambda: not any(worker.busy for worker in runtime.stats().workers))
-    assert all(worker.busy_seconds > 0 for worker in runtime.stats().workers)
+    await until(lambda: not any(worker.busy for worker in narrow.stats().workers))
+    assert all(worker.busy_seconds > 0 for worker in narrow.stats().workers)
     bars = [e["args"] for e in json.loads(path.read_text())["traceEvents"] if e["ph"] == "X"]
     assert [(bar.get("native_threads"), bar.get("cpus")) for bar in bars] == [
         (2, cores(2)),
         (None, None),
     ]
-
-
-@pytest.mark.parametrize(
-    ("options", "pin"),
-    [
-        ({"native_threads": None}, "cluster"),
-        ({"native_threads": "auto"}, "cluster"),
-        ({"native_threads": "auto", "pin": "core"}, "core"),
-        ({"native_threads": 2}, "core"),
-    ],
-)
-@needs_pins
-async def test_threads_without_a_core_of_their_own_get_room(pair, options, pin):
-    async with aiocpu.Runtime(topology=pair, **options) as runtime:
-        assert runtime.plan.pin == pin
 
 
 @pytest.mark.parametrize("bad", [0, -1, 1.5, True, "all", "2", ""])

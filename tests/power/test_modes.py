@@ -103,7 +103,7 @@ async def test_entering_a_mode_makes_no_affinity_call(duo, monkeypatch):
     calls = []
     monkeypatch.setattr("aiocpu._workers.cores.pinning.set_mask", lambda *args: calls.append(args))
     for mode in ("high", "low", "full", "rand_high", "rand_low") * 3:
-        async with duo.power(mode):
+        async with duo.power(mode, native_threads=1):
             await duo.run(int)
     assert not calls
 

@@ -40,7 +40,7 @@ async def test_cluster_floats_over_one_kind_and_none_over_all(pair, mixed):
         (mixed, "cluster", [{big}, {little}]),
         (mixed, "none", [both, both]),
     ):
-        async with aiocpu.Runtime(topology=topology, pin=pin) as runtime:
+        async with aiocpu.Runtime(topology=topology, pin=pin, native_threads=1) as runtime:
             assert await runtime.broadcast(mask) == expected
             assert await runtime.run(pinned) == (pin != "none")
             assert [(w.pin, set(w.mask)) for w in runtime.stats().workers] == [
@@ -56,7 +56,7 @@ async def test_no_bind_widens_the_mask_and_the_next_bound_chunk_narrows_it(runti
 
 
 @linux_only
-async def test_children_inherit_the_pin_unless_it_is_lifted(runtime):
+async def test_children_inherit_the_pin_unless_it_is_lifted(narrow):
     def child_cpus():
         command = [sys.executable, "-c", "import os; print(len(os.sched_getaffinity(0)))"]
         return int(subprocess.check_output(command))
@@ -70,7 +70,7 @@ async def test_children_inherit_the_pin_unless_it_is_lifted(runtime):
             raise KeyError
         return inherited, lifted, len(mask()), pinned()
 
-    assert await runtime.run(work) == (1, (2, False), 1, True)
+    assert await narrow.run(work) == (1, (2, False), 1, True)
 
 
 async def test_the_initializer_runs_in_each_worker_thread_before_it_is_pinned(pair):

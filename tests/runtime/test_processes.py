@@ -210,7 +210,7 @@ def test_blas_is_capped_even_if_imported_late_and_restored_by_the_last_runtime()
         print(blas(), set(await first.broadcast(blas)))
         second = await aiocpu.Runtime().start()
         await first.aclose()
-        print(await second.run(blas))
+        print(await second.run(blas, native_threads=1))
         await second.aclose()
         print(blas())
         with threadpoolctl.threadpool_limits(1):
@@ -221,11 +221,12 @@ def test_blas_is_capped_even_if_imported_late_and_restored_by_the_last_runtime()
     ).split() == ["2", "{1}", "1", "2", "1"]
 
 
-def test_another_runtime_caps_blas_at_rest_but_not_in_a_wide_call():
+def test_an_idle_runtime_caps_nobodys_blas():
     cores(2)
-    assert run_script(
-        BLAS
-        + """
+    assert (
+        run_script(
+            BLAS
+            + """
     import numpy
 
     async def main():
@@ -238,7 +239,9 @@ def test_another_runtime_caps_blas_at_rest_but_not_in_a_wide_call():
 
     asyncio.run(main())
     """
-    ).split() == ["2", "1", "2", "2", "2", "2"]
+        ).split()
+        == ["2"] * 6
+    )
 
 
 @linux_only

@@ -197,8 +197,8 @@ class Holder:
         lent = {permit for holder in world.holders.values() for permit in holder.loan}
         busy = {p for p in world.busy() if p.slot is None or not p.slot.job.finished}
         self.loan = world.scheduler.borrow(self.permit)
-        if world.scheduler.spills:  # A blocked chunk may have lost its core and its loan.
-            blocked = {permit for permit in world.holders if permit.is_surely_asleep()}
+        # A blocked chunk may have lost its core and its loan.
+        if blocked := {permit for permit in world.holders if permit.is_surely_asleep()}:
             busy -= blocked
             lent = {p for h in world.holders.values() if h.permit not in blocked for p in h.loan}
             lent = lent - set(self.loan) | {

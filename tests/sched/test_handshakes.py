@@ -18,8 +18,6 @@ import aiocpu
 from aiocpu._loop import abandoned
 from aiocpu._loop.outbox import Outbox
 from aiocpu._loop.waiting import cancel_and_wait
-from aiocpu._native import team
-from aiocpu._native.pools import Pools
 from aiocpu._sched import Call
 from aiocpu._system.promise import Promise
 from aiocpu._work.blocked import BlockedThread
@@ -345,34 +343,6 @@ def test_an_item_that_meets_closing_is_refused_at_once_or_run(plain_loop):
     for race in races(swap=False):  # The batcher must be called on its loop's thread.
         with real_runtime(plain_loop) as runtime:
             plain_loop.run_until_complete(meet(runtime, race))
-
-
-class Blas:
-    count = 4
-
-    def size(self):
-        return self.count
-
-    def set_size(self, count, mask=None):
-        self.count = count
-
-
-def test_a_wide_demand_that_meets_a_narrow_call_yields_to_it_and_only_while_it_runs(
-    plain_loop, monkeypatch
-):
-    nothing = types.SimpleNamespace(libraries=(), stamp=0, listen=same, update=same)
-    monkeypatch.setattr(team, "CATALOG", nothing)
-    for race in races():
-        monkeypatch.setattr(team, "POOLS", pools := Pools())
-        pools.add(blas := Blas())
-        pools.cap("a runtime", 1)
-        rig, seen = Rig(plain_loop, native_threads=1), []
-        rig.call()
-        rig.work()  # From now on its calls demand nothing.
-        has_demanded = threading.Event()
-        rig.call(lambda: seen.append(blas.count if has_demanded.is_set() else 1))
-        race(rig.work, lambda: (pools.demand("wide", 3, None), has_demanded.set()))
-        assert (seen, blas.count) == ([1], 3)
 
 
 def test_a_footprint_that_meets_the_last_sweep_gets_another(monkeypatch):

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 
 from ..._clock import perf_counter_ns
+from ..._native.catalog import CATALOG
 from ..._native.team import Team
 from ..._system import get_mask, set_mask, set_quality
 from ..._system.masks import assume_process_mask
@@ -38,7 +39,8 @@ class MainThread(WorkerBase):
         _, cpus, needs_sizing, _, unpinned, _, _ = self._placement
         if needs_sizing and self._team is None:
             self._team = Team(self)
-            imports.install()
+            CATALOG.open(self, len(unpinned))
+            imports.require(self)
         if self._team is not None:
             assume_process_mask(unpinned)
             self._team.end_chunk()
@@ -92,9 +94,8 @@ class MainThread(WorkerBase):
         if self._team is not None:
             self._team.refit()
 
-    def alert(self) -> bool:
+    def alert(self) -> None:
         """Nothing is needed, as its team is fitted before every chunk."""
-        return False
 
     def before_fork(self) -> None:
         """The child would wait for ever for a team that it does not have."""

@@ -3,17 +3,32 @@
 A loan takes nothing from anyone: the permits stay as they are, and new work may be given an idle
 one at once. It is recorded only so that two borrowers do not count on the same core, or on the same
 part of a quota.
+
+Calls of a model behind a lock take turns, so that one is awake and the rest wait for it. Each is
+given its cores before it has the lock, and by then the others' loans will have ended. So the cores
+are divided among as many chunks as are awake at a time, whoever seems to have them now.
 """
 
+import math
+
 from ..fork import ForkSlot
-from ..operations import Operations
+from ..guard import Guard
+from ..look import Look
 from ..permits import Lane, Permit
 from ..routes import Route
 
+# Passing a lock on takes time too, so one chunk at a time shows as a little more than one.
+_SLACK = 0.3
+
+
+def count_napping(lane: Lane, look: Look) -> int:
+    shares = [share for permit, share in look.awake_shares.items() if permit.lane is lane]
+    return max(0, len(shares) - math.ceil(sum(shares) - _SLACK))
+
 
 class Loans:
-    def __init__(self, ops: Operations) -> None:
-        self._guard, self._main, self._spills = ops.guard, ops.dispatcher.main, ops.relief.spills
+    def __init__(self, guard: Guard, main: Lane) -> None:
+        self._guard, self._main = guard, main
 
     def borrow(self, permit: Permit) -> tuple[Permit, ...]:
         """On the permit's holder, as its chunk starts. Return whose cores it may use too."""
@@ -28,11 +43,12 @@ class Loans:
             if lane.busy == 1 and is_current and not permit.slot.is_parallel:
                 return loan
             self.end(permit)
-        has_sleepers = self._spills and lane.asleep and not route.line
-        if not (lane.idle & route.bits or lane.forks or has_sleepers):
+        has_sleepers = lane.asleep and not route.line
+        if not (lane.idle & route.bits or lane.forks or has_sleepers or lane.napping):
             return ()
         with self._guard.lock:
-            return _lend(permit, self._main, _sleeping_cores(permit) if has_sleepers else 0)
+            loan = _lend(permit, self._main, _sleeping_cores(permit) if has_sleepers else 0)
+            return _top_up(permit, self._main, loan) if lane.napping else loan
 
     def end(self, permit: Permit) -> None:
         """From any thread, without the lock."""
@@ -49,6 +65,17 @@ def _sleeping_cores(borrower: Permit) -> int:
         if guest is not borrower:
             bits &= ~guest.core.bit
     return bits
+
+
+def _top_up(permit: Permit, main: Lane, loan: tuple[Permit, ...]) -> tuple[Permit, ...]:
+    """With the lock held: raise the loan to an even share among the chunks that are awake."""
+    lane, route = permit.lane, permit.slot.route
+    awake = max(1, lane.busy + len(lane.relief) - lane.napping)
+    lacking = route.plan.threads // awake - 1 - len(loan)
+    if lacking > 0 and (lane is main or not main.busy) and not permit.slot.is_parallel:
+        taken = sum(each.bit for each in (permit.core, *loan))
+        loan = lane.loans[permit] = loan + route.some_of(route.bits & ~taken, lacking)
+    return loan
 
 
 def _lend(permit: Permit, main: Lane, unused: int) -> tuple[Permit, ...]:
@@ -76,6 +103,8 @@ def _lend(permit: Permit, main: Lane, unused: int) -> tuple[Permit, ...]:
     if type(slot) is ForkSlot:  # Leave cores for the job's slots that are still to be recruited.
         taken, count = slot.job.pieces() or (0, slot.count)
         siblings = max(siblings, min(slot.count, count - taken))
+        coming = route.some_of(bits, siblings - slot.job.running)  # They would get these.
+        bits, room = bits & ~sum(other.bit for other in coming), room - len(coming)
     count = min(route.plan.threads // siblings - 1, room - lent.bit_count())
     loan: tuple[Permit, ...] = route.some_of(bits, count) if count > 0 else ()
     if loan:

@@ -9,12 +9,17 @@ With `spill_after`, work that finds no idle permit gets one in these cases:
 3. It is high work, and lesser work has one of its cores.
 4. The running call that submitted it is asleep, and so is probably waiting for it.
 
-The first two do not apply while a permit in the way is *brisk*. It is if its chunks end within
-microseconds, since waiting for it is then quicker than waking a thread; or if it keeps a queue
-moving on full cores while high work is about, which more threads would only slow down.
+On any runtime, a call that stands in for another pool's gets one too, as `install` promises:
 
-`deadlocks.py` has the cases that hold on any runtime. Everything here runs under the lock, and
-reads only what the monitor has published.
+5. That pool would have had a thread for it. If it is low work, forty computing threads would
+   together outweigh a normal one. So then it waits for case 2, or for its cores to seem stuck.
+
+Cases 1, 2 and 5 do not apply while a permit in the way is *brisk*. It is if its chunks end
+within microseconds, since waiting for it is then quicker than waking a thread; or if it keeps a
+queue moving on full cores while high work is about, which more threads would only slow down.
+
+`deadlocks.py` has the other cases that hold on any runtime. Everything here runs under the lock,
+and reads only what the monitor has published.
 """
 
 from __future__ import annotations
@@ -33,7 +38,7 @@ from ..job import Job
 from ..look import SOON_SECONDS, Look
 from ..permits import Permit, ReliefPermit
 from ..queues import Level
-from ..routes import Route
+from ..routes import Request, Route
 from .deadlocks import Deadlocks
 
 IDLE_SECONDS = 5.0  # how long an unused relief thread lasts
@@ -44,6 +49,7 @@ _BRIEF_SECONDS = 100e-6  # for a chunk, on average
 _LONG_SECONDS = 0.002  # One chunk of this age outweighs any number of brief ones before it.
 _URGENT_SECONDS = 1.0  # how long after some high work more of it is expected
 _MOVING_SECONDS = 0.1  # A queue moves if a worker has taken from it this recently.
+_STALLED_SECONDS = 1.0
 _PAUSE_SECONDS = 0.1  # after a thread could not be started
 
 # In the context of a job's function: that job. Whatever the function submits inherits a copy, also
@@ -99,6 +105,8 @@ class Relief:
         self._urgent_chunks, self._urgent_until = 0, -inf
         # Jobs that had to wait, by the running job that submitted them.
         self._submitted: dict[weakref.ref[Job], _Jobs] = {}
+        # Those that stand in for another pool's. The head of their queue may be owed no thread.
+        self._standing_in: dict[Request, _Jobs] = {}
 
     # The rule
 
@@ -116,11 +124,27 @@ class Relief:
                 surplus = 0 if route.is_low else _SURPLUS + route.unstaffed_cpus
                 if threads < surplus:  # case 1
                     return True
-                if threads < surplus + len(lane.sleepers) and threads < MOST_PER_LANE:  # case 2
+                if threads < surplus + len(lane.sleepers) and _is_under_the_cap(route):  # case 2
                     return True
             if route.is_high and _lesser_work_has_cores(route):  # case 3
                 return True
+        if route.request.replaces and self._is_owed_a_thread(route, now):  # case 5
+            return True
         return running < self.deadlocks.allowed(route)
+
+    def _is_owed_a_thread(self, route: Route, now: float) -> bool:
+        lane, pool = route.lane, route.request.replaces
+        if pool is None or (self.spills and self.is_brisk(route)):
+            return False
+        if route.is_low and len(lane.relief) >= len(lane.sleepers):
+            ages = (now - permit.chunk_began() for permit in route.permits if permit.slot)
+            if min(ages, default=0.0) < _STALLED_SECONDS:
+                return False
+        if pool.threads > len(self._dispatcher.permits):
+            return True
+        routes = (permit.slot.route for permit in self._dispatcher.busy_permits())
+        rivals = sum(r.request.replaces is pool and r.level is route.level for r in routes)
+        return rivals < pool.threads
 
     @staticmethod
     def is_brisk(route: Route) -> bool:
@@ -147,6 +171,9 @@ class Relief:
             for bits in list(level.queues):
                 while (slot := level.next_unseated(bits)) and self.has_room(slot.route, now):
                     self._relieve(slot, effects)
+        for jobs in self._standing_in.values():
+            while (slot := _next_waiting(jobs)) and self.has_room(slot.route, now):
+                self._relieve(slot, effects)
         if self._submitted:
             self._serve_submitted(now, effects)
         while stream := self.deadlocks.stalled_stream(now):
@@ -190,7 +217,9 @@ class Relief:
         return permit
 
     def note_waiting(self, job: Job) -> None:
-        """The job has been queued. If a running one submitted it, remember that."""
+        """The job has been queued. Remember it, if it may be owed a thread out of its turn."""
+        if (request := job.route.request).replaces:
+            self._standing_in.setdefault(request, OrderedDict())[weakref.ref(job)] = None
         if has_running_submitter(job) and (submitter := _submitter_of(job)):
             self._submitted.setdefault(submitter, OrderedDict())[weakref.ref(job)] = None
 
@@ -218,11 +247,12 @@ class Relief:
 
     def review(self, look: Look, line_route: Route | None, now: float, effects: Effects) -> None:
         self.deadlocks.review(look, line_route, now, effects)
-        if not self.spills:
-            return
+        self._standing_in = {key: j for key, j in self._standing_in.items() if _next_waiting(j)}
         for lane in self._dispatcher.lanes:
             sure = {p for p in look.asleep if p.lane is lane and p.is_surely_asleep()}
             lane.sleepers = sure if look.has_idle_cores else set()
+        if not self.spills:
+            return
         self._find_brisk_permits(look, now)
         for submitter, jobs in list(self._submitted.items()):
             _next_waiting(jobs)
@@ -281,6 +311,14 @@ class Relief:
             self._urgent_until = now + _URGENT_SECONDS
         self._urgent_chunks = chunks
         return now < self._urgent_until
+
+
+def _is_under_the_cap(route: Route) -> bool:
+    """Calls that stand in for another pool's have that one's cap, and use up none of ours."""
+    relief = route.lane.relief
+    if len(relief) * route.width < MOST_PER_LANE or route.request.replaces:
+        return len(relief) * route.width < MOST_PER_LANE
+    return sum(not p.slot.route.request.replaces for p in relief) * route.width < MOST_PER_LANE
 
 
 def _lesser_work_has_cores(route: Route) -> bool:

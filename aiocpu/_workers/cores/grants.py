@@ -28,8 +28,6 @@ class Holder(Leader, Protocol):
 
     def ask_to_settle(self) -> None: ...
 
-    def runs_a_default_call(self) -> bool: ...
-
 
 class Grant:
     def __init__(
@@ -40,13 +38,13 @@ class Grant:
         delegate: Callable[[Callable[[], None]], None] | None,
     ) -> None:
         """``delegate`` is given for a low worker, as for `Team`."""
-        self.team = Team(holder, delegate, holder.runs_a_default_call)
+        self.team = Team(holder, delegate)
         self.cpu = holder.pin.home.cpu
         self.cpus: tuple[int, ...] = ()  # one for each of the chunk's cores
         self.quality = Quality.USUAL  # It stays so where the system has no such classes.
         self.is_watched = delegate is not None  # whether `end` must follow every chunk
         self.is_managing = False  # False: the chunk is neither pinned nor sized
-        self.is_fully_lifted = self.keeps_demand = self._has_short_slice = False
+        self.is_fully_lifted = self.keeps_demand = self._has_short_slice = self._is_marked = False
         self._holder = holder
         self.permit, self._pin = holder.permit, holder.pin  # A stream's thread changes permits.
         self._place = holder.pin.home
@@ -64,7 +62,6 @@ class Grant:
         """Once, after the initializer."""
         if self._is_low:
             self._nices = lower_priority()
-        lineage.mark_this_thread()
 
     def begin(self, route: Route) -> bool:
         """Move to the chunk's cores, and size the libraries for them.
@@ -81,21 +78,29 @@ class Grant:
         was_managing, self.is_managing = self.is_managing, bool(count or self._place.pinned or mask)
         if not (self.is_managing or was_managing):
             return False
-        imports.install()
         has_demand = self.team.fit(count, mask, route.is_auto)
         self.is_watched = self._is_low or bool(self.team.size_readers)
+        if route.is_auto and route.request.is_map and self.team.has_fixed_size():
+            self._move(route, extras)  # Only now are the libraries known.
+            has_demand = self.team.fit(count, self._mask, True)
         return has_demand or route.is_auto or bool(extras)
 
     def begin_again(self, route: Route) -> None:
-        """`begin`, if the last chunk was of this "auto" route and nothing has happened since."""
-        extras = () if route.line else self._scheduler.borrow(self.permit)
-        if extras != self._extras:
+        """`begin`, if the last chunk was of this route and nothing has happened since."""
+        if not route.is_auto:
+            extras = self.permit.helpers
+        else:  # While calls wait in line no core is idle, unless those that have them sleep.
+            is_full = route.line and not route.lane.napping
+            extras = () if is_full else self._scheduler.borrow(self.permit)
+        if extras == self._extras and not (route.request.is_map and self.team.size_readers):
+            self.team.fit_again()
+        else:
             self._move(route, extras)
-        elif extras and not self.team.needs_fitting() and POOLS.rests_within(len(self.cpus)):
-            return
-        self.team.fit(len(self.cpus), self._mask, True)
+            self.team.fit(len(self.cpus), self._mask, route.is_auto)
 
     def _move(self, route: Route, extras: tuple[Permit, ...]) -> None:
+        if route.is_auto and route.request.is_map and self.team.has_fixed_size():
+            route = route.for_map(False)  # A whole team would crawl on this chunk's one core.
         self._place, self.cpus = route.place_of(self.permit.core, extras)
         self.cpu, self._extras, pin = self._place.cpu, extras, self._pin
         pin.move(self._place)
@@ -104,8 +109,17 @@ class Grant:
         mask = self._mask = None if pin.mask == route.router.layout.given else pin.mask
         if self._lifted_to is not None:
             pin.move(self._lifted_to)
-        if mask is not None or self._is_low:
+        # A chunk that has all that any thread would have leaves nothing to free, and the libraries
+        # that it imports need no help. So it gets no mark, and importing is left as it is.
+        is_confined = mask is not None or self._is_low
+        if is_confined != self._is_marked:
+            lineage.mark_this_thread(is_confined)
+            self._is_marked = is_confined
+        if is_confined:
             self._note(mask)
+        has_all = route.is_auto and len(self.cpus) >= route.plan.threads
+        if mask is not None or (route.sizes_libraries and not has_all):
+            imports.require(self._scheduler)
 
     def _take_slice(self, is_short: bool) -> None:
         """Ask for a short time slice, or the usual one.
@@ -129,11 +143,11 @@ class Grant:
         if self._extras:
             self._scheduler.end_loan(self.permit)
             return self.team.end_chunk()
-        # This "auto" chunk had one core, so the shared pools have been shrunk for it. If more work
+        # This chunk had one core, so the shared pools have been shrunk for it. If more work
         # waits, the next chunk will have one too, and growing the pools in between would be wasted.
         # Should none come after all, the worker calls `end_demand` before it sleeps.
         route = slot.route
-        self.keeps_demand = route.is_auto and bool(route.line or route.level.queues)
+        self.keeps_demand = bool(route.line or route.level.queues)
         return self.team.end_chunk(self.keeps_demand)
 
     def end_demand(self) -> None:

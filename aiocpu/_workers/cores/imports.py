@@ -2,16 +2,19 @@
 
 Every import takes its module's lock, and so does a thread that only waits for another's import of
 it, which must then size the new libraries too. A finder in `sys.meta_path` would not hear of that
-thread. So the lock's two methods are wrapped. On other threads the wrappers do nothing.
+thread. So the lock's two methods are wrapped, from the first chunk that needs it until its pool has
+closed. On other threads the wrappers do nothing.
 """
 
 import contextlib
-import functools
+import os
 import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ..._native.limits import load_threadpoolctl
+from ..._patches import Patches
 from ..functions.current import WorkerBase, this_thread
 
 
@@ -21,6 +24,9 @@ class _Importing(threading.local):
 
 
 _importing = _Importing()
+_lock = threading.RLock()
+_users: set[object] = set()
+_patches = Patches()
 
 
 @contextlib.contextmanager
@@ -46,11 +52,35 @@ def _leave() -> None:
             _importing.lifted.close()
 
 
-@functools.cache
-def install() -> None:
-    """Two workers may race to, and wrap the methods twice, which does no harm."""
-    import threadpoolctl  # noqa: F401 - First, since what follows each lifted import needs it.
+def require(user: object) -> None:
+    if user not in _users:
+        load_threadpoolctl()  # First, since what follows each lifted import may need it.
+        with _lock:
+            if not _patches:
+                _wrap()
+            _users.add(user)
 
+
+def release(user: object) -> None:
+    """None of its threads is left, so none is between the two wrappers."""
+    with _lock:
+        _users.discard(user)
+        if not _users:
+            _patches.undo()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock, _importing.depth = threading.RLock(), 0
+    _users.clear()
+    _patches.undo()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _wrap() -> None:
     lock = vars(sys.modules["_frozen_importlib"])["_ModuleLock"]
     real_acquire, real_release = lock.acquire, lock.release
 
@@ -62,10 +92,11 @@ def install() -> None:
             _leave()
             raise
 
-    def release(self: Any) -> None:
+    def let_go(self: Any) -> None:
         try:
             real_release(self)
         finally:
             _leave()
 
-    lock.acquire, lock.release = acquire, release
+    _patches.replace(lock, "acquire", acquire)
+    _patches.replace(lock, "release", let_go)

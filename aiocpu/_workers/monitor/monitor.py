@@ -17,7 +17,8 @@ from ..._system import CLOCK_STEP
 from ..control import Control
 from ..threads.placed import PlacedThread
 from .diagnosis import Diagnosis
-from .readings import NOTHING_SEEN, SHORTEST_WINDOW, Readings
+from .readings import NOTHING_SEEN, SHORTEST_WINDOW, Readings, gil_was_wanted
+from .waking import Waking
 
 _MAX_SHARE = 0.03  # of a core, however many threads there are to look at
 
@@ -29,7 +30,7 @@ class Monitor:
         """``threads`` gives the thread that uses each permit now."""
         self.diagnosis: Diagnosis | None = None
         self._control, self._threads = control, threads
-        self._readings = Readings()
+        self._readings, self._waking = Readings(), Waking()
         self._last, self._least_gap = NOTHING_SEEN, 0.0
         self._due: float | None = None  # None: it is resting
 
@@ -53,16 +54,18 @@ class Monitor:
         now, threads, readings = perf_counter(), self._threads(), self._readings
         due, self._due, used_before = self._due or now, now, thread_time()
         try:
+            own_gil_wait = readings.wait_for_gil(now - due)
+            busy = {p: thread for p, thread in threads.items() if p.slot is not None}
+            shares = self._waking.read(busy, now, is_gil_wanted=gil_was_wanted(own_gil_wait))
             if now - readings.window_began >= SHORTEST_WINDOW:
-                own_gil_wait = readings.wait_for_gil(now - due)
                 if (diagnosis := self.diagnosis) is not None:
                     used = readings.used_by_python_threads()
                     diagnosis.look(list(threads.values()), used, own_gil_wait)
-                busy = {p: thread for p, thread in threads.items() if p.slot is not None}
                 layout = self.scheduler.router.layout
                 cpus = min(len(layout.usable), layout.at_once)
                 self._last = readings.look(busy, cpus, now, own_gil_wait)
                 readings.begin_window(now)
+            self._last = self._last._replace(awake_shares=shares)
         finally:
             self._due = None
             # Where the clock moves in ticks, a cheap look is now and then charged a whole one.
@@ -96,7 +99,7 @@ class Monitor:
         for permit in self._last.asleep:
             if (thread := threads.get(permit)) is None:
                 continue
-            if scheduler.spills and permit.is_surely_asleep():
+            if permit.is_surely_asleep():
                 thread.give_up_extra_cores()
             if permit.has_slept(deadlocks.STREAM_SECONDS, now) and scheduler.has_waiting_work(
                 permit.lane

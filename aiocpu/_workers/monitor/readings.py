@@ -16,7 +16,7 @@ import os
 import sys
 import threading
 
-from ..._clock import process_time
+from ..._clock import perf_counter, process_time
 from ..._sched import Look, Permit, Sleep
 from ..._system import (
     CLOCK_STEP,
@@ -112,7 +112,7 @@ class Readings:
             if now - began < (_YOUNG_SECONDS if thread.has_begun() else _OUTSIDE_SECONDS):
                 continue
             if HAS_THREAD_CLOCKS:
-                state = self._state_of(thread, former, now - began, window, is_gil_wanted)
+                state = self._state_of(thread, former, began, window, is_gil_wanted)
             else:  # Only a quiet process proves anything. A companion's time is not in its clock.
                 is_quiet = load < min(_ASLEEP_LOAD * len(busy), _IDLE_LOAD)
                 is_asleep = is_quiet and not thread.waits_for_companion()
@@ -135,7 +135,7 @@ class Readings:
         self,
         thread: PlacedThread,
         former: Sleep | None,
-        age: float,
+        began: float,
         window: float,
         is_gil_wanted: bool,
     ) -> _State:
@@ -161,7 +161,9 @@ class Readings:
             return _State.AWAKE
         # A child that sleeps now may compute next, and holds its memory meanwhile. But one that an
         # earlier call has left on this thread says nothing about this call.
-        has_child = thread.waits_for_companion() or any(lineage.age_of(p) < age for p in processes)
+        # Our clock is read after each age, so if we are held up between, the child seems newer.
+        is_new = (lineage.age_of(each) < perf_counter() - began for each in processes)
+        has_child = thread.waits_for_companion() or any(is_new)
         is_polling = used > _ASLEEP_LOAD * window
         return _State.PROBABLY_ASLEEP if has_child or is_polling else _State.ASLEEP
 

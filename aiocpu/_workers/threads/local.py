@@ -33,8 +33,6 @@ class Shared:
     # A factory may start a runtime.
     set_up_lock: SetUpLock = field(default_factory=present_set_up_lock)
     trouble: PinTrouble = field(default_factory=PinTrouble)
-    # The default runtime's calls know nothing of aiocpu, and expect what asyncio's threads have.
-    is_default: bool = False
     is_abandoned: bool = False  # whether closing has been cancelled, so that companions are killed
     _has_lacked_threads: bool = False
 

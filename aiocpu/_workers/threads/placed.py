@@ -25,7 +25,7 @@ class PlacedThread(LocalWorker):
         self.thread: threading.Thread | None = None
         self._module_count = -1
         self._last_route: Route | None = None
-        # A route, or an "auto" one's request. Anyone may clear it, to have the next chunk check.
+        # A route, or its request. Anyone may clear it, to have the next chunk check.
         self.prepared_for: Route | Request | None = None
         # Written by its own thread.
         self.is_ready = False
@@ -62,15 +62,15 @@ class PlacedThread(LocalWorker):
         """Put this thread, and its libraries, on the chunk's cores.
 
         That takes system calls. So the caller skips this if the chunk's route is `prepared_for`,
-        no module has been imported and the permit has not moved. An "auto" chunk's cores differ
-        from one to the next, so it must never be skipped. For those, `prepared_for` holds the
-        route's `request`, which is not the route, and yet shows that nothing else has changed.
+        no module has been imported and the permit has not moved. But a loan of cores, or a demand
+        on the shared pools, lasts for one chunk. For those, `prepared_for` holds the route's
+        `request`, which is not the route, and yet shows that nothing else has changed.
         """
         route = slot.route
         if self.permit.has_moved and not slot.job.has_own_thread:  # The news is for its own thread.
             self.permit.has_moved, self.prepared_for = False, None
-        is_auto_again = route.request is self.prepared_for and route is self._last_route
-        if is_auto_again and len(modules) == self._module_count:
+        is_again = route.request is self.prepared_for and route is self._last_route
+        if is_again and len(modules) == self._module_count:
             self.has_afterwork = True
             self.grant.begin_again(route)
             return
@@ -80,14 +80,15 @@ class PlacedThread(LocalWorker):
             self.current = slot
         # Another thread may clear this while we prepare, to have us do it again. If we set it last,
         # that would be overwritten.
-        self.prepared_for = route.request if route.is_auto else route
+        is_brief = route.is_auto or route.width > 1 or (route.sizes_libraries and bool(POOLS.sized))
+        self.prepared_for = route.request if is_brief else route
         self._last_route, self._module_count = route, len(modules)
         try:
             is_for_one_chunk = self.grant.begin(route)
         except BaseException:
             self.prepared_for = None
             raise
-        if is_for_one_chunk and not route.is_auto:
+        if is_for_one_chunk and not is_brief:
             self.alert()
         elif is_for_one_chunk or self.grant.is_watched:
             self.has_afterwork = True
@@ -147,17 +148,10 @@ class PlacedThread(LocalWorker):
 
     # From any thread
 
-    def runs_a_default_call(self) -> bool:
-        return self.shared.is_default and self.current is not None
-
-    def alert(self) -> bool:
-        """Have it prepare anew before its next chunk, and tidy up after this one.
-
-        Return whether a chunk is running, for which the caller must then act itself.
-        """
+    def alert(self) -> None:
+        """Have it prepare anew before its next chunk, and tidy up after this one."""
         self.prepared_for = None
         self.has_afterwork = True
-        return self.current is not None
 
     def ask_to_settle(self) -> None:
         self.prepared_for = None

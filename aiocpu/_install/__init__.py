@@ -1,0 +1,1 @@
+"""Send a loop's own offloading, and anyio's, to a runtime."""

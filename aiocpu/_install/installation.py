@@ -1,0 +1,196 @@
+"""`install`: what it changes on a loop, and how that is undone.
+
+It overrides the loop's `run_in_executor`, and does not set a default executor. uvloop would not say
+which one to put back, and a second future for each call would cost more than the call.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import inspect
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextvars import Context
+from typing import Any, Self
+
+from .._checks import brief
+from .._default import default_runtime
+from .._loop.abandoned import ASYNCIOS_THREADS
+from .._patches import Patches
+from .._session.session import Session
+from ..runtime import Runtime
+from . import anyio_pool
+from .calls import Calls, ExecutorCalls
+
+_POLL_SECONDS = 0.005
+
+_lock = threading.RLock()
+_anyio_patches = Patches()
+# By the loop's id. The loop keeps its own alive, through the methods that are overridden.
+_hooks: weakref.WeakValueDictionary[int, _Hooks] = weakref.WeakValueDictionary()
+
+
+class Installation:
+    """What `install` returns. Close it, or use it as a ``with`` block."""
+
+    _hooks: _Hooks
+    _runtime: Runtime | None
+
+    def close(self) -> None:
+        """Send later calls where they went before. Those under way go on. It may be repeated."""
+        self._hooks.remove(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
+        self.close()
+
+
+def install(runtime: Runtime | None = None) -> Installation:
+    """Run the running loop's offloaded calls on ``runtime``, or else on the default runtime.
+
+    That is ``asyncio.to_thread``, ``run_in_executor(None, ...)`` and anyio's
+    ``to_thread.run_sync``, and so FastAPI's ``def`` handlers. Each runs in its caller's mode, keeps
+    its own rules for cancellation and limits, and gets a thread if its own pool would have one.
+    """
+    if runtime is not None and not isinstance(runtime, Runtime):
+        raise TypeError(f"{brief(runtime)} is not a Runtime. Pass aiocpu.Runtime(...), or nothing.")
+    if (loop := asyncio._get_running_loop()) is None:
+        raise RuntimeError(
+            "install() changes the running asyncio loop, and there is none. Call it in a "
+            "coroutine: your main one, or an app's lifespan."
+        )
+    session = (runtime or default_runtime())._session
+    session.wake()
+    if not session.outbox().scheduler.may_add_threads:
+        raise ValueError(
+            "install() gives a call a thread whenever asyncio or anyio would, which "
+            "spill_after=math.inf forbids. Install a runtime without that setting."
+        )
+    installation = Installation()
+    with _lock:
+        if not _anyio_patches:
+            anyio_pool.replace_pool(_anyio_patches, _find_submit)
+        hooks = _hooks[id(loop)] = _hooks.get(id(loop)) or _Hooks(loop)
+        installation._hooks, installation._runtime = hooks, runtime
+        hooks.installations += (installation,)
+    return installation
+
+
+def _find_submit() -> anyio_pool.Submit | None:
+    hooks = _hooks.get(id(asyncio.get_running_loop()))
+    return hooks.submit_for_anyio if hooks is not None and hooks.is_accepting() else None
+
+
+class _Hooks:
+    """One loop's. The newest of its installations is in force."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.installations: tuple[Installation, ...] = ()
+        self._loop, self._patches = loop, Patches()
+        self._executor_calls = ExecutorCalls(_default_executors_threads(loop))
+        self._anyio_calls = Calls(sys.maxsize)  # Its limiters have had their say by then.
+        self._has_new_executor = False
+        self._own_run = loop.run_in_executor
+        self._own_set, self._own_shutdown = (
+            loop.set_default_executor,
+            loop.shutdown_default_executor,
+        )
+        self._patches.replace(loop, "run_in_executor", self._run_in_executor)
+        self._patches.replace(loop, "set_default_executor", self._set_default_executor)
+        self._patches.replace(loop, "shutdown_default_executor", self._shutdown_default_executor)
+
+    def _session(self) -> Session | None:
+        if not (installations := self.installations):
+            return None
+        return (installations[-1]._runtime or default_runtime())._session
+
+    def is_accepting(self) -> bool:
+        session = self._session()
+        scheduler = session and session.modes.scheduler
+        return bool(session and (session.needs_start or (scheduler and not scheduler.refusal)))
+
+    def submit_for_anyio(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], context: Context
+    ) -> asyncio.Future[Any] | None:
+        session = self._session()
+        return None if session is None else self._anyio_calls.submit(session, fn, args, context)
+
+    def _run_in_executor(
+        self, executor: Executor | None, func: Callable[..., Any], *args: Any
+    ) -> asyncio.Future[Any]:
+        # The loop's own method also has the errors for a closed loop, and for a coroutine.
+        if (
+            executor is None
+            and asyncio._get_running_loop() is self._loop
+            and not (self._has_new_executor or _is_async(func))
+            and (session := self._session()) is not None
+            and (future := self._executor_calls.submit(session, func, args)) is not None
+        ):
+            return future
+        return self._own_run(executor, func, *args)
+
+    def _set_default_executor(self, executor: Any) -> None:
+        """The program's later choice outranks ours."""
+        self._own_set(executor)
+        self._has_new_executor = True
+
+    async def _shutdown_default_executor(self, *args: Any, **kwargs: Any) -> None:
+        self.remove(*self.installations)
+        await self._own_shutdown(*args, **kwargs)
+
+    def remove(self, *leaving: Installation) -> None:
+        with _lock:
+            former = self.installations
+            self.installations = tuple(each for each in former if each not in leaving)
+            if self.installations or not former:
+                return
+            self._patches.undo()
+            _hooks.pop(id(self._loop), None)
+            if not _hooks:
+                _anyio_patches.undo()
+        if calls := list(self._executor_calls.unfinished):
+            # ``asyncio.run`` waits for the default executor's calls, so one of them waits for ours.
+            with contextlib.suppress(RuntimeError):  # It is too late for that.
+                self._own_run(None, _wait_for, calls)
+
+
+def _wait_for(calls: list[Any]) -> None:
+    """The loop may have stopped, and would then tell us nothing."""
+    for call in calls:
+        while not call.finished:
+            time.sleep(_POLL_SECONDS)
+
+
+def _is_async(fn: object) -> bool:
+    return not callable(fn) or inspect.iscoroutinefunction(fn)
+
+
+def _default_executors_threads(loop: asyncio.AbstractEventLoop) -> int:
+    """uvloop keeps its executor where only the garbage collector can see it."""
+    held = (getattr(loop, "_default_executor", None), *gc.get_referents(loop))
+    sizes = (each._max_workers for each in held if isinstance(each, ThreadPoolExecutor))
+    return next(sizes, ASYNCIOS_THREADS)
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
