@@ -1,6 +1,5 @@
 """Sets of CPU numbers, as the kernel prints them and as people type them."""
 
-import re
 from collections.abc import Iterable
 
 from ._checks import at_most, brief, whole_number
@@ -9,19 +8,17 @@ from ._checks import at_most, brief, whole_number
 MAX_CPU = 65535
 _MAX_ENTRIES = 4 * (MAX_CPU + 1)  # Ids may repeat, but not for ever.
 
-_RANGE = re.compile(r"([0-9]{1,20})(?:-([0-9]{1,20}))?")
-
 
 def parse_cpu_list(text: str) -> tuple[int, ...]:
     """Turn ``"0-3, 8"`` or ``"0 1 2"`` into sorted ids."""
     spans = []
-    for part in re.sub(r"\s*-\s*", "-", text).replace(",", " ").split():
-        match = _RANGE.fullmatch(part)
-        if match is None:
+    for part in "-".join(map(str.strip, text.split("-"))).replace(",", " ").split():
+        ends = part.split("-", 1)
+        if not all(end.isascii() and end.isdecimal() and len(end) <= 20 for end in ends):
             raise ValueError(
                 f"{text!r:.80} is not a CPU list: cannot read {part!r:.40}. Write it like '0-3,8'."
             )
-        first, last = int(match[1]), int(match[2] or match[1])
+        first, last = int(ends[0]), int(ends[-1])
         if first > last:
             raise ValueError(f"the CPU range {part!r} runs backwards. Write '{last}-{first}'.")
         if last > MAX_CPU:

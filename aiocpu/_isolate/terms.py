@@ -1,7 +1,6 @@
 """What a job asks of its companions."""
 
 import math
-import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -31,6 +30,8 @@ def check_isolation(options: Mapping[str, Any]) -> Isolation | None:
                 "Add that, or end the call early with Worker.on_cancel."
             )
         return None
+    import numbers  # Only isolated jobs need it.
+
     if isinstance(timeout, numbers.Real) and not isinstance(timeout, bool) and timeout <= 0:
         raise ValueError(
             f"timeout={brief(timeout)} would kill every item. Pass more seconds, or None for no "

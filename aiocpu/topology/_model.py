@@ -1,7 +1,5 @@
 """The immutable description of a machine."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -83,7 +81,7 @@ class Topology:
         object.__setattr__(self, "physical_cores", len({cpus[i].siblings for i in online}))
 
     @classmethod
-    def read(cls, root: str | os.PathLike[str] = "/") -> Topology:
+    def read(cls, root: str | os.PathLike[str] = "/") -> "Topology":
         """Read this machine, or any system's snapshot: ``root`` is its archive, or its folder.
 
         This blocks. It raises `TopologyError` if ``root`` describes no machine, and OSError if a
@@ -98,7 +96,7 @@ class Topology:
         return topology
 
     @classmethod
-    def synthetic(cls, *, big: Iterable[int] | str, little: Iterable[int] | str = ()) -> Topology:
+    def synthetic(cls, *, big: Iterable[int] | str, little: Iterable[int] | str = ()) -> "Topology":
         """Make up a machine from CPU ids, one core each, for tests and what-ifs."""
         big_ids, little_ids = cpu_ids("big", big), cpu_ids("little", little)
         if both := sorted(set(big_ids) & set(little_ids)):
@@ -122,7 +120,7 @@ class Topology:
         l2: int | None = None,
         l3: int | None = None,
         uarch: str | None = None,
-    ) -> Topology:
+    ) -> "Topology":
         """Return a copy with these facts corrected. Sizes and ``uarch`` apply to every CPU."""
         sizes = {"l1d": l1d, "l2": l2, "l3": l3}
         facts: dict[str, Any] = {k: whole_number(k, v) for k, v in sizes.items() if v is not None}
@@ -138,7 +136,7 @@ class Topology:
             object.__setattr__(result, "_replay", (*self._replay, facts))
         return result
 
-    def _with_little(self, little: tuple[int, ...]) -> Topology:
+    def _with_little(self, little: tuple[int, ...]) -> "Topology":
         chosen = set(little)
         if absent := sorted(chosen.difference(self.cpus)):
             raise ValueError(
@@ -164,7 +162,7 @@ class Topology:
         return to_dict({each.name: getattr(self, each.name) for each in fields(self)})
 
     @classmethod
-    def from_dict(cls, d: Mapping[str, Any]) -> Topology:
+    def from_dict(cls, d: Mapping[str, Any]) -> "Topology":
         """Rebuild what `to_dict` stored, or raise `TopologyError`."""
         from ._stored import from_dict
 

@@ -1,11 +1,10 @@
 """What every system's reader decides about the kinds of core."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from typing import NamedTuple
 
 
-@dataclass(frozen=True)
-class Kinds:
+class Kinds(NamedTuple):
     tiers: tuple[tuple[int, ...], ...]
     little: tuple[int, ...]
     evidence: str
