@@ -1,7 +1,7 @@
 """An asyncio-native CPU runtime: pinned per-core workers, power modes, kernels and streams."""
 
-from . import asgi
-from ._blocking import Blocking
+from typing import TYPE_CHECKING
+
 from ._default import default_runtime, offload, set_default_runtime, to_thread
 from ._errors import (
     AiocpuError,
@@ -12,20 +12,18 @@ from ._errors import (
     WorkerCrashed,
 )
 from ._exports import export as _export
-from ._isolate.memory.sharing import share
+from ._exports import make_forks_wait_for_loading as _make_forks_wait_for_loading
+from ._exports import on_demand as _on_demand
 from ._moved import register_former_homes as _register_former_homes
 from ._session.probing import probe
-from ._work.schedule import Chunk, KernelJob
-from ._work.steps.step import Step, _rebuild
+from ._work.steps.step import Step
+from ._work.steps.step import _rebuild as _rebuild
 from ._workers.functions.current import Worker, current_worker, unpinned
-from ._workers.functions.instances import PerWorker, _receive, per_worker
-from ._workers.observing.observers import ChunkStats
-from ._workers.observing.stats import BatcherStats, QueueStats, Stats, WorkerStats
 from .power import Plan, PowerMode, plan
 from .runtime import Runtime
-from .streams import Batcher, Completions, Pipeline, PipelineStats, StageStats, Stream
+from .streams import Completions
 from .topology import Cpu, Topology
-from .topology._model import _CpuTable
+from .topology._model import _CpuTable as _CpuTable
 from .window import Window
 
 __version__ = "0.1.0"
@@ -73,10 +71,49 @@ __all__ = [
     "unpinned",
 ]
 
+# A single call needs none of these, so each is imported when it is first named.
+_HOMES = {
+    "Batcher": ".streams",
+    "BatcherStats": "._workers.observing.stats",
+    "Blocking": "._blocking",
+    "Chunk": "._work.schedule",
+    "ChunkStats": "._workers.observing.callbacks",
+    "KernelJob": "._work.schedule",
+    "PerWorker": "._workers.functions.instances",
+    "Pipeline": ".streams",
+    "PipelineStats": ".streams",
+    "QueueStats": "._workers.observing.stats",
+    "StageStats": ".streams",
+    "Stats": "._workers.observing.stats",
+    "Stream": ".streams",
+    "WorkerStats": "._workers.observing.stats",
+    "_receive": "._workers.functions.instances",
+    "asgi": ".asgi",
+    "per_worker": "._workers.functions.instances",
+    "share": "._isolate.memory.sharing",
+    "streams": ".streams",
+}
+
+if TYPE_CHECKING:
+    from . import asgi
+    from . import streams as streams
+    from ._blocking import Blocking
+    from ._isolate.memory.sharing import share
+    from ._work.schedule import Chunk, KernelJob
+    from ._workers.functions.instances import PerWorker, per_worker
+    from ._workers.functions.instances import _receive as _receive
+    from ._workers.observing.callbacks import ChunkStats
+    from ._workers.observing.stats import BatcherStats, QueueStats, Stats, WorkerStats
+    from .streams import Batcher, Pipeline, PipelineStats, StageStats, Stream
+else:
+    __getattr__, __dir__ = _on_demand(globals(), _HOMES)
+
 # Stored pickles of a Topology, a Step and a PerWorker name these, so they must keep their names.
-_NAMED_BY_PICKLES = (_CpuTable, _rebuild, _receive)
-_EXPORTED = [*__all__, *(each.__name__ for each in _NAMED_BY_PICKLES)]
+_NAMED_BY_PICKLES = ("_CpuTable", "_rebuild", "_receive")
+_EXPORTED = [*__all__, *_NAMED_BY_PICKLES]
 
 for _name in _EXPORTED:
-    _export(globals()[_name])
+    if _name not in _HOMES:
+        _export(globals()[_name])
 _register_former_homes(_EXPORTED)
+_make_forks_wait_for_loading()

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, TypeVarTuple, Unpack, overload
 
 from ._checks import require_sync
+from ._exports import export
 from ._sched import Call, Route
 from ._session.options import (
     ArrayOptions,
@@ -38,6 +39,7 @@ Ts = TypeVarTuple("Ts")
 Arrays = TypeVar("Arrays", bound="tuple[NDArray[Any], ...]")
 
 
+@export
 class Blocking:
     """From `Runtime.blocking`: the runtime's main methods, for code that cannot await.
 

@@ -1,8 +1,7 @@
 """Open the pickles of the first two releases, which name private modules.
 
-Each of those modules answers with what `aiocpu` has under the name, wherever that is defined. If
-the module itself is gone, an empty one stands in for it. The list is closed, since later pickles
-name only `aiocpu` (see `_exports`).
+Where such a module is gone, an empty one stands in for it, and answers with what `aiocpu` has under
+the name. The list is closed, since later pickles name only `aiocpu` (see `_exports`).
 """
 
 import functools
@@ -10,7 +9,7 @@ import sys
 from collections.abc import Collection
 from types import ModuleType
 
-FORMER_HOMES = (
+_GONE = (
     # The first release's alone
     "aiocpu._pool.stats",
     "aiocpu._pool.worker",
@@ -20,39 +19,40 @@ FORMER_HOMES = (
     "aiocpu.streams._batcher",
     "aiocpu.streams._pipeline",
     "aiocpu.streams._stage",
-    "aiocpu.topology._model",
     # The second release's alone
-    "aiocpu._blocking",
-    "aiocpu._default",
     "aiocpu._isolate.sharing",
-    "aiocpu._session.probing",
-    "aiocpu._work.schedule",
-    "aiocpu._work.steps.step",
     "aiocpu._workers.instances",
     "aiocpu._workers.observers",
     "aiocpu._workers.stats",
     "aiocpu._workers.worker",
+)
+_GONE_PACKAGES = ("aiocpu._pool",)
+# These still exist, so a stand-in would hide them. Those that `import aiocpu` loads answer as a
+# stand-in does. The others are loaded on demand, and must keep the names that pickles ask them for.
+_STILL_THERE = (
+    "aiocpu._blocking",
+    "aiocpu._default",
+    "aiocpu._session.probing",
+    "aiocpu._work.schedule",
+    "aiocpu._work.steps.step",
     "aiocpu.streams._completions",
     "aiocpu.streams._stream",
+    "aiocpu.topology._model",
 )
+FORMER_HOMES = (*_GONE, *_STILL_THERE)
 _RENAMED = {"CpuTable": "_CpuTable"}
 
 
 def register_former_homes(exported: Collection[str]) -> None:
-    """Call it after `aiocpu`'s own imports, so that no stand-in takes a real module's place."""
+    """If a pickle is what first imports `aiocpu`, Python asks for each package on the way too."""
+    for name in (*_GONE_PACKAGES, *_GONE):
+        sys.modules.setdefault(name, ModuleType(name))
     for home in FORMER_HOMES:
-        vars(_module(home))["__getattr__"] = functools.partial(_find, exported, home)
+        if home in sys.modules:
+            vars(sys.modules[home])["__getattr__"] = functools.partial(_find, exported, home)
 
 
 def _find(exported: Collection[str], home: str, name: str) -> object:
     if (present_name := _RENAMED.get(name, name)) not in exported:
         raise AttributeError(f"module {home!r} has no attribute {name!r}")
     return getattr(sys.modules["aiocpu"], present_name)
-
-
-def _module(name: str) -> ModuleType:
-    """If a pickle is what first imports `aiocpu`, Python asks for each package on the way too."""
-    if name not in sys.modules:
-        _module(name.rpartition(".")[0])
-        sys.modules[name] = ModuleType(name)
-    return sys.modules[name]

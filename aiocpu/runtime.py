@@ -14,7 +14,7 @@ from sys import get_asyncgen_hooks
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, TypeVarTuple, Unpack, overload
 
-from ._blocking import Blocking
+from . import _features as features
 from ._checks import (
     ASYNC_FLAGS,
     brief,
@@ -31,7 +31,6 @@ from ._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from ._loop.waiting import cancel_and_wait
 from ._placement.settings import NativeThreads, Settings, check_native_threads
 from ._sched import MAX_STREAMS, Call, Runner
-from ._session.blocks import PowerBlock
 from ._session.modes import NOT_STARTED, Modes
 from ._session.options import (
     ArrayOptions,
@@ -48,25 +47,11 @@ from ._session.options import (
 from ._session.session import Session
 from ._session.totals import Counts, counts_in
 from ._system.masks import confined
-from ._work.arrays.lazy import tiling
-from ._work.executor import RuntimeExecutor
-from ._work.inputs import is_in_memory, snapshot
-from ._work.kernels import Kernel, WindowLike, refuse_isolate
-from ._work.maps import broadcast_job, check_map, map_job
-from ._work.reading import on_a_thread, snapshot_without_blocking
-from ._work.runners import call_runner
-from ._work.schedule import KernelJob
-from ._work.steps.chain import chain_job
-from ._work.steps.step import Step
+from ._workers import exiting  # noqa: F401 - It registers the exit hooks, which cannot wait.
 from ._workers.functions.runners import CALL_HERE
-from ._workers.observing import stats
-from ._workers.observing.observers import ChunkStats, Observer, observing
-from ._workers.observing.trace import tracing
+from ._workers.observing.observers import Observer
 from ._workers.pool import Pool
 from .power import Plan, PowerMode
-from .streams import Batcher, Completions, Pipeline, Stream
-from .streams._batchers.waiting_room import WaitingRoom
-from .streams._limits import BatchLimits
 from .topology import Topology
 from .window import Window
 
@@ -168,6 +153,7 @@ class Runtime:
         A closed runtime starts afresh. If starting fails or is cancelled, the runtime is closed and
         no thread is left.
         """
+        features.load_all()
         await self._session.start()
         return self
 
@@ -181,6 +167,7 @@ class Runtime:
 
     async def __aenter__(self) -> Self:
         """Start the runtime, as `start` does. Leaving the last open block closes it."""
+        features.load_all()
         await self._session.enter()
         self._entered_on = weakref.ref(get_running_loop())
         return self
@@ -197,6 +184,7 @@ class Runtime:
 
     def __enter__(self) -> Self:
         """Start the runtime, blocking meanwhile. Leaving the last open block closes it."""
+        features.load_all()
         self._session.enter_blocking()
         return self
 
@@ -206,9 +194,9 @@ class Runtime:
             self._session.close_blocking(abort=abort, unless_entered=True)
 
     @property
-    def blocking(self) -> Blocking:
+    def blocking(self) -> features.Blocking:
         """`run`, `parallel_map`, `parallel_for`, `map_array` and `run_steps`, without an await."""
-        return Blocking(self._session)
+        return features.Blocking(self._session)
 
     async def reconfigure(
         self,
@@ -255,11 +243,11 @@ class Runtime:
         self._start_if_never_started()
         return self._modes.plan_of(self._modes.in_force())
 
-    def stats(self) -> stats.Stats:
+    def stats(self) -> features.stats.Stats:
         """A snapshot of each worker, each priority's queue and each open batcher."""
         self._start_if_never_started()
         batchers = [read() for read in self._session.batchers.copy().values()]
-        return stats.snapshot(self._session.pool(), list(filter(None, batchers)))
+        return features.stats.snapshot(self._session.pool(), list(filter(None, batchers)))
 
     def _counts_so_far(self) -> Counts:
         """Since it was made. What is just ending may be missing, but is never counted twice."""
@@ -269,19 +257,19 @@ class Runtime:
         return counts
 
     def observe(
-        self, callback: Callable[[ChunkStats], object]
+        self, callback: Callable[[features.ChunkStats], object]
     ) -> contextlib.AbstractContextManager[None]:
         """In the block, call ``callback`` on the worker after each chunk. It must be quick.
 
         The block may begin before the runtime starts, and outlast restarts.
         """
         require_sync(callback, "callback")
-        return observing(self._observers, callback)
+        return features.observing(self._observers, callback)
 
     def trace(self, path: str | os.PathLike[str]) -> contextlib.AbstractContextManager[None]:
         """Record each chunk that ends in the block, and on leaving write Chrome trace JSON."""
         self._session.wake()
-        return tracing(self._observers, self._session.pool().main_thread_names, path)
+        return features.tracing(self._observers, self._session.pool().main_thread_names, path)
 
     def _start_if_never_started(self) -> None:
         """Looking at the default runtime is a use of it, but does not undo a close."""
@@ -299,7 +287,7 @@ class Runtime:
         priority: Priority | None = None,
         native_threads: NativeThreads | None = None,
         max_queue_wait: float | None = None,
-    ) -> PowerBlock:
+    ) -> features.PowerBlock:
         """Run this task's calls, and those of the tasks it starts, in ``mode``. Yields the plan.
 
         Omitted arguments are inherited; ``threads=0`` means all of the mode's cores. HIGH and LOW
@@ -308,7 +296,7 @@ class Runtime:
         that has not started within ``max_queue_wait`` seconds raises `Overloaded`, and never runs.
         """
         power = check_power(mode, threads, cpus, priority, native_threads, max_queue_wait)
-        return PowerBlock(self._session, power)
+        return features.PowerBlock(self._session, power)
 
     @contextlib.contextmanager
     def confine(self) -> Iterator[Plan]:
@@ -345,7 +333,7 @@ class Runtime:
             power, isolate, _ = check_options("run", options)
             route = self._modes.for_job(power)
             if isolate:
-                runner = call_runner(isolate=isolate)
+                runner = features.call_runner(isolate=isolate)
             if route.router is not scheduler.router:  # It may have been restarted meanwhile.
                 outbox = self._session.outbox()
                 scheduler = outbox.scheduler
@@ -481,16 +469,19 @@ class Runtime:
         item and waits for the running ones; ``return_exceptions`` puts errors in the list instead.
         """
         how = check_options("parallel_map", options)
-        size, star = check_map(fn, chunk_size, return_exceptions, progress), len(iterables) > 1
-        if all(map(is_in_memory, iterables)):
-            inputs = snapshot(iterables)
+        size = features.check_map(fn, chunk_size, return_exceptions, progress)
+        star = len(iterables) > 1
+        if all(map(features.is_in_memory, iterables)):
+            inputs = features.snapshot(iterables)
         else:
             with self._session.reading():
-                inputs = await snapshot_without_blocking(iterables)
+                inputs = await features.snapshot_without_blocking(iterables)
         if self._session.needs_start:
             await self._session.start(for_a_call=True)
         route, outbox = self._session.locate(how.power)
-        job = map_job(fn, inputs, star, route, outbox, size, return_exceptions, progress, how)
+        job = features.map_job(
+            fn, inputs, star, route, outbox, size, return_exceptions, progress, how
+        )
         del inputs  # A traceback would keep the items.
         return await job.run(how.abandon)
 
@@ -504,14 +495,14 @@ class Runtime:
         how = check_split_options("broadcast", options)
         if self._session.needs_start:
             await self._session.start(for_a_call=True)
-        return await broadcast_job(self._session, fn, args, how).run(how.abandon)
+        return await features.broadcast_job(self._session, fn, args, how).run(how.abandon)
 
     # Kernels
 
     async def parallel_for(
         self,
         kernel: Callable[[Window], R],
-        window: WindowLike,
+        window: features.WindowLike,
         *,
         axis: int = 0,
         strategy: str = "dynamic",
@@ -526,8 +517,8 @@ class Runtime:
         i. Errors and cancellation are as for `parallel_map`.
         """
         power, isolate, abandon = check_split_options("parallel_for", options)
-        refuse_isolate(isolate, "parallel_for")
-        checked = Kernel(kernel, window, axis, strategy, chunk_size, tile)
+        features.refuse_isolate(isolate, "parallel_for")
+        checked = features.Kernel(kernel, window, axis, strategy, chunk_size, tile)
         if self._session.needs_start:
             await self._session.start(for_a_call=True)
         route, outbox = self._session.locate(power, is_static=checked.is_static)
@@ -536,24 +527,24 @@ class Runtime:
     def schedule(
         self,
         kernel: Callable[[Window], R],
-        window: WindowLike,
+        window: features.WindowLike,
         *,
         axis: int = 0,
         strategy: str = "dynamic",
         chunk_size: int | None = None,
         tile: int | Sequence[int] | None = None,
         **options: Unpack[SplitOptions],
-    ) -> KernelJob[R]:
+    ) -> features.KernelJob[R]:
         """`parallel_for` as an ``async with`` block, in which each chunk can be awaited.
 
         Leaving the block cancels the chunks that have not started, and waits for the running ones.
         """
         power, isolate, abandon = check_split_options("schedule", options)
-        refuse_isolate(isolate, "schedule")
-        checked = Kernel(kernel, window, axis, strategy, chunk_size, tile)
-        return KernelJob(checked, self._session, power, abandon)
+        features.refuse_isolate(isolate, "schedule")
+        checked = features.Kernel(kernel, window, axis, strategy, chunk_size, tile)
+        return features.KernelJob(checked, self._session, power, abandon)
 
-    async def run_steps(self, *steps: Step, **options: Unpack[SplitOptions]) -> None:
+    async def run_steps(self, *steps: features.Step, **options: Unpack[SplitOptions]) -> None:
         """Run the steps in order, each split over the mode's cores and ended before the next.
 
         If every kernel is a ``numba.njit`` function, the whole chain runs without the GIL. An
@@ -561,11 +552,11 @@ class Runtime:
         """
         power, isolate, abandon = check_split_options("run_steps", options)
         if isolate:
-            refuse_isolate(isolate, "run_steps")
+            features.refuse_isolate(isolate, "run_steps")
         if self._session.needs_start:
             await self._session.start(for_a_call=True)
         route, outbox = self._modes.for_job(power), self._session.outbox()
-        await chain_job(steps, route, outbox, bool(self._observers)).run(abandon)
+        await features.chain_job(steps, route, outbox, bool(self._observers)).run(abandon)
 
     @overload
     async def map_array(
@@ -613,15 +604,17 @@ class Runtime:
         some slices of ``out`` are written and nothing more will be.
         """
         power, isolate, abandon = check_split_options("map_array", options)
-        refuse_isolate(isolate, "map_array")
+        features.refuse_isolate(isolate, "map_array")
         require_sync(fn)
-        make = functools.partial(tiling(), fn, arrays, axis, out, chunk_size, halo, progress, check)
+        make = functools.partial(
+            features.tiling(), fn, arrays, axis, out, chunk_size, halo, progress, check
+        )
         # Turning any other object into an array may load it.
-        if all(is_in_memory(each) or not hasattr(each, "__array__") for each in arrays):
+        if all(features.is_in_memory(each) or not hasattr(each, "__array__") for each in arrays):
             tiles = make()
         else:
             with self._session.reading():
-                tiles = await on_a_thread(lambda _: make())
+                tiles = await features.on_a_thread(lambda _: make())
         if self._session.needs_start:
             await self._session.start(for_a_call=True)
         return await tiles.run(*self._session.locate(power), abandon)
@@ -636,7 +629,7 @@ class Runtime:
         *args: *Ts,
         buffer: int = 8,
         **options: Unpack[StreamOptions],
-    ) -> Stream[T]: ...
+    ) -> features.Stream[T]: ...
 
     @overload
     def stream(
@@ -646,7 +639,7 @@ class Runtime:
         *args: *Ts,
         buffer: int = 8,
         **options: Unpack[StreamOptions],
-    ) -> Stream[Any]: ...
+    ) -> features.Stream[Any]: ...
 
     def stream(
         self,
@@ -655,7 +648,7 @@ class Runtime:
         *args: *Ts,
         buffer: int = 8,
         **options: Unpack[StreamOptions],
-    ) -> Stream[Any]:
+    ) -> features.Stream[Any]:
         """A block in which to read what ``fn(*args)`` yields, or gives to `Worker.emit`.
 
         ``fn`` keeps one thread to its end. Each step runs on one of its mode's cores, in turn with
@@ -668,7 +661,7 @@ class Runtime:
                 "end, use runtime.pipeline([argument]).flat_map(fn, isolate=True)."
             )
         how = check_options("stream", options)
-        return Stream(fn, args, buffer, how, self._session)
+        return features.Stream(fn, args, buffer, how, self._session)
 
     @overload
     def as_completed(
@@ -679,7 +672,7 @@ class Runtime:
         *,
         return_exceptions: Literal[False] = False,
         **options: Unpack[CompletionOptions],
-    ) -> Completions[R]: ...
+    ) -> features.Completions[R]: ...
 
     @overload
     def as_completed(
@@ -690,7 +683,7 @@ class Runtime:
         *,
         return_exceptions: bool,
         **options: Unpack[CompletionOptions],
-    ) -> Completions[R | Exception]: ...
+    ) -> features.Completions[R | Exception]: ...
 
     @overload
     def as_completed(
@@ -702,7 +695,7 @@ class Runtime:
         *,
         return_exceptions: Literal[False] = False,
         **options: Unpack[CompletionOptions],
-    ) -> Completions[R]: ...
+    ) -> features.Completions[R]: ...
 
     @overload
     def as_completed(
@@ -714,7 +707,7 @@ class Runtime:
         *,
         return_exceptions: bool,
         **options: Unpack[CompletionOptions],
-    ) -> Completions[R | Exception]: ...
+    ) -> features.Completions[R | Exception]: ...
 
     @overload
     def as_completed(
@@ -727,7 +720,7 @@ class Runtime:
         *more: Iterable[Any],
         return_exceptions: Literal[False] = False,
         **options: Unpack[CompletionOptions],
-    ) -> Completions[R]: ...
+    ) -> features.Completions[R]: ...
 
     @overload
     def as_completed(
@@ -740,7 +733,7 @@ class Runtime:
         *more: Iterable[Any],
         return_exceptions: bool,
         **options: Unpack[CompletionOptions],
-    ) -> Completions[R | Exception]: ...
+    ) -> features.Completions[R | Exception]: ...
 
     def as_completed(
         self,
@@ -751,18 +744,22 @@ class Runtime:
         chunk_size: int | None = None,
         return_exceptions: bool = False,
         **options: Unpack[JobOptions],
-    ) -> Completions[Any]:
+    ) -> features.Completions[Any]:
         """`parallel_map` as a block in which to read ``(index, result)`` pairs as they finish.
 
         It runs at most ``buffer`` items, and a chunk for each worker, ahead of the reader. The
         first error starts no further item, and is raised after the results that had finished.
         """
         how = check_options("as_completed", options)
-        return Completions(fn, iterables, buffer, chunk_size, return_exceptions, how, self._session)
+        return features.Completions(
+            fn, iterables, buffer, chunk_size, return_exceptions, how, self._session
+        )
 
-    def pipeline(self, source: Iterable[T] | AsyncIterable[T], buffer: int = 64) -> Pipeline[T]:
+    def pipeline(
+        self, source: Iterable[T] | AsyncIterable[T], buffer: int = 64
+    ) -> features.Pipeline[T]:
         """Begin a chain of stages over ``source``. ``buffer`` bounds the items each stage holds."""
-        return Pipeline._over(source, whole_number("buffer", buffer), self._session)
+        return features.Pipeline._over(source, whole_number("buffer", buffer), self._session)
 
     @overload
     def batcher(
@@ -777,7 +774,7 @@ class Runtime:
         max_pending: int | None = None,
         item_errors: Literal[True],
         **options: Unpack[JobOptions],
-    ) -> Batcher[T, R]: ...
+    ) -> features.Batcher[T, R]: ...
 
     @overload
     def batcher(
@@ -792,7 +789,7 @@ class Runtime:
         max_pending: int | None = None,
         item_errors: bool = False,
         **options: Unpack[JobOptions],
-    ) -> Batcher[T, R]: ...
+    ) -> features.Batcher[T, R]: ...
 
     def batcher(
         self,
@@ -806,11 +803,12 @@ class Runtime:
         max_pending: int | None = None,
         item_errors: bool = False,
         **options: Unpack[JobOptions],
-    ) -> Batcher[T, Any]:
+    ) -> features.Batcher[T, Any]:
         """Gather single items from many callers into lists for ``fn``. See `Batcher`."""
         how = check_options("batcher", options)
-        waiting = WaitingRoom(BatchLimits("max_size", max_size, max_wait, max_cost, cost), sort_key)
-        return Batcher(
+        limits = features.BatchLimits("max_size", max_size, max_wait, max_cost, cost)
+        waiting = features.WaitingRoom(limits, sort_key)
+        return features.Batcher(
             fn, waiting, max_pending, flag("item_errors", item_errors), how, self._session
         )
 
@@ -821,8 +819,8 @@ class Runtime:
 
         With ``isolate`` they run in companion processes, and a crash fails its own future alone.
         """
-        runner = call_runner(isolate=Isolation() if flag("isolate", isolate) else None)
-        return RuntimeExecutor(self._session, check_power(mode, None, None, None), runner)
+        runner = features.call_runner(isolate=Isolation() if flag("isolate", isolate) else None)
+        return features.RuntimeExecutor(self._session, check_power(mode, None, None, None), runner)
 
     def _default_plan(self) -> Plan:
         return self._modes.plan_of(self._session.pool().scheduler.router.default)

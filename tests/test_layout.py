@@ -24,7 +24,8 @@ ROWS = [
     {"_session"},
     {"_work"},
     {"streams"},
-    {"runtime", "_blocking", "_default", "asgi", "integrations", "_cli", "", "__main__"},
+    {"_blocking", "_features"},
+    {"runtime", "_default", "asgi", "integrations", "_cli", "", "__main__"},
 ]
 FILES = {
     ".".join(("aiocpu", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(

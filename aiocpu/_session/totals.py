@@ -1,10 +1,15 @@
 """Counts that outlast a batcher's close and a runtime's restart, for systems that scrape them."""
 
+from __future__ import annotations
+
 import threading
 from collections import Counter
+from typing import TYPE_CHECKING
 
 from .._system.locking import call_locked
-from .._workers.observing.stats import BatcherStats, Stats
+
+if TYPE_CHECKING:
+    from .._workers.observing.stats import BatcherStats, Stats
 
 Counts = Counter[tuple[str, str]]  # by what is counted, and by priority or batcher
 

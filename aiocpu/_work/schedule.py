@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from .._checks import MAX_LISTED
 from .._error_copies import copy_error
+from .._exports import export
 from .._loop.scopes import raise_if_cancelled
 from .._loop.waiting import Wakeup, cancel_and_wait, is_orphan, wait_shielded
 from .._reporting import log_unheard
@@ -21,6 +22,7 @@ from .maps import MapJob
 R = TypeVar("R")
 
 
+@export
 class Chunk(Generic[R]):
     """One piece of a scheduled kernel. Awaiting it gives the kernel's result for `window`.
 
@@ -63,6 +65,7 @@ class Chunk(Generic[R]):
         return f"<Chunk {self._index}: {self.window}>"
 
 
+@export
 class KernelJob(Generic[R]):
     """A kernel in flight, from `Runtime.schedule`. It starts when its block is entered."""
 

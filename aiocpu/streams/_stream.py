@@ -9,6 +9,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 from .._checks import brief, name_of, require_sync, whole_number
 from .._containers import require_rows
 from .._errors import Overloaded
+from .._exports import export
 from .._loop.outbox import Outbox
 from .._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from .._loop.waiting import is_orphan, report_unheard, wait_shielded
@@ -23,6 +24,7 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 
+@export
 class Stream(Generic[T_co]):
     """From `Runtime.stream`. It runs once, inside ``async with stream as items``.
 

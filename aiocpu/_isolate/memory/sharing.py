@@ -6,6 +6,7 @@ import inspect
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from ..._checks import brief
+from ..._exports import export
 from .. import kept
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 def share(array: NDArray[Scalar], /) -> NDArray[Scalar]: ...
 @overload
 def share(array: ArrayLike, /) -> NDArray[Any]: ...
+@export
 def share(array: Any, /) -> Any:
     """Copy ``array`` into shared memory, and return that: a plain ndarray.
 

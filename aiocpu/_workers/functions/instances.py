@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from ..._checks import is_generator, name_of, require_sync
+from ..._exports import export
 from ..threads.local import LocalWorker
 from .current import outside_a_call, this_thread
 from .setting_up import present_set_up_lock
@@ -22,6 +23,7 @@ T_co = TypeVar("T_co", covariant=True)
 _received: dict[uuid.UUID, PerWorker[Any]] = {}
 
 
+@export
 class PerWorker(Generic[T_co]):
     """From `per_worker`: calling it, in a running function, gives that worker's own instance."""
 
@@ -60,6 +62,7 @@ class PerWorker(Generic[T_co]):
         return f"per_worker({name_of(self._factory)})"
 
 
+@export
 def _receive(key: uuid.UUID) -> PerWorker[Any]:
     if key not in _received:
         _received[key] = PerWorker(int)
@@ -67,6 +70,7 @@ def _receive(key: uuid.UUID) -> PerWorker[Any]:
     return _received[key]
 
 
+@export
 def per_worker(factory: Callable[[], T]) -> PerWorker[T]:
     """Return a function that gives each worker its own result of ``factory()``.
 

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..._checks import name_of
+from ..._exports import export
 from ..._sched import Permit
 from ..pool import Pool
 
 
+@export
 @dataclass(frozen=True, kw_only=True)
 class WorkerStats:
     """One worker thread's state, and its counters since it started."""
@@ -44,6 +46,7 @@ class WorkerStats:
     """Whether it is one of the temporary threads of ``spill_after``."""
 
 
+@export
 @dataclass(frozen=True, kw_only=True)
 class QueueStats:
     """One priority's queue, and its counters since the runtime started."""
@@ -60,6 +63,7 @@ class QueueStats:
     """Jobs, and items of batchers, that were refused with `Overloaded`."""
 
 
+@export
 @dataclass(frozen=True, kw_only=True)
 class BatcherStats:
     """One batcher's counters, since it was entered."""
@@ -76,6 +80,7 @@ class BatcherStats:
     """Items in those batches."""
 
 
+@export
 @dataclass(frozen=True, kw_only=True)
 class Stats:
     """From `Runtime.stats`: a snapshot of a runtime. Later releases may add fields."""

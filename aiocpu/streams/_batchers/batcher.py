@@ -12,6 +12,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from ..._checks import name_of, optional_number, require_sync
 from ..._errors import Overloaded, RuntimeClosed
+from ..._exports import export
 from ..._loop.outbox import Outbox
 from ..._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from ..._loop.waiting import Wakeup, is_orphan, wait_shielded
@@ -29,6 +30,7 @@ R = TypeVar("R")
 _NOT_OPEN = "this batcher is not open. Call it inside `async with runtime.batcher(fn) as infer:`."
 
 
+@export
 class Batcher(Generic[T, R]):
     """From `Runtime.batcher`: inside ``async with``, ``await batcher(item)`` gives its result.
 

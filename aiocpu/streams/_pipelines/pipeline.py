@@ -18,6 +18,7 @@ from ..._checks import (
     whole_number,
 )
 from ..._containers import refuse_table
+from ..._exports import export
 from ..._loop.scopes import raise_if_cancelled
 from ..._sched import do_nothing
 from ..._session.options import INHERITED, StageOptions, check_options
@@ -66,6 +67,7 @@ class _Origin:
     is_spent: bool = False  # The source is an iterator, and one of them has run.
 
 
+@export
 class Pipeline(Generic[T_co]):
     """A source and a chain of stages, from `Runtime.pipeline`. Each method returns a new pipeline.
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ..._clock import perf_counter
+from ..._exports import export
 from ..._reporting import add_note
 
 
+@export
 @dataclass(frozen=True, kw_only=True)
 class StageStats:
     """The counters of one stage of a pipeline, or of its source."""
@@ -28,6 +30,7 @@ class StageStats:
     """Time idle with no input: something earlier is slower."""
 
 
+@export
 @dataclass(frozen=True, kw_only=True)
 class PipelineStats:
     """From `Pipeline.stats`: a snapshot of each stage's counters."""
