@@ -16,12 +16,9 @@ from ._exports import make_forks_wait_for_loading as _make_forks_wait_for_loadin
 from ._exports import on_demand as _on_demand
 from ._moved import register_former_homes as _register_former_homes
 from ._session.probing import probe
-from ._work.steps.step import Step
-from ._work.steps.step import _rebuild as _rebuild
 from ._workers.functions.current import Worker, current_worker, unpinned
 from .power import Plan, PowerMode, plan
 from .runtime import Runtime
-from .streams import Completions
 from .topology import Cpu, Topology
 from .topology._model import _CpuTable as _CpuTable
 from .window import Window
@@ -38,6 +35,7 @@ __all__ = [
     "ChunkStats",
     "Completions",
     "Cpu",
+    "Installation",
     "KernelJob",
     "Overloaded",
     "PerWorker",
@@ -61,6 +59,7 @@ __all__ = [
     "asgi",
     "current_worker",
     "default_runtime",
+    "install",
     "offload",
     "per_worker",
     "plan",
@@ -78,6 +77,8 @@ _HOMES = {
     "Blocking": "._blocking",
     "Chunk": "._work.schedule",
     "ChunkStats": "._workers.observing.callbacks",
+    "Completions": ".streams",
+    "Installation": "._install.installation",
     "KernelJob": "._work.schedule",
     "PerWorker": "._workers.functions.instances",
     "Pipeline": ".streams",
@@ -85,10 +86,13 @@ _HOMES = {
     "QueueStats": "._workers.observing.stats",
     "StageStats": ".streams",
     "Stats": "._workers.observing.stats",
+    "Step": "._work.steps.step",
     "Stream": ".streams",
     "WorkerStats": "._workers.observing.stats",
+    "_rebuild": "._work.steps.step",
     "_receive": "._workers.functions.instances",
     "asgi": ".asgi",
+    "install": "._install.installation",
     "per_worker": "._workers.functions.instances",
     "share": "._isolate.memory.sharing",
     "streams": ".streams",
@@ -98,13 +102,16 @@ if TYPE_CHECKING:
     from . import asgi
     from . import streams as streams
     from ._blocking import Blocking
+    from ._install.installation import Installation, install
     from ._isolate.memory.sharing import share
     from ._work.schedule import Chunk, KernelJob
+    from ._work.steps.step import Step
+    from ._work.steps.step import _rebuild as _rebuild
     from ._workers.functions.instances import PerWorker, per_worker
     from ._workers.functions.instances import _receive as _receive
     from ._workers.observing.callbacks import ChunkStats
     from ._workers.observing.stats import BatcherStats, QueueStats, Stats, WorkerStats
-    from .streams import Batcher, Pipeline, PipelineStats, StageStats, Stream
+    from .streams import Batcher, Completions, Pipeline, PipelineStats, StageStats, Stream
 else:
     __getattr__, __dir__ = _on_demand(globals(), _HOMES)
 

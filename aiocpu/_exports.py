@@ -20,7 +20,7 @@ from ._system.locking import call_locked
 
 T = TypeVar("T")
 
-_loading = threading.RLock()
+loading = threading.RLock()
 
 
 def make_forks_wait_for_loading() -> None:
@@ -32,9 +32,9 @@ def make_forks_wait_for_loading() -> None:
     """
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
-            before=_loading.acquire,
-            after_in_parent=_loading.release,
-            after_in_child=_loading.release,
+            before=loading.acquire,
+            after_in_parent=loading.release,
+            after_in_child=loading.release,
         )
 
 
@@ -55,7 +55,7 @@ def on_demand(
         if name not in homes:
             raise AttributeError(f"module {namespace['__name__']!r} has no attribute {name!r}")
         path = namespace["__spec__"].parent + homes[name]
-        home = call_locked(_loading, lambda: importlib.import_module(path))
+        home = call_locked(loading, lambda: importlib.import_module(path))
         namespace[name] = home if path.endswith(f".{name}") else getattr(home, name)
         return namespace[name]
 

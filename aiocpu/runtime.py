@@ -9,7 +9,6 @@ import os
 import weakref
 from asyncio import CancelledError, Future, _get_running_loop, get_running_loop
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from sys import get_asyncgen_hooks
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, TypeVarTuple, Unpack, overload
@@ -116,8 +115,7 @@ class Runtime:
         watch: bool = True,
     ) -> None:
         settings = Settings().updated(mode=mode, threads=threads, cpus=cpus, smt=smt, pin=pin)
-        settings = replace(
-            settings,
+        settings = settings._replace(
             reserve=whole_number("reserve", reserve, 0),
             native_threads=check_native_threads(native_threads),
             max_queue_wait=optional_seconds("max_queue_wait", max_queue_wait),

@@ -11,7 +11,7 @@ from aiocpu import _sched
 
 ROOT = Path(aiocpu.__file__).parent
 ROWS = [
-    {"_clock"},
+    {"_clock", "_patches"},
     {"_errors", "_error_copies", "_checks", "_containers", "_cpulist", "_reporting", "window"},
     {"_system", "_exports", "_moved"},
     {"topology"},
@@ -25,7 +25,7 @@ ROWS = [
     {"_work"},
     {"streams"},
     {"_blocking", "_features"},
-    {"runtime", "_default", "asgi", "integrations", "_cli", "", "__main__"},
+    {"runtime", "_default", "_install", "asgi", "integrations", "_cli", "", "__main__"},
 ]
 FILES = {
     ".".join(("aiocpu", *path.relative_to(ROOT).with_suffix("").parts)).removesuffix(

@@ -10,9 +10,7 @@ import asyncio
 import contextlib
 import gc
 import inspect
-import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -22,6 +20,7 @@ from typing import Any, Self
 
 from .._checks import brief
 from .._default import default_runtime
+from .._exports import export, loading
 from .._loop.abandoned import ASYNCIOS_THREADS
 from .._patches import Patches
 from .._session.session import Session
@@ -31,17 +30,18 @@ from .calls import Calls, ExecutorCalls
 
 _POLL_SECONDS = 0.005
 
-_lock = threading.RLock()
 _anyio_patches = Patches()
 # By the loop's id. The loop keeps its own alive, through the methods that are overridden.
 _hooks: weakref.WeakValueDictionary[int, _Hooks] = weakref.WeakValueDictionary()
 
 
+@export
 class Installation:
     """What `install` returns. Close it, or use it as a ``with`` block."""
 
-    _hooks: _Hooks
-    _runtime: Runtime | None
+    def __init__(self, hooks: _Hooks, runtime: Runtime | None) -> None:
+        """Call `install` to get one."""
+        self._hooks, self._runtime = hooks, runtime
 
     def close(self) -> None:
         """Send later calls where they went before. Those under way go on. It may be repeated."""
@@ -60,6 +60,7 @@ class Installation:
         self.close()
 
 
+@export
 def install(runtime: Runtime | None = None) -> Installation:
     """Run the running loop's offloaded calls on ``runtime``, or else on the default runtime.
 
@@ -81,12 +82,11 @@ def install(runtime: Runtime | None = None) -> Installation:
             "install() gives a call a thread whenever asyncio or anyio would, which "
             "spill_after=math.inf forbids. Install a runtime without that setting."
         )
-    installation = Installation()
-    with _lock:
+    with loading:  # since `replace_pool` imports. It also keeps other loops' threads out.
         if not _anyio_patches:
             anyio_pool.replace_pool(_anyio_patches, _find_submit)
         hooks = _hooks[id(loop)] = _hooks.get(id(loop)) or _Hooks(loop)
-        installation._hooks, installation._runtime = hooks, runtime
+        installation = Installation(hooks, runtime)
         hooks.installations += (installation,)
     return installation
 
@@ -154,7 +154,7 @@ class _Hooks:
         await self._own_shutdown(*args, **kwargs)
 
     def remove(self, *leaving: Installation) -> None:
-        with _lock:
+        with loading:
             former = self.installations
             self.installations = tuple(each for each in former if each not in leaving)
             if self.installations or not former:
@@ -185,12 +185,3 @@ def _default_executors_threads(loop: asyncio.AbstractEventLoop) -> int:
     held = (getattr(loop, "_default_executor", None), *gc.get_referents(loop))
     sizes = (each._max_workers for each in held if isinstance(each, ThreadPoolExecutor))
     return next(sizes, ASYNCIOS_THREADS)
-
-
-def _after_fork() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

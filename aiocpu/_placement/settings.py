@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
 
 from .._checks import brief, flag, one_of, optional_number, whole_number
 from .._cpulist import cpu_ids
@@ -46,8 +46,7 @@ _VARIABLES = {
 }
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     mode: PowerMode = PowerMode.FULL
     threads: int = 0
     cpus: tuple[int, ...] | None = None
@@ -56,7 +55,7 @@ class Settings:
     reserve: int = 0
     native_threads: NativeThreads | None = "auto"
     max_queue_wait: float | None = None
-    notes: Mapping[str, str] = field(default_factory=dict)  # by setting: the variable that set it
+    notes: Mapping[str, str] = MappingProxyType({})  # by setting: the variable that set it
 
     def updated(self, **given: Any) -> "Settings":
         """Replace the named settings. None means the environment's value, else the default."""
@@ -67,8 +66,8 @@ class Settings:
             elif found := _from_environment(name):
                 values[name], notes[name] = found
             else:
-                values[name] = getattr(Settings, name)
-        return replace(self, **values, notes=notes)
+                values[name] = self._field_defaults[name]
+        return self._replace(**values, notes=notes)
 
 
 def _from_environment(name: str) -> tuple[Any, str] | None:

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from sys import get_asyncgen_hooks
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._errors import RuntimeClosed
 from .._loop.outbox import Outbox, Outboxes
@@ -23,15 +23,17 @@ from .._system.locking import call_locked
 from .._system.masks import process_mask
 from .._system.promise import Promise
 from .._workers.control import CLOSED
-from .._workers.observing.stats import BatcherStats, snapshot
 from .._workers.pool import Pool
 from .._workers.threads.local import LocalWorker
 from ..topology import Topology
 from .modes import NOT_STARTED, Modes
 from .options import INHERITED, Power
 from .probing import read_again, read_blocking
-from .totals import Totals, counts_in
+from .totals import Totals
 from .watching import Watch, has_stepped_aside, is_live
+
+if TYPE_CHECKING:
+    from .._workers.observing.stats import BatcherStats
 
 # A block waits so long for the last one's close, whose accepted work may be waiting for that block.
 _REOPEN_SECONDS = 5.0
@@ -233,7 +235,7 @@ class Session:
                 life.close_unattended()
             self.modes.scheduler, self.last_outbox, self._closed = None, _no_outbox, False
             if life is not None and not life.pool.forked and life.pool.workers:
-                self.totals.add(counts_in(snapshot(life.pool, [])))
+                self.totals.add_pool(life.pool)
             life = self._life = _Life(self, self._make_pool())
         elif self._closed or life.pool.scheduler.refusal is not None:
             life.pool.close()  # in case closing was interrupted

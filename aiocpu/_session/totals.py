@@ -10,6 +10,7 @@ from .._system.locking import call_locked
 
 if TYPE_CHECKING:
     from .._workers.observing.stats import BatcherStats, Stats
+    from .._workers.pool import Pool
 
 Counts = Counter[tuple[str, str]]  # by what is counted, and by priority or batcher
 
@@ -34,6 +35,10 @@ class Totals:
     def __init__(self) -> None:
         self.counts = Counts()  # It is replaced whole, so reading needs no lock.
         self._lock = threading.RLock()
+
+    def add_pool(self, pool: Pool) -> None:
+        levels = pool.scheduler.census().levels
+        self.add(Counts({("rejected", name): level.rejected for name, level in levels.items()}))
 
     def add_batcher(self, batcher: BatcherStats) -> None:
         has_room = len(self.counts) < _MAX_COUNTS or ("batcher_items", batcher.name) in self.counts

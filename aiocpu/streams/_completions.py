@@ -10,6 +10,7 @@ from typing import Any, Generic, NoReturn, TypeVar
 
 from .._checks import flag, name_of, optional_number, require_sync, whole_number
 from .._errors import RuntimeClosed
+from .._exports import export
 from .._loop.outbox import Outbox
 from .._loop.scopes import raise_if_cancelled
 from .._loop.waiting import cancel_and_wait
@@ -29,6 +30,7 @@ T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
 
 
+@export
 class Completions(Generic[R_co]):
     """From `Runtime.as_completed`. It runs once, inside ``async with completions as results``.
 

@@ -17,6 +17,7 @@ from ..._checks import (
     require_sync,
     whole_number,
 )
+from ..._exports import export
 from ..._reporting import add_note, awaitable_error
 from ..._sched import Route
 
@@ -30,6 +31,7 @@ _UNPACKED_BY_EACH_CALL = (list, set, bytearray, array, memoryview, mmap)
 _NOTE = "aiocpu: raised by step "
 
 
+@export
 class Step:
     """``kernel(start, stop, *args)``, for pieces that together cover ``range(extent)``.
 
@@ -107,6 +109,7 @@ class Step:
         return f"<Step {name_of(self._kernel)} over {self._extent}>"
 
 
+@export
 def _rebuild(kernel: Any, extent: int, args: tuple[Any, ...], chunk_size: int | None) -> Step:
     return Step(kernel, extent, *args, chunk_size=chunk_size)
 

@@ -15,7 +15,6 @@ import threading
 import traceback
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -33,10 +32,11 @@ _SETTLING_SECONDS = 0.0003  # for a thread that has just lost the GIL to fall as
 _LEAST_WAIT = 0.1  # in switch intervals. A wait ends early if another thread had asked first.
 _LEAST_USE = 0.1  # of the busiest suspect's CPU time since the last look, to be one too
 _MAX_FUNCTIONS = 1024
-_OUR_FILES = (threading.__file__, f"{Path(__file__).parents[2]}{os.sep}")
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+_OUR_FILES = (threading.__file__, _PACKAGE + os.sep)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class _Record:
     """A function's CPU seconds, by what the look at their end found."""
 

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import weakref
 from collections.abc import Callable, Sized
-from dataclasses import dataclass, field
 from typing import Protocol
 
 from ..._clock import perf_counter
@@ -21,20 +20,24 @@ from ..functions.setting_up import SetUpLock, present_set_up_lock
 from ..observing.observers import EndedChunk, Observer
 
 
-@dataclass
 class Shared:
     """What the threads of one pool have in common."""
 
-    scheduler: Scheduler
-    control: Control
-    initializer: Callable[[], object] | None
-    ask_for_sweeps: Callable[[], None]
-    observers: list[Observer] = field(default_factory=list)
-    # A factory may start a runtime.
-    set_up_lock: SetUpLock = field(default_factory=present_set_up_lock)
-    trouble: PinTrouble = field(default_factory=PinTrouble)
     is_abandoned: bool = False  # whether closing has been cancelled, so that companions are killed
     _has_lacked_threads: bool = False
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        control: Control,
+        initializer: Callable[[], object] | None,
+        ask_for_sweeps: Callable[[], None],
+    ) -> None:
+        self.scheduler, self.control = scheduler, control
+        self.initializer, self.ask_for_sweeps = initializer, ask_for_sweeps
+        self.observers: list[Observer] = []
+        self.set_up_lock: SetUpLock = present_set_up_lock()  # A factory may start a runtime.
+        self.trouble = PinTrouble()
 
     def note_lack_of_threads(self, error: Exception) -> None:
         if not self._has_lacked_threads:

@@ -135,4 +135,6 @@ def read_mounts(tree: Tree) -> Iterator[_Mount]:
 
 
 def _unescape(path: str) -> str:
+    if "\\" not in path:
+        return path
     return re.sub(r"\\([0-3][0-7]{2})", lambda match: chr(int(match[1], 8)), path)

@@ -2,23 +2,22 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .files import to_number
 
 _MACHINE_KEYS = ("hardware", "revision", "serial")
 
 
-@dataclass
-class CpuInfo:
+class CpuInfo(NamedTuple):
     """Lower-cased keys and their values.
 
     Old ARM kernels list every ``processor`` and then describe, once, whichever CPU happened to
     read the file. That block goes to ``shared``: it is not about the last CPU.
     """
 
-    per_cpu: dict[int, dict[str, str]] = field(default_factory=dict)
-    shared: dict[str, str] = field(default_factory=dict)
+    per_cpu: dict[int, dict[str, str]]
+    shared: dict[str, str]
 
     def get(self, cpu: int, key: str) -> str | None:
         return self.per_cpu.get(cpu, {}).get(key) or self.shared.get(key)
@@ -29,7 +28,7 @@ class CpuInfo:
 
 
 def parse_cpuinfo(text: str) -> CpuInfo:
-    info = CpuInfo()
+    info = CpuInfo({}, {})
     block = info.shared
     for line in text.splitlines():
         raw_key, colon, value = line.partition(":")
@@ -37,7 +36,7 @@ def parse_cpuinfo(text: str) -> CpuInfo:
             continue
         raw_key, value = raw_key.strip(), value.strip()
         key = raw_key.lower()
-        if s390 := re.fullmatch("processor ([0-9]{1,4})", key):
+        if key.startswith("processor ") and (s390 := re.fullmatch("processor ([0-9]{1,4})", key)):
             info.per_cpu.setdefault(int(s390[1]), {})
         elif key == "processor" and (cpu := to_number(value, 0)) is not None and cpu < 10_000:
             block = info.per_cpu.setdefault(cpu, {})

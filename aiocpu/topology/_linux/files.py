@@ -25,6 +25,7 @@ _SHORTAGES = {errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.ENOBUFS}
 # Drivers pass on whatever error the firmware gives them, each time they are asked.
 _FROM_FIRMWARE = ("/acpi_cppc/", "/cpufreq/")
 _SIZE = re.compile(r"([0-9]{1,15})\s*([KMG]?)(?:i?B)?", re.IGNORECASE)
+_INDEX = re.compile("0|[1-9][0-9]{0,3}")
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -75,8 +76,8 @@ class Tree:
 
     def numbered(self, path: str, stem: str) -> list[int]:
         """The N of each entry ``stemN`` in a directory, sorted."""
-        pattern = re.compile(stem + "(0|[1-9][0-9]{0,3})")
-        return sorted(int(m[1]) for name in self.names(path) if (m := pattern.fullmatch(name)))
+        endings = (name.removeprefix(stem) for name in self.names(path) if name.startswith(stem))
+        return sorted(map(int, filter(_INDEX.fullmatch, endings)))
 
     def text(self, path: str) -> str:
         return (self.data(path) or b"").decode(errors="replace").strip("\0 \t\r\n")

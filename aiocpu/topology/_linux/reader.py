@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import platform
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -113,6 +112,12 @@ def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> MachineFac
     )
 
 
+def _live_machine() -> str:
+    if sys.platform != "win32":
+        return os.uname().machine
+    return ""
+
+
 def _live_memory() -> int | None:
     if sys.platform != "win32":
         with contextlib.suppress(OSError, ValueError):
@@ -151,7 +156,7 @@ def _why_empty(tree: Tree) -> str:
 def _looks_like_arm(tree: Tree, info: CpuInfo) -> bool:
     if info.first("cpu implementer") or info.first("cpu architecture"):
         return True
-    machine = platform.machine() if tree.live else tree.text("proc/sys/kernel/arch")
+    machine = _live_machine() if tree.live else tree.text("proc/sys/kernel/arch")
     return machine.startswith(("arm", "aarch64"))
 
 

@@ -1,9 +1,7 @@
 """Name the chip, and look it up in the table of known ones."""
 
-import functools
 import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._cpulist import parse_cpu_list
 from .cpuinfo import CpuInfo
@@ -16,22 +14,23 @@ PROPERTIES = (
     *("ro.mediatek.platform", "ro.board.platform", "ro.arch"),
 )
 
-_CHIP = re.compile(
-    r"""(?<![a-z0-9])(?:samsung)?(
+_CHIP = r"""(?x)(?<![a-z0-9])(?:samsung)?(
         (?:msm|apq|sdm|sda|sm|qcs|qcm)\ ?[0-9]{3,4}[a-z]*(?:-a[a-z]\b)?
       | mt[0-9]{4}[a-z]*(?:/[a-z]+)?
       | (?:exynos|universal|kirin)\ ?[0-9]{3,4}
       | sc[0-9]{4}[a-z]*(?:-[a-z]{2}\b)?
       | (?:hi|lc|rk|bcm|omap|pxa|atm)[0-9]{3,5}[a-z]?
-    )(?![0-9])""",
-    re.VERBOSE,
+    )(?![0-9])"""
+# Most machines have no such chip, and need not compile that. Every match begins with one of these.
+_PREFIXES = (
+    *("msm", "apq", "sdm", "sda", "sm", "qcs", "qcm", "mt", "exynos", "universal", "kirin"),
+    *("sc", "hi", "lc", "rk", "bcm", "omap", "pxa", "atm"),
 )
 # Spreadtrum's and Marvell's kernels put the family in ``Hardware``, and the chip in a property.
 _FAMILY_IN_HARDWARE = ("sc", "pxa")
 
 
-@dataclass(frozen=True)
-class KnownSoc:
+class KnownSoc(NamedTuple):
     name: str
     big: tuple[int, ...]
     little: tuple[int, ...]
@@ -58,7 +57,7 @@ def name_soc(descriptions: list[str]) -> str | None:
     names = [
         match[1].replace(" ", "").replace("universal", "exynos")
         for text in descriptions
-        if (match := _CHIP.search(text))
+        if any(prefix in text for prefix in _PREFIXES) and (match := re.search(_CHIP, text))
     ]
     if not names:
         return None
@@ -72,19 +71,12 @@ def name_soc(descriptions: list[str]) -> str | None:
 def look_up(descriptions: list[str], present: tuple[int, ...]) -> KnownSoc | None:
     """The row that the most trusted description names, if its CPUs are this machine's."""
     for text in descriptions:
-        squeezed = re.sub(r"[\s-]", "", text).replace("+", "plus")
-        for soc in _table():
-            if soc.name in squeezed and re.search(f"{soc.name}(?![0-9])", squeezed):
+        squeezed = "".join(text.split()).replace("-", "").replace("+", "plus")
+        found = [(name, row) for row in ROWS for name in row["names"] if name in squeezed]
+        # Longest first, so that mt6755t is not taken for mt6755.
+        for name, row in sorted(found, key=lambda pair: -len(pair[0])):
+            if re.search(f"{name}(?![0-9])", squeezed):
+                big, little = parse_cpu_list(row["big"]), parse_cpu_list(row.get("little", ""))
+                soc = KnownSoc(name, big, little, row)
                 return soc if tuple(sorted(soc.big + soc.little)) == present else None
     return None
-
-
-@functools.cache
-def _table() -> list[KnownSoc]:
-    """One entry per name, longest first, so that mt6755t is not taken for mt6755."""
-    socs = [
-        KnownSoc(name, parse_cpu_list(row["big"]), parse_cpu_list(row.get("little", "")), row)
-        for row in ROWS
-        for name in row["names"]
-    ]
-    return sorted(socs, key=lambda soc: -len(soc.name))

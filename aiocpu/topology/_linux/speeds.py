@@ -1,7 +1,7 @@
 """Every number that the kernel offers on how fast each CPU is."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from .files import Tree, to_number
 from .sysfs import CPU_DIR, spread
@@ -9,8 +9,7 @@ from .sysfs import CPU_DIR, spread
 Column = dict[int, int]
 
 
-@dataclass
-class Speeds:
+class Speeds(NamedTuple):
     """One column per kind of evidence. A CPU missing from a column is unknown, never slow."""
 
     domains: list[tuple[int, ...]]  # CPUs that share a clock, and so are of one kind
