@@ -51,7 +51,7 @@ def find_ints(
             begins = function.address - sections[function.section].address
             begins += sections[function.section].offset
             code = image[begins : begins + min(function.size, 256)]
-    except (OSError, ValueError, IndexError, struct.error):
+    except (OSError, ValueError, IndexError, OverflowError, struct.error):
         return {}
     loaded_at = ctypes.cast(getattr(library, landmark), ctypes.c_void_p).value or 0
     if not code or ctypes.string_at(loaded_at, len(code)) != code:

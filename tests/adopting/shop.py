@@ -7,6 +7,7 @@ import hashlib
 import os
 import sqlite3
 import threading
+from typing import Annotated
 
 import numpy as np
 from fastapi import BackgroundTasks, Depends, FastAPI, Header, HTTPException
@@ -94,3 +95,16 @@ def sync():
 @app.get("/where")
 async def where():
     return await asyncio.to_thread(lambda: [os.getpid(), threading.current_thread().name])
+
+
+def is_on_aiocpu():
+    return threading.current_thread().name.startswith("aiocpu")
+
+
+def connection():
+    yield is_on_aiocpu()
+
+
+@app.get("/where-sync")
+def where_sync(of_dependency: Annotated[bool, Depends(connection)]):
+    return [of_dependency, is_on_aiocpu()]

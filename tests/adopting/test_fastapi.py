@@ -1,4 +1,4 @@
-"""An app is converted by changing one name, and answers as before wherever it is run."""
+"""An app is converted by changing one name, or its lifespan, and then answers as before."""
 
 import asyncio
 import concurrent.futures
@@ -29,14 +29,17 @@ EXCHANGES = [
 HEADERS = {"x-user": "buyer"}
 
 
-@pytest.fixture(scope="module", params=["asyncio", "aiocpu"])
+@pytest.fixture(scope="module", params=["asyncio", "aiocpu", "installed"])
 def source(request, tmp_path_factory):
     """The app's file, as it is and converted."""
     require("fastapi", "httpx")
     text = Path(__file__).with_name("shop.py").read_text("utf-8")
-    text = text.replace("asyncio.to_thread", f"{request.param}.to_thread")
+    if request.param == "installed":
+        text = text.replace("    yield\n", "    with aiocpu.install():\n        yield\n")
+    else:
+        text = text.replace("asyncio.to_thread", f"{request.param}.to_thread")
     path = tmp_path_factory.mktemp(request.param, numbered=False) / "shop.py"
-    path.write_text(text.replace("import asyncio\n", f"import asyncio, {request.param}\n"), "utf-8")
+    path.write_text(text.replace("import asyncio\n", "import asyncio, aiocpu\n"), "utf-8")
     return path
 
 
@@ -52,7 +55,9 @@ def check(client, source):
         reply = client.request(method, path, headers=HEADERS)
         assert (reply.status_code, reply.json()) == (status, answer)
     process, thread = client.get("/where").json()
-    assert thread.startswith(source.parent.name)
+    assert thread.startswith("aiocpu") == (source.parent.name != "asyncio")
+    is_installed = source.parent.name == "installed"
+    assert client.get("/where-sync").json() == [is_installed] * 2
     return process
 
 
@@ -92,7 +97,7 @@ SERVERS = {
 
 @posix_only
 @pytest.mark.parametrize("server", SERVERS)
-@pytest.mark.parametrize("source", ["aiocpu"], indirect=True)
+@pytest.mark.parametrize("source", ["aiocpu", "installed"], indirect=True)
 def test_two_worker_processes(source, server, monkeypatch):
     import httpx
 
