@@ -23,7 +23,10 @@ _SHORT_SLICE_NANOSECONDS = 100_000  # the least that Linux grants
 _RESET_ON_FORK = 1
 # Neither Python nor most C libraries wrap sched_setattr. These are its numbers on 64-bit systems,
 # and sched_getattr has the next.
-_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274, "riscv64": 274, "ppc64le": 355, "s390x": 345}
+_NUMBERS = {"x86_64": 314, "aarch64": 274, "riscv64": 274, "powerpc64le": 355, "s390x": 345}
+# They go by what Python was built for. Under an emulator, `uname` may name other hardware.
+_BUILT_FOR = getattr(sys.implementation, "_multiarch", "").partition("-")[0]
+_SCHED_SETATTR = _NUMBERS.get(_BUILT_FOR) if sys.maxsize > 2**32 else None
 
 CAN_PIN = HAS_THREAD_CLOCKS = True
 HAS_QUALITY = False
@@ -89,8 +92,7 @@ def set_short_slice(is_short: bool) -> None:
     A thread that wakes on a busy core waits for the running one's slice to end, which takes some
     milliseconds, unless its own slice is shorter. It gets no more CPU time for that, only sooner.
     """
-    number = _SCHED_SETATTR.get(os.uname().machine) if sys.maxsize > 2**32 else None
-    if number is None:
+    if (number := _SCHED_SETATTR) is None:
         return
     syscall, found, word = _libc_with_gil().syscall, _SchedAttr(), ctypes.c_long
     if syscall(word(number + 1), word(0), ctypes.byref(found), word(ctypes.sizeof(found)), word(0)):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import platform
 import sys
 import time
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 
 _WORD, _INT = ir.IntType(64), ir.IntType(32)
@@ -22,10 +21,11 @@ def _call_c(builder: Any, name: str, *values: Any, returns: Any = _INT) -> None:
 
 def pause(builder: Any) -> None:
     """Tell the core that this is a spin, so that its other hardware thread gets the time."""
-    machine = platform.machine().lower()
-    if machine in ("x86_64", "amd64"):
+    # Not `platform.machine()`: for an emulated x64 Python on Windows, that names the Arm hardware.
+    target = binding.get_process_triple().partition("-")[0]
+    if target == "x86_64":
         _call_c(builder, "llvm.x86.sse2.pause", returns=ir.VoidType())
-    elif machine in ("aarch64", "arm64"):
+    elif target in ("aarch64", "arm64"):
         _call_c(builder, "llvm.aarch64.hint", _INT(1), returns=ir.VoidType())
 
 
