@@ -5,7 +5,11 @@
 
 import sys
 
-if sys.platform == "linux":
+# Android is Linux, and says so up to Python 3.12. Type checkers cannot see through this name, so
+# where they must know, the test is spelled out.
+IS_LINUX = sys.platform in ("linux", "android")
+
+if sys.platform == "linux" or sys.platform == "android":
     from . import _linux as _system
 elif sys.platform == "win32":
     from . import _windows as _system

@@ -13,7 +13,7 @@ from . import _portable, lineage
 from .bell import Bell
 from .quality import Quality
 
-assert sys.platform == "linux"
+assert sys.platform == "linux" or sys.platform == "android"
 
 # Any lower and bulk work shows in requests' p95; any higher and a starved thread that holds the
 # GIL stalls the loop for longer. docs/performance.md has the measurements.

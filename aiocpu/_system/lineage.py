@@ -23,13 +23,13 @@ class Descendant(NamedTuple):
 
 
 def mark_this_thread(is_marked: bool = True) -> None:
-    if sys.platform == "linux" and _MARK is not None:
+    if sys.platform != "win32" and _MARK is not None:
         signal.pthread_sigmask(signal.SIG_BLOCK if is_marked else signal.SIG_UNBLOCK, [_MARK])
 
 
 def descendant(thread_id: int) -> Descendant | None:
     """None unless the thread is alive and has the mark."""
-    if sys.platform != "linux" or _MARK is None:
+    if (sys.platform != "linux" and sys.platform != "android") or _MARK is None:
         return None
     status = read_status(thread_id)
     # A thread that is ending has let go of its memory.
@@ -63,7 +63,7 @@ def descendants_of(process: int) -> list[int]:
 def age_of(process: int) -> float:
     """The seconds since it started, rounded down to the kernel's ticks; infinite if unknown."""
     fields = _read(f"/proc/{process}/stat").rpartition(b") ")[2].split()
-    if sys.platform != "linux" or not fields:
+    if (sys.platform != "linux" and sys.platform != "android") or not fields:
         return math.inf
     started_by = (int(fields[19]) + 1) / os.sysconf("SC_CLK_TCK")
     return time.clock_gettime(time.CLOCK_BOOTTIME) - started_by
@@ -71,7 +71,7 @@ def age_of(process: int) -> float:
 
 def set_nice(thread_id: int, nice: int) -> bool:
     """Return False if that is not allowed, as lowering it usually is not."""
-    if sys.platform != "linux":
+    if sys.platform != "linux" and sys.platform != "android":
         return False
     try:
         with contextlib.suppress(ProcessLookupError):

@@ -19,7 +19,7 @@ else:
     from ._group import start as start
     from ._socket import Link as Link
 
-    if sys.platform == "linux":
+    if sys.platform == "linux" or sys.platform == "android":
         from . import _linux as _system
     else:
         from . import _posix as _system

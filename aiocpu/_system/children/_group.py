@@ -17,7 +17,7 @@ assert sys.platform != "win32"
 
 from ._socket import Link  # noqa: E402 - On Windows, type checkers find it empty.
 
-if sys.platform == "linux":
+if sys.platform == "linux" or sys.platform == "android":
     from ._linux import anonymous_file
 else:
     from ._posix import anonymous_file

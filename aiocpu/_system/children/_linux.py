@@ -14,7 +14,7 @@ from typing import IO
 
 from . import _posix
 
-assert sys.platform == "linux"
+assert sys.platform == "linux" or sys.platform == "android"
 
 CAN_FIND_MAPS = IS_LIKE_A_THREAD = True
 
