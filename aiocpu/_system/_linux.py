@@ -1,4 +1,4 @@
-"""Linux. Python builds on some C libraries lack a few of its calls, which then count as refused."""
+"""Linux. Sandboxes and some Python builds lack a few of its calls, which then count as refused."""
 
 import contextlib
 import ctypes
@@ -28,9 +28,26 @@ _NUMBERS = {"x86_64": 314, "aarch64": 274, "riscv64": 274, "powerpc64le": 355, "
 _BUILT_FOR = getattr(sys.implementation, "_multiarch", "").partition("-")[0]
 _SCHED_SETATTR = _NUMBERS.get(_BUILT_FOR) if sys.maxsize > 2**32 else None
 
-CAN_PIN = HAS_THREAD_CLOCKS = True
+_TICK_SECONDS = 0.01
+
+
+def _clock_of(number: int, *, is_process: bool) -> int:
+    """The kernel's numbering of CPU clocks, which Python offers only for live threads."""
+    return ~number << 3 | (2 if is_process else 6)
+
+
+def _try_thread_clock() -> tuple[bool, float]:
+    """Whether there is one, and its step. gVisor's moves in ticks, yet reports nanoseconds."""
+    try:
+        readings = {time.clock_gettime_ns(_clock_of(0, is_process=False)) for _ in range(5)}
+    except OSError:
+        return False, 0.0
+    return True, _TICK_SECONDS if len(readings) <= 2 else 0.0
+
+
+CAN_PIN = True
 HAS_QUALITY = False
-CLOCK_STEP = 0.0
+HAS_THREAD_CLOCKS, CLOCK_STEP = _try_thread_clock()
 
 
 def current_cpu() -> int | None:
@@ -106,8 +123,8 @@ def set_short_slice(is_short: bool) -> None:
 
 def cpu_seconds(number: int, *, is_process: bool) -> float:
     """The CPU time of one of our threads, or of a process; 0 if it has gone."""
-    try:  # This is the kernel's numbering of CPU clocks, which Python offers only for live threads.
-        return time.clock_gettime(~number << 3 | (2 if is_process else 6))
+    try:
+        return time.clock_gettime(_clock_of(number, is_process=is_process))
     except OSError:
         return 0.0
 
@@ -119,8 +136,7 @@ def is_running(thread_id: int) -> bool:
 
 def seconds_preempted(thread_id: int) -> float:
     """How long it has waited for a core, up to the last time that it got one; 0 if unknown."""
-    fields = _read_with_gil(thread_id, b"schedstat").split()
-    return int(fields[1]) / 1e9 if fields else 0.0
+    return (lineage.number_in(_read_with_gil(thread_id, b"schedstat"), 1) or 0) / 1e9
 
 
 def has_children(thread_id: int) -> bool:
@@ -151,8 +167,8 @@ def _libc_with_gil() -> ctypes.PyDLL:
 
 def library_stamp() -> int | None:
     """How much library code is mapped, which changes when a library is loaded."""
-    size = lineage.read_status("self").get(b"VmLib")
-    return None if size is None else int(size.split()[0]) << 10
+    size = lineage.number_in(lineage.read_status("self").get(b"VmLib", b""))
+    return size << 10 if size else None  # A sandbox that does not count it may say 0.
 
 
 def claim_name(name: str) -> contextlib.ExitStack | None:
@@ -174,7 +190,8 @@ def claim_name(name: str) -> contextlib.ExitStack | None:
 
 
 def open_bell() -> Bell | None:
-    if not hasattr(os, "eventfd"):
+    try:
+        fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+    except (AttributeError, OSError):
         return _portable.open_bell()
-    fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
     return Bell(fd, fd, partial(os.eventfd_write, fd, 1), partial(os.eventfd_read, fd))

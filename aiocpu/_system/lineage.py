@@ -32,8 +32,9 @@ def descendant(thread_id: int) -> Descendant | None:
     if (sys.platform != "linux" and sys.platform != "android") or _MARK is None:
         return None
     status = read_status(thread_id)
+    blocked = number_in(status.get(b"SigBlk", b""), base=16) or 0  # gVisor does not tell.
     # A thread that is ending has let go of its memory.
-    if b"VmSize" not in status or not int(status[b"SigBlk"], 16) >> _MARK - 1 & 1:
+    if b"VmSize" not in status or not blocked >> _MARK - 1 & 1:
         return None
     try:
         nice = os.getpriority(os.PRIO_PROCESS, thread_id)
@@ -62,11 +63,13 @@ def descendants_of(process: int) -> list[int]:
 
 def age_of(process: int) -> float:
     """The seconds since it started, rounded down to the kernel's ticks; infinite if unknown."""
-    fields = _read(f"/proc/{process}/stat").rpartition(b") ")[2].split()
-    if (sys.platform != "linux" and sys.platform != "android") or not fields:
+    ticks = number_in(_read(f"/proc/{process}/stat").rpartition(b") ")[2], 19)
+    if (sys.platform != "linux" and sys.platform != "android") or ticks is None:
         return math.inf
-    started_by = (int(fields[19]) + 1) / os.sysconf("SC_CLK_TCK")
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - started_by
+    try:
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - (ticks + 1) / os.sysconf("SC_CLK_TCK")
+    except (AttributeError, OSError):
+        return math.inf
 
 
 def set_nice(thread_id: int, nice: int) -> bool:
@@ -76,7 +79,7 @@ def set_nice(thread_id: int, nice: int) -> bool:
     try:
         with contextlib.suppress(ProcessLookupError):
             os.setpriority(os.PRIO_PROCESS, thread_id, nice)
-    except PermissionError:
+    except OSError:
         return False
     return True
 
@@ -84,6 +87,14 @@ def set_nice(thread_id: int, nice: int) -> bool:
 def read_status(thread_id: int | str) -> dict[bytes, bytes]:
     lines = _read(f"/proc/{thread_id}/status").splitlines()
     return {key: value for key, _, value in (line.partition(b":") for line in lines)}
+
+
+def number_in(text: bytes, index: int = 0, base: int = 10) -> int | None:
+    """One of its words, if that is there. Sandboxes imitate /proc, and leave parts of it out."""
+    try:
+        return int(text.split()[index], base)
+    except (IndexError, ValueError):
+        return None
 
 
 def _read(path: str) -> bytes:

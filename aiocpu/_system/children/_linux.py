@@ -66,7 +66,7 @@ def _mapped_at(address: int) -> tuple[bytes, int, int] | None:
     try:
         with open("/proc/self/maps", "rb") as lines:
             line = next(each for each in lines if int(each.split()[0].split(b"-")[1], 16) > address)
-    except (FileNotFoundError, PermissionError):
+    except (FileNotFoundError, PermissionError, StopIteration):
         raise NotImplementedError from None
     span, access, offset, _, inode, *name = line.rstrip(b"\n").split(None, 5)
     if not (access.endswith(b"s") and name):
