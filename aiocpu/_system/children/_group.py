@@ -1,5 +1,7 @@
 """POSIX: a companion leads a process group, and inherits descriptors."""
 
+from __future__ import annotations
+
 import contextlib
 import mmap
 import os
@@ -8,14 +10,15 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from multiprocessing import resource_tracker
 from typing import IO, Any
 
 from ..lineage import descendants_of
 
 assert sys.platform != "win32"
 
-from ._socket import Link  # noqa: E402 - On Windows, type checkers find it empty.
+from ._posix import start_tracker  # noqa: E402 - On Windows, type checkers find these empty.
+from ._socket import Link  # noqa: E402
+from ._spawn import Child, spawn  # noqa: E402
 
 if sys.platform == "linux" or sys.platform == "android":
     from ._linux import anonymous_file
@@ -26,7 +29,7 @@ else:
 class Process:
     """A companion, as its parent sees it."""
 
-    def __init__(self, popen: subprocess.Popen[bytes], sentinel: IO[bytes]) -> None:
+    def __init__(self, popen: Child | subprocess.Popen[bytes], sentinel: IO[bytes]) -> None:
         self.popen = popen
         self._sentinel = sentinel  # a pipe, by whose end its `parent_process()` sees ours
         self._has_been_signalled = False
@@ -66,8 +69,7 @@ def start(
     ``make_command`` takes the arguments of multiprocessing's `spawn_main`, which then reads the
     orders. ``make_orders`` takes those of `connect`.
     """
-    tracker = resource_tracker.getfd()
-    assert tracker is not None
+    tracker = start_tracker()
     with contextlib.ExitStack() as unless_started, contextlib.ExitStack() as handed_over:
         ours, theirs = socket.socketpair()
         link = Link(unless_started.enter_context(ours), is_parent=True)
@@ -79,20 +81,27 @@ def start(
         readable, writable = os.pipe()
         handed_over.callback(os.close, readable)
         pipe = unless_started.enter_context(open(writable, "wb", buffering=0))
-        popen = subprocess.Popen(
-            make_command(tracker_fd=tracker, pipe_handle=readable),
-            stdin=subprocess.DEVNULL,
-            pass_fds=(*descriptors, readable),
-            env=environment,
-            # A group, so that Ctrl-C is the parent's, and a kill reaches what an item has started.
-            # Not a session, which Linux would make an autogroup of, where nice counts for nothing.
-            process_group=0,
-        )
+        command = make_command(tracker_fd=tracker, pipe_handle=readable)
+        popen = _start_in_a_group(command, (*descriptors, readable), environment)
         unless_started.pop_all()
     with contextlib.suppress(BrokenPipeError):  # Its death is noticed at the first request.
         while orders:
             orders = orders[pipe.write(orders) :]
     return Process(popen, pipe), link, memory
+
+
+def _start_in_a_group(
+    command: list[Any], passed: tuple[int, ...], environment: dict[str, str]
+) -> Child | subprocess.Popen[bytes]:
+    """A group, so that Ctrl-C is the parent's, and a kill reaches what an item has started.
+
+    Not a session, which Linux would make an autogroup of, where nice counts for nothing.
+    """
+    if (pid := spawn(command, passed, environment, is_apart=True)) is not None:
+        return Child(pid)
+    return subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, pass_fds=passed, env=environment, process_group=0
+    )
 
 
 def connect(stream: int, file: int, tracker: int, memory_bytes: int) -> tuple[Link, mmap.mmap]:

@@ -7,15 +7,22 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
-from multiprocessing import resource_tracker
-from typing import IO
+from multiprocessing import resource_tracker, util
+from typing import IO, Any
+
+from ..locking import lock_between_forks
 
 assert sys.platform != "win32"
+
+from ._spawn import spawn  # noqa: E402 - On Windows, type checkers find it empty.
 
 CAN_FIND_MAPS = False  # If not, `open_mapped_file` can never tell.
 # Whether a process begins with its starter's priority, and can be pinned by its id.
 IS_LIKE_A_THREAD = False
+
+_starting_tracker = lock_between_forks()
 
 
 def anonymous_file(size: int) -> IO[bytes]:
@@ -68,9 +75,28 @@ def die_with(parent: int) -> None:
         os._exit(1)
 
 
-def start_tracker() -> None:
-    """Start multiprocessing's resource tracker, unless it is running."""
-    resource_tracker.ensure_running()
+def start_tracker() -> int:
+    """Start multiprocessing's resource tracker, unless it is running. Return its descriptor.
+
+    multiprocessing has no way to do that without a fork (see `_spawn`). So for this one call, the
+    function by which it starts programs is ours.
+    """
+    caller = threading.get_ident()
+
+    def start(path: Any, command: Any, passed: Any) -> int:
+        is_ours = threading.get_ident() == caller
+        pid = spawn(command, passed, os.environ.copy(), is_apart=False) if is_ours else None
+        return by_fork(path, command, passed) if pid is None else pid
+
+    with _starting_tracker:
+        by_fork = util.spawnv_passfds
+        vars(util)["spawnv_passfds"] = start
+        try:
+            descriptor = resource_tracker.getfd()
+        finally:
+            vars(util)["spawnv_passfds"] = by_fork
+    assert descriptor is not None
+    return descriptor
 
 
 def describe_exit(code: int) -> str:
