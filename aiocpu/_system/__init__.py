@@ -4,6 +4,11 @@
 """
 
 import sys
+from collections.abc import Collection
+
+from . import refusals
+from .green import is_carrier
+from .quality import Quality
 
 # Android is Linux, and says so up to Python 3.12. Type checkers cannot see through this name, so
 # where they must know, the test is spelled out.
@@ -29,12 +34,38 @@ current_cpu = _system.current_cpu
 get_mask = _system.get_mask
 get_process_mask = _system.get_process_mask
 has_children = _system.has_children
-is_running = _system.is_running
 library_stamp = _system.library_stamp
-lower_priority = _system.lower_priority
+look_at_limits_again = _system.look_at_limits_again  # those on what may be set, such as seccomp
 open_bell = _system.open_bell
 seconds_preempted = _system.seconds_preempted
-set_mask = _system.set_mask
-set_quality = _system.set_quality
-set_short_slice = _system.set_short_slice
 sleep_with_gil = _system.sleep_with_gil
+
+
+# Whatever changes a thread leaves alone one that only carries green threads of ours.
+
+
+def set_mask(cpus: Collection[int], thread_id: int = 0, near: int | None = None) -> str | None:
+    return refusals.GREEN if is_carrier(thread_id) else _system.set_mask(cpus, thread_id, near)
+
+
+def lift_mask(thread_id: int = 0) -> bool:
+    return not is_carrier(thread_id) and _system.lift_mask(thread_id)
+
+
+def lower_priority() -> tuple[int, int] | None:
+    return None if is_carrier() else _system.lower_priority()
+
+
+def set_quality(quality: Quality, *, is_low: bool = False) -> None:
+    if not is_carrier():
+        _system.set_quality(quality, is_low=is_low)
+
+
+def set_short_slice(is_short: bool) -> None:
+    if not is_carrier():
+        _system.set_short_slice(is_short)
+
+
+def is_running(thread_id: int) -> bool:
+    """A carrier is running the green thread that asks, so its others are not running."""
+    return not is_carrier(thread_id) and _system.is_running(thread_id)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection
 from functools import cache, partial
 
-from . import _portable, lineage
+from . import _portable, lineage, refusals, seccomp
 from .bell import Bell
 from .quality import Quality
 
@@ -21,14 +21,8 @@ NICE_INCREMENT = 13
 
 _SHORT_SLICE_NANOSECONDS = 100_000  # the least that Linux grants
 _RESET_ON_FORK = 1
-# Neither Python nor most C libraries wrap sched_setattr. These are its numbers on 64-bit systems,
-# and sched_getattr has the next.
-_NUMBERS = {"x86_64": 314, "aarch64": 274, "riscv64": 274, "powerpc64le": 355, "s390x": 345}
-# They go by what Python was built for. Under an emulator, `uname` may name other hardware.
-_BUILT_FOR = getattr(sys.implementation, "_multiarch", "").partition("-")[0]
-_SCHED_SETATTR = _NUMBERS.get(_BUILT_FOR) if sys.maxsize > 2**32 else None
-
 _TICK_SECONDS = 0.01
+_EVERY_CPU = b"\xff" * 1024  # as many as Linux can be built for
 
 
 def _clock_of(number: int, *, is_process: bool) -> int:
@@ -48,6 +42,11 @@ def _try_thread_clock() -> tuple[bool, float]:
 CAN_PIN = True
 HAS_QUALITY = False
 HAS_THREAD_CLOCKS, CLOCK_STEP = _try_thread_clock()
+
+look_at_limits_again = seccomp.look_again
+
+# The main thread's mask when another's was last lifted, and the CPUs which that one then had.
+_last_lifted: tuple[set[int] | None, set[int]] = None, set()
 
 
 def current_cpu() -> int | None:
@@ -74,11 +73,44 @@ def set_mask(cpus: Collection[int], thread_id: int = 0, near: int | None = None)
     """
     if not cpus:
         return "this process may not use them"
+    if (wanted := set(cpus)) == get_mask(thread_id):
+        return None
+    if not seccomp.allows("mask"):
+        return refusals.FILTERED
+    if _lifting_gives(wanted, thread_id):
+        return None
     try:
-        os.sched_setaffinity(thread_id, cpus)
+        os.sched_setaffinity(thread_id, wanted)
     except (AttributeError, OSError) as error:
         return f"the OS refused ({error})"
     return None
+
+
+def lift_mask(thread_id: int = 0) -> bool:
+    """Let a thread have all the CPUs of its cpuset, now and later. Return whether that worked.
+
+    Since 6.2, Linux remembers the mask that was last asked for, and new threads and processes
+    inherit that. If it named just today's CPUs, none of them would get those that are added later.
+    """
+    return seccomp.allows("mask") and not _libc_with_gil().sched_setaffinity(
+        thread_id, ctypes.c_size_t(len(_EVERY_CPU)), _EVERY_CPU
+    )
+
+
+def _lifting_gives(wanted: set[int], thread_id: int) -> bool:
+    """Lift the mask if ``wanted`` may be all that there is, and return whether it was.
+
+    Only trying tells a cpuset from `taskset`. Under `taskset` the thread then has too many CPUs for
+    a moment, so that is not tried again until the process's mask has changed.
+    """
+    global _last_lifted
+    process = get_process_mask()
+    if not process or not process <= wanted:
+        return False
+    if (process == _last_lifted[0] and wanted < _last_lifted[1]) or not lift_mask(thread_id):
+        return False
+    _last_lifted = process, (found := get_mask(thread_id) or set())
+    return found == wanted
 
 
 def lower_priority() -> tuple[int, int] | None:
@@ -87,7 +119,8 @@ def lower_priority() -> tuple[int, int] | None:
     It needs no privilege, but undoing it does.
     """
     with contextlib.suppress(OSError):
-        return os.nice(0), os.nice(NICE_INCREMENT)
+        if seccomp.allows("nice"):
+            return os.nice(0), os.nice(NICE_INCREMENT)
     return None
 
 
@@ -109,7 +142,7 @@ def set_short_slice(is_short: bool) -> None:
     A thread that wakes on a busy core waits for the running one's slice to end, which takes some
     milliseconds, unless its own slice is shorter. It gets no more CPU time for that, only sooner.
     """
-    if (number := _SCHED_SETATTR) is None:
+    if (number := seccomp.SCHED_SETATTR) is None or not seccomp.allows("slice"):
         return
     syscall, found, word = _libc_with_gil().syscall, _SchedAttr(), ctypes.c_long
     if syscall(word(number + 1), word(0), ctypes.byref(found), word(ctypes.sizeof(found)), word(0)):

@@ -29,6 +29,14 @@ def set_mask(cpus: Collection[int], thread_id: int = 0, near: int | None = None)
     return "this system has no thread affinity"
 
 
+def lift_mask(thread_id: int = 0) -> bool:
+    return False
+
+
+def look_at_limits_again() -> None:
+    pass
+
+
 def lower_priority() -> tuple[int, int] | None:
     return None  # Here, nice would slow the whole process.
 

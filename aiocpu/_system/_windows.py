@@ -54,6 +54,8 @@ _stirred: dict[int, tuple[float, float]] = {}  # by thread: its CPU time, and wh
 
 current_cpu = _portable.current_cpu
 has_children = _portable.has_children
+lift_mask = _portable.lift_mask
+look_at_limits_again = _portable.look_at_limits_again
 open_bell = _portable.open_bell
 seconds_preempted = _portable.seconds_preempted
 set_short_slice = _portable.set_short_slice

@@ -13,6 +13,8 @@ import sys
 import time
 from typing import NamedTuple
 
+from .green import is_carrier
+
 _MARK: int | None = getattr(signal, "SIGSTKFLT", None)
 CAN_TRACE = _MARK is not None
 
@@ -23,7 +25,7 @@ class Descendant(NamedTuple):
 
 
 def mark_this_thread(is_marked: bool = True) -> None:
-    if sys.platform != "win32" and _MARK is not None:
+    if sys.platform != "win32" and _MARK is not None and not is_carrier():
         signal.pthread_sigmask(signal.SIG_BLOCK if is_marked else signal.SIG_UNBLOCK, [_MARK])
 
 

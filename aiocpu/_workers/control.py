@@ -1,5 +1,6 @@
 """The one unpinned thread of a pool. It does what must not block the loop or inherit a pin."""
 
+import _thread
 import contextlib
 import contextvars
 import queue
@@ -13,12 +14,21 @@ from .._clock import perf_counter
 from .._errors import RuntimeClosed
 from .._reporting import log
 from .._sched import do_nothing
+from .._system import green, look_at_limits_again
 from .._system.masks import widen_this_thread
 from .._system.promise import Promise
 
 T = TypeVar("T")
 
 CLOSED = "this runtime is closed. Make the call before aclose(), or start it again."
+# A sub-interpreter may forbid them, since it can only end when all its threads have.
+MAY_HAVE_DAEMONS: bool = getattr(_thread, "daemon_threads_allowed", lambda: True)()
+_LOCAL_AT_IMPORT = threading.local
+_PATCHED_LATE = (
+    "gevent or eventlet patched threading after aiocpu was imported, so its workers could not tell "
+    "each other apart. Call monkey.patch_all() or eventlet.monkey_patch() before importing aiocpu; "
+    "with gunicorn's preload_app, do that at the top of the configuration file."
+)
 
 
 class OwnThread(threading.Thread):
@@ -28,7 +38,10 @@ class OwnThread(threading.Thread):
     truth to Python and to other threads, and denies it to the code that it runs.
     """
 
+    starter = 0  # the native id of the thread that has started it
+
     def run(self) -> None:
+        green.note_started_by(self.starter)
         # `start` also reads `daemon`, at a point where Ctrl-C would leave the thread half started.
         # A property of ours would be Python code there, where a signal can land. So it has the
         # property only while it runs.
@@ -47,9 +60,13 @@ class _RunningThread(OwnThread):
 
 def start_thread(target: Callable[[], object], name: str) -> threading.Thread:
     """In an empty context, since 3.14 would copy the caller's."""
+    # Green threads would all share the locks and thread-locals that our modules have already made.
+    if threading.local is not _LOCAL_AT_IMPORT:
+        raise RuntimeError(_PATCHED_LATE)
 
     def start() -> threading.Thread:
-        thread = OwnThread(target=target, name=name, daemon=True)
+        thread = OwnThread(target=target, name=name, daemon=MAY_HAVE_DAEMONS)
+        thread.starter = threading.get_native_id()
         thread.start()
         return thread
 
@@ -136,6 +153,7 @@ class Control:
         self._threads.append(threading.current_thread())
         if self.thread is not threading.current_thread():
             return
+        look_at_limits_again()
         widen_this_thread()
         while self._held_back or not (self.has_ended and self._chores.empty()):
             self._do_next_chore()

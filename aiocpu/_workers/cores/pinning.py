@@ -1,13 +1,14 @@
 """Keep one thread's CPU mask in step with its work, with no system call while nothing changes."""
 
 import itertools
+import logging
 import threading
 import warnings
 
 from ..._errors import AiocpuWarning
 from ..._placement.layout import Place
 from ..._reporting import log
-from ..._system import get_mask, set_mask
+from ..._system import get_mask, refusals, set_mask
 from ..._system.masks import process_mask
 
 
@@ -19,8 +20,13 @@ class PinTrouble:
         self.is_watched = False  # whether the pool follows the process's CPUs by itself
         self._message: str | None = None
         self._warnings_due = itertools.count(1, -1)
+        self._notices_due = itertools.count(1, -1)
 
     def note(self, cpu: int, reason: str) -> None:
+        if reason in refusals.BY_THE_HOST:  # Where warnings are errors, one would stop the start.
+            if next(self._notices_due) > 0:
+                log("work runs unpinned, since %s", reason, level=logging.INFO)
+            return
         self._message = self._message or (
             f"cannot pin to CPU {cpu}: {reason}. Work runs unpinned there, with the same results. "
             "Pass pin='none' to ask for that, or call refresh() if the CPUs have changed."
@@ -65,7 +71,10 @@ class Pin:
                 self._refused = reason is not None
                 self.mask = self.unpinned if self._refused else place.mask
                 if reason is not None:
-                    set_mask(self.unpinned, self.thread_id)
+                    if set_mask(self.unpinned, self.thread_id) in refusals.BY_THE_HOST:
+                        # Libraries are bound to `mask` unless it is the process's, by calls of
+                        # their own that a filter would kill too.
+                        self.mask = frozenset(process_mask() or self.mask)
                     if place.pinned and not (self._trouble.is_watched and _has_gone(place)):
                         self._trouble.note(place.cpu.id, reason)
                 if self._was_lost:
