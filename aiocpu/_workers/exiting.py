@@ -4,11 +4,15 @@ Python ends in three steps. It runs `threading`'s exit hooks, waits for the thre
 daemons, and then runs the `atexit` handlers, which close files and which a `multiprocessing` child
 skips. Work that nobody has to await is finished in the first step, as the standard executors' is.
 Pools close in the last, since other threads may use them until then.
+
+In a sub-interpreter our threads may be no daemons, so the second step would wait for them for ever.
+There our last hook does the second step for the program's own threads, and then the third.
 """
 
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
@@ -18,8 +22,8 @@ from collections.abc import Callable
 
 from .._sched import Job
 from .._system import ctrl_c
-from .control import OwnThread
-from .pool import open_pools
+from .control import MAY_HAVE_DAEMONS, OwnThread
+from .pool import Pool, open_pools
 
 _POLL_SECONDS = 0.005
 _EXITING = (
@@ -49,8 +53,7 @@ class Exit:
             raise
 
     def _finish_owed_work(self) -> None:
-        for pool in list(open_pools):
-            pool.start()
+        for pool in _pools_with_control():
             pool.control.call(time.monotonic).wait()  # Its start may have calls to submit.
             for _ in range(2):  # A done-callback may have submitted more.
                 for job in pool.scheduler.live_jobs():
@@ -77,16 +80,37 @@ class Exit:
 
     def close_pools(self) -> None:
         """Daemon threads that die in native code can crash the exit, so running calls return."""
-        pools = list(open_pools)
+        pools = _pools_with_control()
         self.has_begun = self._has_closed_pools = True
         self._was_interrupted |= ctrl_c.note(getattr(sys, "last_value", None))
         for pool in pools:
-            pool.start()
             pool.shared.is_abandoned |= self._was_interrupted
             pool.abort(lambda job: self._is_owed(job, is_closing=True), _EXITING)
         for pool in pools:
             pool.control.thread.join()
         ctrl_c.restore_exit_status()
+
+    def end_sub_interpreter(self) -> None:
+        while others := list(filter(_is_awaited_at_exit, threading.enumerate())):
+            others[0].join()
+        atexit._run_exitfuncs()
+        self.close_pools()  # A handler that came after ours may have started another.
+
+
+def _pools_with_control() -> list[Pool]:
+    """Ctrl-C may have interrupted a start. A pool that can get no thread has nothing to finish."""
+    pools = list(open_pools)
+    for pool in pools:
+        with contextlib.suppress(RuntimeError):
+            pool.start()
+    return [pool for pool in pools if pool.control.has_started]
+
+
+def _is_awaited_at_exit(thread: threading.Thread) -> bool:
+    """Whether it is one of the program's own. Python only lists those that C code has started."""
+    is_foreign = isinstance(thread, vars(threading)["_DummyThread"])
+    is_exempt = is_foreign or isinstance(thread, OwnThread) or thread is threading.main_thread()
+    return not is_exempt and thread.is_alive()
 
 
 EXIT = Exit()
@@ -95,5 +119,8 @@ try:
     vars(threading)["_register_atexit"](EXIT.begin)  # It has no public form.
 except RuntimeError:  # aiocpu is being imported during the exit, too late for either hook.
     EXIT.close_pools()
+else:
+    if not MAY_HAVE_DAEMONS:  # The list runs backwards. Other hooks may be what ends some threads.
+        vars(threading)["_threading_atexits"].insert(0, EXIT.end_sub_interpreter)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=EXIT.reset)

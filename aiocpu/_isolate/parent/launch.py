@@ -14,7 +14,6 @@ from multiprocessing import context, reduction, spawn, util
 from typing import Any
 
 from ..._system import children
-from ..child.server import main
 from ..protocol.board import BOARD_BYTES, Board
 
 NO_FREEZE_SUPPORT = 78  # an exit code
@@ -49,6 +48,13 @@ def _command(**arguments: int) -> list[Any]:
     return command
 
 
+def _serve(ends: tuple[Any, ...], parent: int, is_low: bool) -> None:
+    """In the companion. The parent may be a sub-interpreter, which could not import all of that."""
+    from ..child.server import main
+
+    main(ends, parent, is_low)
+
+
 def _orders(is_low: bool, ends: tuple[Any, ...]) -> bytes:
     # `spawn.get_preparation_data` would fix the start method, which the program may yet set.
     preparation = {
@@ -63,7 +69,7 @@ def _orders(is_low: bool, ends: tuple[Any, ...]) -> bytes:
     if (method := multiprocessing.get_start_method(allow_none=True)) is not None:
         preparation["start_method"] = method
     child: Any = multiprocessing.Process(
-        target=main, args=(ends, os.getpid(), is_low), name="aiocpu-companion", daemon=False
+        target=_serve, args=(ends, os.getpid(), is_low), name="aiocpu-companion", daemon=False
     )
     context.set_spawning_popen(child)  # The key refuses to be pickled at any other time.
     try:
