@@ -3,6 +3,7 @@
 import os
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +15,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 _PRELUDE = """
-import os, posix, sys, aiocpu
+import os, sys, aiocpu
 from tests.systems import tour
 from tests.systems.filters import KILL, REFUSE, RESOURCES, forbid
 
@@ -74,6 +75,8 @@ def test_only_the_forbidden_call_is_given_up(call):
 @pytest.mark.parametrize(("setup", "trials"), [("", 0), ("forbid()", 1)])
 def test_a_harmless_filter_costs_one_trial_and_no_filter_costs_none(setup, trials):
     cores(2)
+    if not setup and "Seccomp:\t0" not in Path("/proc/self/status").read_text():
+        pytest.skip("the tests themselves run under a filter")
     found = filtered(
         f"{setup}\nprint(is_pinned_and_is_low(), is_pinned_and_is_low(), len(children))"
     )

@@ -9,14 +9,13 @@ import aiocpu
 PATIENCE = 60  # `support` imports pytest, which some of these hosts cannot.
 
 
-async def visit(runtime, *, isolate=True):
+async def visit(runtime):
     release = threading.Event()
     leftover = await runtime.run(_start_thread, lambda: release.wait(PATIENCE))
     for options in ({}, {"priority": "low"}, {"priority": "high"}, {"mode": "low"}):
         assert await runtime.run(abs, -1, **options) == 1
         assert await runtime.parallel_map(abs, range(-99, 0), **options) == [*range(99, 0, -1)]
-        if isolate:
-            assert await runtime.run(os.getpid, isolate=True, **options) != os.getpid()
+        assert await runtime.run(os.getpid, isolate=True, **options) != os.getpid()
     async with runtime.stream(range, 3) as items:
         assert [item async for item in items] == [0, 1, 2]
     with runtime.confine():
@@ -31,10 +30,10 @@ def _start_thread(target):
     return thread
 
 
-def take(*, isolate=True, **settings):
+def take():
     async def main():
         assert await aiocpu.to_thread(abs, -1) == 1
-        async with aiocpu.Runtime(**settings) as runtime:
-            await visit(runtime, isolate=isolate)
+        async with aiocpu.Runtime() as runtime:
+            await visit(runtime)
 
     asyncio.run(main())
