@@ -2,12 +2,13 @@
 
 A filter may kill the process that makes the call, as systemd's `SystemCallFilter=~@resources` does.
 A process can see that it has a filter, but not what is in it, and most are harmless, like Docker's.
-A child inherits the filter. So where there is one, a bare Python makes each call first.
+A child inherits the filter. So where there is one, a throw-away child makes each call first.
 """
 
 import contextlib
 import ctypes
 import os
+import signal
 import sys
 import threading
 from typing import Literal
@@ -30,10 +31,15 @@ SCHED_SETATTR = _NUMBERS.get(_BUILT_FOR) if sys.maxsize > 2**32 else None
 
 _CALLS: tuple[Call, ...] = ("mask", "nice", "slice")
 _PR_GET_SECCOMP, _FILTERED = 21, 2
+# A child prints _READY, and then a sign for each call that it survives.
 _READY, _WORKS = b">", b"+"
-# It prints _READY, and then a sign for each call that it survives. Importing `os` or `ctypes` would
-# take as long as all the rest. prctl(4, 0) keeps it from dumping core when it is killed.
-_TRIAL = f"""
+# A tool starts several times faster than Python. If it is missing or fails, this prints nothing.
+_TOOL_TRIAL = f"""
+ulimit -c 0 && "$@" true
+case $? in 0) echo '>+';; {128 + signal.SIGSYS}) echo '>-';; esac
+"""
+# Importing `os` or `ctypes` would slow it much. prctl(4, 0) keeps it from dumping core if killed.
+_PYTHON_TRIAL = f"""
 import _ctypes, posix, sys
 class Function(_ctypes.CFuncPtr):
     _flags_ = _ctypes.FUNCFLAG_CDECL
@@ -80,7 +86,9 @@ def _judge(call: Call) -> bool:
         calls = [call, *(each for each in _CALLS if each != call and each not in _verdicts)]
         if not _judged_under:
             _verdicts.update(dict.fromkeys(calls, True))
-        elif (signs := _try_in_a_child(calls)) is not None:
+        elif (signs := _try_with_a_tool(call)) is not None:
+            _verdicts[call] = signs.startswith(_WORKS)
+        elif (signs := _try_with_python(calls)) is not None:
             for each, sign in zip(calls, signs + b"-", strict=False):
                 _verdicts[each] = sign in _WORKS
         else:
@@ -103,19 +111,30 @@ def _count_filters() -> int:
     return (lineage.number_in(status.get(b"Seccomp_filters", b"")) or 1) if mode == _FILTERED else 0
 
 
-def _try_in_a_child(calls: list[Call]) -> bytes | None:
-    """Its signs, or None if it did not get as far as the first call.
+def _try_with_a_tool(call: Call) -> bytes | None:
+    if call == "slice":
+        return None
+    every_cpu = "f" * ((os.cpu_count() or 1) // 4 + 1)
+    tool = ["taskset", every_cpu] if call == "mask" else ["nice", "-n", "1"]
+    return _signs_of(["/bin/sh", "-c", _TOOL_TRIAL, "sh", *tool], {"PATH": "/usr/bin:/bin"})
 
-    Not by a fork, whose handlers would stop OpenBLAS, and whose cost grows with our memory.
-    """
+
+def _try_with_python(calls: list[Call]) -> bytes | None:
     if (python := _find_python()) is None:
         return None
-    command = [python, "-S", "-P", "-B", "-c", _TRIAL, *calls]
     environment = {
         name: value
         for name, value in os.environ.copy().items()
         if name == "PYTHONHOME" or not name.startswith("PYTHON")
     }
+    return _signs_of([python, "-S", "-P", "-B", "-c", _PYTHON_TRIAL, *calls], environment)
+
+
+def _signs_of(command: list[str], environment: dict[str, str]) -> bytes | None:
+    """Run a child. None if it did not get as far as the first call.
+
+    Not by a fork, whose handlers would stop OpenBLAS, and whose cost grows with our memory.
+    """
     with contextlib.suppress(AttributeError, OSError), contextlib.ExitStack() as closer:
         readable, writable = posix.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
         closer.callback(posix.close, readable)
@@ -125,7 +144,9 @@ def _try_in_a_child(calls: list[Call]) -> bytes | None:
             (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0),
         ]
         # In a group of its own, or Ctrl-C would pass for the filter's doing.
-        child = posix.posix_spawn(python, command, environment, file_actions=actions, setpgroup=0)
+        child = posix.posix_spawn(
+            command[0], command, environment, file_actions=actions, setpgroup=0
+        )
         with contextlib.suppress(ChildProcessError):  # Something else has reaped it.
             posix.waitpid(child, 0)
         _, ready, signs = posix.read(readable, 4096).rpartition(_READY)

@@ -1,6 +1,7 @@
 """Under a filter, a runtime does without what that forbids, and keeps what it allows."""
 
 import os
+import shutil
 import sys
 import textwrap
 from pathlib import Path
@@ -14,6 +15,7 @@ pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or os.uname().machine not in NUMBERS, reason="needs seccomp"
 )
 
+_NO_TOOLS = "from aiocpu._system import seccomp; seccomp._TOOL_TRIAL = ''"
 _PRELUDE = """
 import os, sys, aiocpu
 from tests.systems import tour
@@ -65,22 +67,28 @@ def test_no_library_is_bound_to_cpus_that_the_worker_could_not_take():
     """)
 
 
+@pytest.mark.parametrize("setup", ["pass", _NO_TOOLS], ids=["by tools", "by Python"])
 @pytest.mark.parametrize("call", RESOURCES)
-def test_only_the_forbidden_call_is_given_up(call):
+def test_only_the_forbidden_call_is_given_up(call, setup):
     cores(2)
-    found = filtered(f"forbid({call!r}); print(is_pinned_and_is_low())")
+    found = filtered(f"{setup}; forbid({call!r}); print(is_pinned_and_is_low())")
     assert found == str((call != "mask", call != "nice"))
 
 
-@pytest.mark.parametrize(("setup", "trials"), [("", 0), ("forbid()", 1)])
-def test_a_harmless_filter_costs_one_trial_and_no_filter_costs_none(setup, trials):
-    cores(2)
-    if not setup and "Seccomp:\t0" not in Path("/proc/self/status").read_text():
+def test_no_child_is_started_without_a_filter():
+    if "Seccomp:\t0" not in Path("/proc/self/status").read_text():
         pytest.skip("the tests themselves run under a filter")
-    found = filtered(
-        f"{setup}\nprint(is_pinned_and_is_low(), is_pinned_and_is_low(), len(children))"
-    )
-    assert found == f"(True, True) (True, True) {trials}"
+    filtered("is_pinned_and_is_low(); assert not children")
+
+
+def test_a_harmless_filter_is_tried_only_once():
+    cores(2)
+    filtered("""
+        forbid()
+        assert is_pinned_and_is_low() == (True, True) and children
+        children.clear()
+        assert is_pinned_and_is_low() == (True, True) and not children
+    """)
 
 
 def test_a_filter_that_comes_after_the_first_runtime_is_noticed():
@@ -90,14 +98,15 @@ def test_a_filter_that_comes_after_the_first_runtime_is_noticed():
 
 
 @pytest.mark.parametrize(
-    ("setup", "expected"),
+    ("setup", "works"),
     [
-        ("sys.frozen = True", "(False, False) 0"),
-        ("sys.executable = '/bin/false'", "(True, True) 1"),
-        ("import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)", "(True, True) 1"),
+        ("sys.frozen = True", bool(shutil.which("taskset", path="/usr/bin:/bin"))),
+        (f"{_NO_TOOLS}; sys.frozen = True", False),
+        (f"{_NO_TOOLS}; sys.executable = '/bin/false'", True),
+        ("import signal; signal.signal(signal.SIGCHLD, signal.SIG_IGN)", True),
     ],
-    ids=["frozen", "embedded", "unreaped"],
+    ids=["frozen", "frozen without tools", "embedded", "unreaped"],
 )
-def test_the_trial_runs_nothing_but_python(setup, expected):
+def test_a_harmless_filter_costs_pins_only_where_nothing_can_try_them(setup, works):
     cores(2)
-    assert filtered(f"{setup}; forbid(); print(is_pinned_and_is_low(), len(children))") == expected
+    assert filtered(f"{setup}; forbid(); print(is_pinned_and_is_low()[0])") == str(works)
