@@ -29,6 +29,10 @@ _PATCHED_LATE = (
     "each other apart. Call monkey.patch_all() or eventlet.monkey_patch() before importing aiocpu; "
     "with gunicorn's preload_app, do that at the top of the configuration file."
 )
+_PATCHED_IN_PART = (
+    "gevent has patched only one of threading and queue, so nothing could wake a worker. Give "
+    "monkey.patch_all() both thread=False and queue=False, or neither."
+)
 
 
 class OwnThread(threading.Thread):
@@ -58,11 +62,18 @@ class _RunningThread(OwnThread):
         return threading.get_ident() != self.ident
 
 
+def _refuse_if_half_patched() -> None:
+    """Green threads work, but only if all that they use is green, and real ones only if none is."""
+    if threading.local is not _LOCAL_AT_IMPORT:  # Our modules have made their thread-locals.
+        raise RuntimeError(_PATCHED_LATE)
+    are_green = threading.local.__module__.startswith("gevent")
+    if queue.SimpleQueue.__module__.startswith("_queue" if are_green else "gevent"):
+        raise RuntimeError(_PATCHED_IN_PART)
+
+
 def start_thread(target: Callable[[], object], name: str) -> threading.Thread:
     """In an empty context, since 3.14 would copy the caller's."""
-    # Green threads would all share the locks and thread-locals that our modules have already made.
-    if threading.local is not _LOCAL_AT_IMPORT:
-        raise RuntimeError(_PATCHED_LATE)
+    _refuse_if_half_patched()
 
     def start() -> threading.Thread:
         thread = OwnThread(target=target, name=name, daemon=MAY_HAVE_DAEMONS)

@@ -56,6 +56,23 @@ def test_patching_after_the_import_is_refused_with_the_cure(library):
     assert patched(library, body, before="import aiocpu").split() == ["True", "True"]
 
 
+@pytest.mark.parametrize("option", ["thread", "queue"])
+def test_patching_only_one_of_threads_and_queues_is_refused_with_the_cure(option):
+    if importlib.util.find_spec("gevent") is None:
+        pytest.skip("needs gevent")
+    found = run_script(f"""
+        import warnings; warnings.simplefilter("ignore")
+        from gevent import monkey
+        monkey.patch_all({option}=False)
+        import aiocpu
+        try:
+            aiocpu.Runtime().__enter__()
+        except RuntimeError as error:
+            print(error)
+    """)
+    assert "both thread=False and queue=False" in found
+
+
 def in_a_sub_interpreter(body, ending="interpreter.close()"):
     if sys.version_info < (3, 14):
         pytest.skip("needs concurrent.interpreters")
