@@ -81,7 +81,7 @@ def test_thread_clocks_that_tick_or_fail_are_not_taken_for_exact(reading, expect
 def test_android_has_what_linux_has():
     big, little = cores(2)
     run_script(f"""
-        import asyncio, os, sys, threading, multiprocessing.util, threadpoolctl
+        import asyncio, os, sys, threading, uuid, multiprocessing.util, threadpoolctl  # as on Linux
         sys.platform = "android"
         import aiocpu
         from aiocpu._system import children, lineage
