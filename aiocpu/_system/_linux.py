@@ -1,4 +1,4 @@
-"""Linux. Python builds on some C libraries lack a few of its calls, which then count as refused."""
+"""Linux. Sandboxes and some Python builds lack a few of its calls, which then count as refused."""
 
 import contextlib
 import ctypes
@@ -9,11 +9,11 @@ import time
 from collections.abc import Collection
 from functools import cache, partial
 
-from . import _portable, lineage
+from . import _portable, lineage, refusals, seccomp
 from .bell import Bell
 from .quality import Quality
 
-assert sys.platform == "linux"
+assert sys.platform == "linux" or sys.platform == "android"
 
 # Any lower and bulk work shows in requests' p95; any higher and a starved thread that holds the
 # GIL stalls the loop for longer. docs/performance.md has the measurements.
@@ -21,13 +21,32 @@ NICE_INCREMENT = 13
 
 _SHORT_SLICE_NANOSECONDS = 100_000  # the least that Linux grants
 _RESET_ON_FORK = 1
-# Neither Python nor most C libraries wrap sched_setattr. These are its numbers on 64-bit systems,
-# and sched_getattr has the next.
-_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274, "riscv64": 274, "ppc64le": 355, "s390x": 345}
+_TICK_SECONDS = 0.01
+_EVERY_CPU = b"\xff" * 1024  # as many as Linux can be built for
 
-CAN_PIN = HAS_THREAD_CLOCKS = True
+
+def _clock_of(number: int, *, is_process: bool) -> int:
+    """The kernel's numbering of CPU clocks, which Python offers only for live threads."""
+    return ~number << 3 | (2 if is_process else 6)
+
+
+def _try_thread_clock() -> tuple[bool, float]:
+    """Whether there is one, and its step. gVisor's moves in ticks, yet reports nanoseconds."""
+    try:
+        readings = {time.clock_gettime_ns(_clock_of(0, is_process=False)) for _ in range(5)}
+    except OSError:
+        return False, 0.0
+    return True, _TICK_SECONDS if len(readings) <= 2 else 0.0
+
+
+CAN_PIN = True
 HAS_QUALITY = False
-CLOCK_STEP = 0.0
+HAS_THREAD_CLOCKS, CLOCK_STEP = _try_thread_clock()
+
+look_at_limits_again = seccomp.look_again
+
+# The main thread's mask when another's was last lifted, and the CPUs which that one then had.
+_last_lifted: tuple[set[int] | None, set[int]] = None, set()
 
 
 def current_cpu() -> int | None:
@@ -54,11 +73,44 @@ def set_mask(cpus: Collection[int], thread_id: int = 0, near: int | None = None)
     """
     if not cpus:
         return "this process may not use them"
+    if (wanted := set(cpus)) == get_mask(thread_id):
+        return None
+    if not seccomp.allows("mask"):
+        return refusals.FILTERED
+    if _lifting_gives(wanted, thread_id):
+        return None
     try:
-        os.sched_setaffinity(thread_id, cpus)
+        os.sched_setaffinity(thread_id, wanted)
     except (AttributeError, OSError) as error:
         return f"the OS refused ({error})"
     return None
+
+
+def lift_mask(thread_id: int = 0) -> bool:
+    """Let a thread have all the CPUs of its cpuset, now and later. Return whether that worked.
+
+    Since 6.2, Linux remembers the mask that was last asked for, and new threads and processes
+    inherit that. If it named just today's CPUs, none of them would get those that are added later.
+    """
+    return seccomp.allows("mask") and not _libc_with_gil().sched_setaffinity(
+        thread_id, ctypes.c_size_t(len(_EVERY_CPU)), _EVERY_CPU
+    )
+
+
+def _lifting_gives(wanted: set[int], thread_id: int) -> bool:
+    """Lift the mask if ``wanted`` may be all that there is, and return whether it was.
+
+    Only trying tells a cpuset from `taskset`. Under `taskset` the thread then has too many CPUs for
+    a moment, so that is not tried again until the process's mask has changed.
+    """
+    global _last_lifted
+    process = get_process_mask()
+    if not process or not process <= wanted:
+        return False
+    if (process == _last_lifted[0] and wanted < _last_lifted[1]) or not lift_mask(thread_id):
+        return False
+    _last_lifted = process, (found := get_mask(thread_id) or set())
+    return found == wanted
 
 
 def lower_priority() -> tuple[int, int] | None:
@@ -67,7 +119,8 @@ def lower_priority() -> tuple[int, int] | None:
     It needs no privilege, but undoing it does.
     """
     with contextlib.suppress(OSError):
-        return os.nice(0), os.nice(NICE_INCREMENT)
+        if seccomp.allows("nice"):
+            return os.nice(0), os.nice(NICE_INCREMENT)
     return None
 
 
@@ -89,8 +142,7 @@ def set_short_slice(is_short: bool) -> None:
     A thread that wakes on a busy core waits for the running one's slice to end, which takes some
     milliseconds, unless its own slice is shorter. It gets no more CPU time for that, only sooner.
     """
-    number = _SCHED_SETATTR.get(os.uname().machine) if sys.maxsize > 2**32 else None
-    if number is None:
+    if (number := seccomp.SCHED_SETATTR) is None or not seccomp.allows("slice"):
         return
     syscall, found, word = _libc_with_gil().syscall, _SchedAttr(), ctypes.c_long
     if syscall(word(number + 1), word(0), ctypes.byref(found), word(ctypes.sizeof(found)), word(0)):
@@ -104,8 +156,8 @@ def set_short_slice(is_short: bool) -> None:
 
 def cpu_seconds(number: int, *, is_process: bool) -> float:
     """The CPU time of one of our threads, or of a process; 0 if it has gone."""
-    try:  # This is the kernel's numbering of CPU clocks, which Python offers only for live threads.
-        return time.clock_gettime(~number << 3 | (2 if is_process else 6))
+    try:
+        return time.clock_gettime(_clock_of(number, is_process=is_process))
     except OSError:
         return 0.0
 
@@ -117,8 +169,7 @@ def is_running(thread_id: int) -> bool:
 
 def seconds_preempted(thread_id: int) -> float:
     """How long it has waited for a core, up to the last time that it got one; 0 if unknown."""
-    fields = _read_with_gil(thread_id, b"schedstat").split()
-    return int(fields[1]) / 1e9 if fields else 0.0
+    return (lineage.number_in(_read_with_gil(thread_id, b"schedstat"), 1) or 0) / 1e9
 
 
 def has_children(thread_id: int) -> bool:
@@ -149,8 +200,8 @@ def _libc_with_gil() -> ctypes.PyDLL:
 
 def library_stamp() -> int | None:
     """How much library code is mapped, which changes when a library is loaded."""
-    size = lineage.read_status("self").get(b"VmLib")
-    return None if size is None else int(size.split()[0]) << 10
+    size = lineage.number_in(lineage.read_status("self").get(b"VmLib", b""))
+    return size << 10 if size else None  # A sandbox that does not count it may say 0.
 
 
 def claim_name(name: str) -> contextlib.ExitStack | None:
@@ -172,7 +223,8 @@ def claim_name(name: str) -> contextlib.ExitStack | None:
 
 
 def open_bell() -> Bell | None:
-    if not hasattr(os, "eventfd"):
+    try:
+        fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+    except (AttributeError, OSError):
         return _portable.open_bell()
-    fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
     return Bell(fd, fd, partial(os.eventfd_write, fd, 1), partial(os.eventfd_read, fd))
