@@ -20,10 +20,11 @@ from typing import Any, Protocol
 from .._patches import Patches
 from .._reporting import log
 from .._system import library_stamp
+from .._system.threadpools import load_threadpoolctl
 from .adapter import Library, SharedPool
 from .blas import OpenBlas, OtherBlas, is_unsafe_to_resize
 from .counting import COUNTERS, CountsOnce
-from .limits import load_threadpoolctl, show_own_sizes
+from .limits import show_own_sizes
 from .mkl import Mkl
 from .numba import Numba
 from .opencv import OpenCV

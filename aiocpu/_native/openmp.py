@@ -6,12 +6,11 @@ their threads themselves, the caller too, at its first parallel region.
 """
 
 import ctypes
-import sys
 import threading
 from ctypes import c_int, c_uint, c_void_p
 from typing import Any
 
-from .._system import CAN_PIN
+from .._system import CAN_PIN, IS_LINUX
 from .._system.masks import process_mask
 from .adapter import Library, quick_function, required_function
 
@@ -23,7 +22,7 @@ _LLVM_ENTRY = "__kmpc_fork_call"
 def is_shadowed(library: ctypes.CDLL) -> bool:
     """Whether another copy of LLVM's code gets this one's calls. Speaking to this one may hang."""
     own: Any = getattr(library, _LLVM_ENTRY, None)
-    if own is None or sys.platform != "linux":
+    if own is None or not IS_LINUX:
         return False
     in_force = getattr(ctypes.CDLL(None), _LLVM_ENTRY, None)
     return in_force is not None and bytes(in_force) != bytes(own)

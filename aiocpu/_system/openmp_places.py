@@ -9,6 +9,7 @@ import os
 from typing import Any
 
 from . import get_mask, set_mask
+from .threadpools import load_threadpoolctl
 
 _VARIABLES = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 
@@ -23,9 +24,7 @@ def before_openmp_bound(mask: set[int]) -> set[int]:
 
 @functools.cache
 def _widened(mask: frozenset[int]) -> frozenset[int]:
-    import threadpoolctl
-
-    own = get_mask()
+    threadpoolctl, own = load_threadpoolctl(), get_mask()
     try:
         found = threadpoolctl.ThreadpoolController().select(user_api="openmp").lib_controllers
         divisions = [_places(controller.dynlib) for controller in found]

@@ -13,8 +13,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from ..._native.limits import load_threadpoolctl
 from ..._patches import Patches
+from ..._system.threadpools import load_threadpoolctl
 from ..functions.current import WorkerBase, this_thread
 
 
