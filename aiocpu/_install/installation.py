@@ -39,9 +39,9 @@ _hooks: weakref.WeakValueDictionary[int, _Hooks] = weakref.WeakValueDictionary()
 class Installation:
     """What `install` returns. Close it, or use it as a ``with`` block."""
 
-    def __init__(self, hooks: _Hooks, runtime: Runtime | None) -> None:
-        """Call `install` to get one."""
+    def _open(self, hooks: _Hooks, runtime: Runtime | None) -> Self:
         self._hooks, self._runtime = hooks, runtime
+        return self
 
     def close(self) -> None:
         """Send later calls where they went before. Those under way go on. It may be repeated."""
@@ -86,7 +86,7 @@ def install(runtime: Runtime | None = None) -> Installation:
         if not _anyio_patches:
             anyio_pool.replace_pool(_anyio_patches, _find_submit)
         hooks = _hooks[id(loop)] = _hooks.get(id(loop)) or _Hooks(loop)
-        installation = Installation(hooks, runtime)
+        installation = Installation()._open(hooks, runtime)
         hooks.installations += (installation,)
     return installation
 

@@ -27,6 +27,14 @@ class Sleep(NamedTuple):
     is_sure: bool
 
 
+class Naps(NamedTuple):
+    """The monitor's finding that fewer of a lane's chunks are awake at a time than are running."""
+
+    running: int
+    awake: int
+    share: float  # of its time that one is awake, among those that stirred at all
+
+
 class Tally:
     """What one permit has done for one level. Only its holder adds to it, so it needs no lock."""
 
@@ -48,7 +56,7 @@ class Lane:
     __slots__ = (
         *("allowance", "asleep", "awake_relief", "brisk", "busy", "first", "forks"),
         *("former_tallies", "idle", "kept", "limit", "loans", "name", "open_to", "overtakes"),
-        *("napping", "relief", "second", "short_handed", "sleepers"),
+        *("naps", "relief", "second", "short_handed", "sleepers"),
     )
 
     def __init__(self, name: str, first: Level, second: Level) -> None:
@@ -72,7 +80,7 @@ class Lane:
         # The rest follows from the monitor's last look, and is kept so that a call need not search.
         self.awake_relief: set[Permit] = set()  # those of `relief` that were not surely asleep
         self.asleep: tuple[Permit, ...] = ()  # the cores' own permits whose chunks slept
-        self.napping = 0  # how many running chunks are asleep at a time, though each for a moment
+        self.naps: Naps | None = None
         self.sleepers: set[Permit] = set()  # each of these earns waiting work one more thread
         self.brisk = -1  # the bits of permits whose chunks are so short that waiting is quicker
 

@@ -28,7 +28,7 @@ def publish(dispatcher: Dispatcher, look: Look) -> None:
     for lane in dispatcher.lanes:
         lane.asleep = tuple(permit for permit in look.asleep if permit.bit and permit.lane is lane)
         lane.awake_relief = {permit for permit in lane.relief if not permit.is_surely_asleep()}
-        lane.napping = loans.count_napping(lane, look)
+        lane.naps = loans.naps_in(lane, look)
 
 
 # Patrolling

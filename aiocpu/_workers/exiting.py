@@ -116,6 +116,10 @@ def _is_awaited_at_exit(thread: threading.Thread) -> bool:
 EXIT = Exit()
 atexit.register(EXIT.close_pools)
 try:
+    # The executor is loaded on demand, and needs this module. That registers a hook as it loads,
+    # which would be refused if the executor's first use were during the exit.
+    import concurrent.futures.thread  # noqa: F401
+
     vars(threading)["_register_atexit"](EXIT.begin)  # It has no public form.
 except RuntimeError:  # aiocpu is being imported during the exit, too late for either hook.
     EXIT.close_pools()

@@ -14,6 +14,7 @@ from typing import Any
 from distributed import Worker, WorkerPlugin
 from distributed.threadpoolexecutor import thread_state
 
+from .._workers.control import MAY_HAVE_DAEMONS
 from ..runtime import Runtime
 
 __all__ = ["RuntimePlugin"]
@@ -150,4 +151,4 @@ def _answer(future: Future[Any], call: Callable[[], Any], on_secede: Callable[[]
 
 
 def _start_thread(fn: Callable[..., object], *args: object) -> None:
-    threading.Thread(target=fn, args=args, name="aiocpu-dask", daemon=True).start()
+    threading.Thread(target=fn, args=args, name="aiocpu-dask", daemon=MAY_HAVE_DAEMONS).start()

@@ -17,6 +17,7 @@ from joblib import Parallel, ParallelBackendBase, register_parallel_backend
 from joblib.parallel import FallbackToBackend, SequentialBackend
 
 from .. import Overloaded, PowerMode, Runtime, RuntimeClosed, current_worker, default_runtime
+from .._workers.control import MAY_HAVE_DAEMONS
 
 __all__ = ["register"]
 
@@ -276,5 +277,5 @@ def _is_on_worker() -> bool:
 
 def _start_thread(delay: float, fn: Callable[[], None]) -> None:
     thread = threading.Timer(delay, fn)
-    thread.name, thread.daemon = "aiocpu-joblib", True
+    thread.name, thread.daemon = "aiocpu-joblib", MAY_HAVE_DAEMONS
     thread.start()

@@ -1,4 +1,4 @@
-"""Model calls alone, eight at once, and at rising rates: "auto" against two standard set-ups.
+"""Model calls alone, eight at once, and at rising rates: the default against two standard set-ups.
 
 Each contender has a process of its own, since they set the same libraries differently. They still
 take turns, and only one runs at a time.
@@ -7,7 +7,6 @@ take turns, and only one runs at a time.
 import asyncio
 import json
 import multiprocessing
-import os
 import random
 import statistics
 import sys
@@ -18,7 +17,6 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from time import perf_counter
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import threadpoolctl
@@ -28,10 +26,8 @@ import aiocpu
 
 CONTENDERS = ("aiocpu", "to_thread", "capped pool")
 CALLERS = 8
-LOADS = (0.1, 0.3, 0.5, 0.7, 0.85, 0.95)  # of the capped pool's throughput
+LOADS = (0.1, 0.3, 0.6, 0.75, 0.85, 0.95)  # of the capped pool's throughput
 COOLING_SECONDS = 0.2  # for the last contender's threads to stop spinning
-# As docs/models.md advises. It has to be set before the process imports NumPy.
-SHORT_SPIN = {} if "--long-spin" in sys.argv else {"OPENBLAS_THREAD_TIMEOUT": "18"}
 
 Infer = Callable[[], Any]
 
@@ -116,7 +112,7 @@ async def open_loop(call: Callable[[], Awaitable[Any]], gaps: list[float]) -> li
 
 async def obey(orders: Connection, model: str, contender: str) -> None:
     infer, loop = MODELS[model](contender), asyncio.get_running_loop()
-    runtime, pool = aiocpu.Runtime(native_threads="auto"), ThreadPoolExecutor(CORES)
+    runtime, pool = aiocpu.Runtime(), ThreadPoolExecutor(CORES)
     call = {
         "aiocpu": lambda: runtime.run(infer),
         "to_thread": lambda: asyncio.to_thread(infer),
@@ -179,8 +175,7 @@ def main() -> None:
         for name in CONTENDERS:
             links[name], theirs = context.Pipe()
             processes.append(context.Process(target=serve, args=(theirs, model, name), daemon=True))
-            with mock.patch.dict(os.environ, SHORT_SPIN if name == "aiocpu" else {}):
-                processes[-1].start()
+            processes[-1].start()
             theirs.close()
         points += compare(model, links)
         for link, process in zip(links.values(), processes, strict=True):

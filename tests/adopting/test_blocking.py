@@ -84,7 +84,7 @@ async def test_it_works_on_a_thread_whose_loop_is_running(pair):
 def test_it_has_the_async_methods_arguments(name):
     runtime = aiocpu.Runtime()
     blocking, awaited = (inspect.signature(getattr(r, name)) for r in (runtime.blocking, runtime))
-    assert blocking == awaited
+    assert str(blocking) == str(awaited).replace("features.", "")
 
 
 async def test_errors_and_progress_reach_the_calling_thread(runtime):

@@ -341,6 +341,7 @@ def test_a_forked_child_has_a_new_one_with_the_same_settings():
 def test_a_fork_while_it_first_starts_leaves_the_child_no_lock():
     source = """
         import asyncio, faulthandler, os, sys, threading, warnings, aiocpu
+        import numpy  # so that there is a library to look for
 
         warnings.filterwarnings("ignore", ".*multi-threaded")
         is_importing, is_forking, parent = threading.Event(), threading.Event(), os.getpid()

@@ -265,7 +265,9 @@ async def test_one_that_is_used_again_moves_to_the_core_that_is_quiet_now(pair):
         return threading.current_thread().name, cpu(), mask()
 
     seen = []
-    async with aiocpu.Runtime(topology=pair, spill_after=0) as runtime:
+    async with aiocpu.Runtime(
+        topology=pair, spill_after=0, pin="core", native_threads=1
+    ) as runtime:
         permits = runtime._session.pool().scheduler.router.main
         for quiet in (*pair.allowed, *pair.allowed):
             may_end = threading.Event()

@@ -164,7 +164,7 @@ def test_a_restarted_worker_process_gets_a_new_runtime():
             async with distributed.Nanny(client.scheduler.address, silence_logs=50, **LOCAL):
                 await client.register_plugin(RuntimePlugin())
                 await client.restart()
-                assert await run(lambda: aiocpu.current_worker().native_threads) == 1
+                assert await run(lambda: aiocpu.current_worker().count) == 1
         """)
 
 

@@ -75,7 +75,8 @@ async def test_a_companion_follows_its_lanes_core_priority_and_blas_cap(duo):
 
         return {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
 
-    async with aiocpu.Runtime(pin="none") as unpinned:  # Apple's Accelerate is not listed.
+    async with aiocpu.Runtime(pin="none", native_threads=1) as unpinned:
+        # Apple's Accelerate is not listed.
         assert await unpinned.run(blas_threads, isolate=True) == (blas_threads() and {1})
 
 

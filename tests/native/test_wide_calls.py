@@ -28,8 +28,8 @@ async def test_a_wide_call_has_its_cores_and_the_next_call_has_one(narrow, asked
     both = narrow.topology.allowed
     for _ in range(2):
         assert await narrow.run(grant, native_threads=asked, isolate=isolate) == (2, both, {*both})
-        count, cpus, narrow = await narrow.run(grant, isolate=isolate)
-        assert (count, len(cpus), narrow) == (1, 1, {*cpus})
+        count, cpus, held = await narrow.run(grant, isolate=isolate)
+        assert (count, len(cpus), held) == (1, 1, {*cpus})
 
 
 async def test_it_is_inherited_like_priority(pair):

@@ -253,7 +253,7 @@ async def test_a_function_that_moves_its_thread_keeps_that_mask_until_it_returns
             time.sleep(0.002)
         return get_mask()
 
-    async with aiocpu.Runtime() as runtime:
+    async with aiocpu.Runtime(pin="core", native_threads=1) as runtime:
         plan = runtime.plan
         for _ in range(3):
             assert await runtime.run(move_and_wait) == set(two)

@@ -33,10 +33,10 @@ async def test_each_worker_makes_one_on_first_use(runtime):
 
 
 @needs_pins
-async def test_the_factory_runs_with_the_pin_lifted(runtime):
+async def test_the_factory_runs_with_the_pin_lifted(narrow):
     made_on = aiocpu.per_worker(mask)
-    during, after = await runtime.run(lambda: (made_on(), mask()))
-    assert (during, len(after)) == (set(runtime.topology.allowed), 1)
+    during, after = await narrow.run(lambda: (made_on(), mask()))
+    assert (during, len(after)) == (set(narrow.topology.allowed), 1)
 
 
 async def test_a_factory_that_raises_is_tried_again(solo):

@@ -683,7 +683,8 @@ def test_no_grad_holds_for_every_step_and_for_nothing_else():
                 for _ in range(20):
                     yield torch.is_grad_enabled(), torch.get_num_threads()
         async def main():
-            async with aiocpu.Runtime() as runtime, runtime.stream(steps, buffer=1) as items:
+            runtime = aiocpu.Runtime(native_threads=1)
+            async with runtime, runtime.stream(steps, buffer=1) as items:
                 check = torch.is_grad_enabled
                 print({(i, all(await runtime.broadcast(check))) async for i in items})
         asyncio.run(main())

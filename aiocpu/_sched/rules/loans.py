@@ -14,16 +14,22 @@ import math
 from ..fork import ForkSlot
 from ..guard import Guard
 from ..look import Look
-from ..permits import Lane, Permit
+from ..permits import Lane, Naps, Permit
 from ..routes import Route
 
-# Passing a lock on takes time too, so one chunk at a time shows as a little more than one.
-_SLACK = 0.3
+# A chunk is also awake while it arrives, and while the lock is passed to it. So one at a time shows
+# as somewhat more than one, and the more so the more there are.
+_SLACK_EACH, _MOST_SLACK = 0.15, 0.7
 
 
-def count_napping(lane: Lane, look: Look) -> int:
+def naps_in(lane: Lane, look: Look) -> Naps | None:
+    """None if about all of its running chunks were awake."""
     shares = [share for permit, share in look.awake_shares.items() if permit.lane is lane]
-    return max(0, len(shares) - math.ceil(sum(shares) - _SLACK))
+    awake = math.ceil(sum(shares) - min(_SLACK_EACH * len(shares), _MOST_SLACK))
+    if awake >= len(shares):
+        return None
+    stirring = sum(map(bool, shares))
+    return Naps(len(shares), awake, sum(shares) / stirring if stirring else 1.0)
 
 
 class Loans:
@@ -44,11 +50,11 @@ class Loans:
                 return loan
             self.end(permit)
         has_sleepers = lane.asleep and not route.line
-        if not (lane.idle & route.bits or lane.forks or has_sleepers or lane.napping):
+        if not (lane.idle & route.bits or lane.forks or has_sleepers or lane.naps):
             return ()
         with self._guard.lock:
             loan = _lend(permit, self._main, _sleeping_cores(permit) if has_sleepers else 0)
-            return _top_up(permit, self._main, loan) if lane.napping else loan
+            return _top_up(permit, self._main, loan)
 
     def end(self, permit: Permit) -> None:
         """From any thread, without the lock."""
@@ -70,7 +76,10 @@ def _sleeping_cores(borrower: Permit) -> int:
 def _top_up(permit: Permit, main: Lane, loan: tuple[Permit, ...]) -> tuple[Permit, ...]:
     """With the lock held: raise the loan to an even share among the chunks that are awake."""
     lane, route = permit.lane, permit.slot.route
-    awake = max(1, lane.busy + len(lane.relief) - lane.napping)
+    if (naps := lane.naps) is None:
+        return loan
+    newcomers = max(0, lane.busy + len(lane.relief) - naps.running)
+    awake = max(1, naps.awake + int(newcomers * naps.share))
     lacking = route.plan.threads // awake - 1 - len(loan)
     if lacking > 0 and (lane is main or not main.busy) and not permit.slot.is_parallel:
         taken = sum(each.bit for each in (permit.core, *loan))

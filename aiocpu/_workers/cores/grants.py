@@ -90,7 +90,7 @@ class Grant:
         if not route.is_auto:
             extras = self.permit.helpers
         else:  # While calls wait in line no core is idle, unless those that have them sleep.
-            is_full = route.line and not route.lane.napping
+            is_full = route.line and not route.lane.naps
             extras = () if is_full else self._scheduler.borrow(self.permit)
         if extras == self._extras and not (route.request.is_map and self.team.size_readers):
             self.team.fit_again()
@@ -141,6 +141,7 @@ class Grant:
         if self._is_low and self._footprint is not None:
             self._footprint.note_function(slot.job.fn)
         if self._extras:
+            self.keeps_demand = False
             self._scheduler.end_loan(self.permit)
             return self.team.end_chunk()
         # This chunk had one core, so the shared pools have been shrunk for it. If more work
@@ -162,6 +163,7 @@ class Grant:
         share a core for a while, which costs only time.
         """
         self._scheduler.end_loan(self.permit)
+        self.keeps_demand = False
         if self.team in POOLS.demands:
             POOLS.release(self.team)
 

@@ -21,6 +21,7 @@ from .readings import NOTHING_SEEN, SHORTEST_WINDOW, Readings, gil_was_wanted
 from .waking import Waking
 
 _MAX_SHARE = 0.03  # of a core, however many threads there are to look at
+_CREDIT_SECONDS = 0.15  # Its share of this much quiet time may be spent on a burst's first looks.
 
 
 class Monitor:
@@ -31,7 +32,8 @@ class Monitor:
         self.diagnosis: Diagnosis | None = None
         self._control, self._threads = control, threads
         self._readings, self._waking = Readings(), Waking()
-        self._last, self._least_gap = NOTHING_SEEN, 0.0
+        self._last = NOTHING_SEEN
+        self._paid_at = 0.0  # when the looks so far will have taken no more than their share
         self._due: float | None = None  # None: it is resting
 
     def rouse(self) -> None:
@@ -69,7 +71,8 @@ class Monitor:
         finally:
             self._due = None
             # Where the clock moves in ticks, a cheap look is now and then charged a whole one.
-            self._least_gap = min((thread_time() - used_before - CLOCK_STEP) / _MAX_SHARE, 0.25)
+            owed = max(0.0, thread_time() - used_before - CLOCK_STEP) / _MAX_SHARE
+            self._paid_at = min(max(self._paid_at, now - _CREDIT_SECONDS) + owed, now + 0.25)
             self._tell_scheduler(threads, has_window=True)
         self._take_cores_from_sleepers(threads)
 
@@ -85,8 +88,8 @@ class Monitor:
                 self._last = NOTHING_SEEN
             else:
                 seconds = min(seconds, SOON_SECONDS) if self.diagnosis else seconds
-                seconds = max(seconds, self._least_gap) if has_window else seconds
-                self._plan(perf_counter() + seconds, has_window)
+                due = perf_counter() + seconds
+                self._plan(max(due, self._paid_at) if has_window else due, has_window)
 
     def _plan(self, due: float, has_window: bool) -> None:
         if self._due is None and not has_window:  # The time that it rested says nothing.

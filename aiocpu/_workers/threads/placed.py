@@ -71,8 +71,11 @@ class PlacedThread(LocalWorker):
             self.permit.has_moved, self.prepared_for = False, None
         is_again = route.request is self.prepared_for and route is self._last_route
         if is_again and len(modules) == self._module_count:
-            self.has_afterwork = True
-            self.grant.begin_again(route)
+            # In a burst of calls, each has one core like the last, whose demand still stands.
+            grant = self.grant
+            if grant.is_watched or route.lane.naps or not (grant.keeps_demand and route.line):
+                self.has_afterwork = True
+                grant.begin_again(route)
             return
         if not self.is_ready:  # If this fails its job, the next one tries again.
             self.current = None  # The initializer is no part of the chunk, and has no Worker.
@@ -83,11 +86,14 @@ class PlacedThread(LocalWorker):
         is_brief = route.is_auto or route.width > 1 or (route.sizes_libraries and bool(POOLS.sized))
         self.prepared_for = route.request if is_brief else route
         self._last_route, self._module_count = route, len(modules)
+        self.is_setting_up = True  # It may wait for another thread's search for libraries.
         try:
             is_for_one_chunk = self.grant.begin(route)
         except BaseException:
             self.prepared_for = None
             raise
+        finally:
+            self.is_setting_up = False
         if is_for_one_chunk and not is_brief:
             self.alert()
         elif is_for_one_chunk or self.grant.is_watched:

@@ -200,7 +200,7 @@ class StreamThread(PlacedThread):
                 return False
             self._has_permit = False
         job.busy_seconds += perf_counter() - self._began
-        if self.has_afterwork or self.shared.observers:
+        if self.has_afterwork or self.shared.observers or self.grant.keeps_demand:
             self._end_grant(self._began, items)
         return self.shared.scheduler.end_stream_chunk(self.permit, items, goes_on=goes_on)
 

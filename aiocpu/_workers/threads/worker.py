@@ -130,7 +130,7 @@ class WorkerThread(PlacedThread):
                 self.fail(slot.job, error)
                 items, self.has_afterwork = int(self.current is not None), True
             self.current = None
-            if self.has_afterwork or observers:
+            if self.has_afterwork or observers or (grant.keeps_demand and not slot.route.line):
                 self._do_afterwork(began, items)
             del slot
             finish_chunk(permit, items)
