@@ -1,6 +1,5 @@
 """Sentence embeddings from Xenova/all-MiniLM-L6-v2."""
 
-import os
 from collections.abc import Iterable
 
 import numpy as np
@@ -26,18 +25,20 @@ def _session(path: str, threads: int) -> onnxruntime.InferenceSession:
 class Model:
     def __init__(self, widths: Iterable[int] = (1,)) -> None:
         """ONNX Runtime fixes a session's threads for good, so there is one for each width."""
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its share of the time is too small.
         path = hf_hub_download(REPOSITORY, "onnx/model.onnx")
         self._sessions = {width: _session(path, width) for width in {1, *widths}}
         tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
         tokenizer.enable_truncation(MAX_TOKENS)
-        tokenizer.enable_padding()
         self._tokenizer = tokenizer
 
     def embed(self, texts: list[str], threads: int = 1) -> NDArray[np.float32]:
         """One unit vector per text: the mean over its tokens. It uses at most ``threads``."""
         session = self._sessions[max(width for width in self._sessions if width <= threads)]
-        encodings = self._tokenizer.encode_batch(texts)
+        # Not `encode_batch`, whose pool of threads would compete with the model's for little gain.
+        encodings = [self._tokenizer.encode(text) for text in texts]
+        longest = max(map(len, encodings))
+        for encoding in encodings:
+            encoding.pad(longest)
         ids = np.array([encoding.ids for encoding in encodings], np.int64)
         mask = np.array([encoding.attention_mask for encoding in encodings], np.int64)
         feeds = {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}

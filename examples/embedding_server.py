@@ -52,7 +52,7 @@ def create_app(max_pending: int) -> FastAPI:
                 return model.embed_as_json(texts, aiocpu.current_worker().native_threads)
 
             async with runtime.batcher(
-                embed_many, BATCH_SIZE, max_wait=0, sort_key=len, mode="high", native_threads="auto"
+                embed_many, BATCH_SIZE, max_wait=0, sort_key=len, mode="high"
             ) as embed_one:
                 app.state.embed_many, app.state.embed_one = embed_many, embed_one
                 yield

@@ -28,7 +28,7 @@ import aiocpu
 
 SAMPLE = Path(__file__).with_name("speech.wav")  # spoken by eSpeak NG
 
-runtime = aiocpu.Runtime(native_threads="auto", max_streams=32)
+runtime = aiocpu.Runtime(max_streams=32)
 
 
 def transcription(

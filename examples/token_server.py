@@ -10,13 +10,8 @@ import argparse
 import asyncio
 import contextlib
 import json
-import os
 from collections.abc import AsyncIterator
 from typing import Annotated, Any
-
-# Before PyTorch loads. Else a chat's OpenMP threads spin for milliseconds between operations, on
-# the core of a bulk thread that holds the GIL which the chat is waiting for.
-os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 import transformers
 import uvicorn
@@ -74,7 +69,7 @@ def as_event(text: str) -> str:
 
 
 def create_app(model: Model, max_streams: int) -> FastAPI:
-    runtime = aiocpu.Runtime(native_threads="auto", max_streams=max_streams)
+    runtime = aiocpu.Runtime(max_streams=max_streams)
     bulk_share = asyncio.Semaphore(max(1, max_streams // 2))  # The rest is kept for chats.
 
     def emit_tokens(prompt: str, max_tokens: int) -> None:

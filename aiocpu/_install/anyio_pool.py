@@ -22,7 +22,6 @@ from .._patches import Patches
 
 # Runs a function in a context. None means that anyio must do that itself.
 Submit = Callable[[Callable[..., Any], tuple[Any, ...], Context], "asyncio.Future[Any] | None"]
-FindSubmit = Callable[[], Submit | None]  # for the running loop
 
 _SIGNATURES = {
     "AsyncIOBackend.run_sync_in_worker_thread": ["func", "args", "abandon_on_cancel", "limiter"],
@@ -32,7 +31,8 @@ _POOL_SIGNATURE = {"WorkerThreadPool.submit": ["self", "context", "func", "args"
 _OLDER_POOL = ("_threadpool_idle_workers", "_threadpool_workers")
 
 
-def replace_pool(patches: Patches, find_submit: FindSubmit) -> None:
+def replace_pool(patches: Patches, submit: Submit, would_accept: Callable[[], bool]) -> None:
+    """Both functions concern the running loop."""
     backend: Any = importlib.import_module("anyio._backends._asyncio")
     is_older = all(hasattr(backend, name) for name in _OLDER_POOL)
     for name, expected in (_SIGNATURES if is_older else _SIGNATURES | _POOL_SIGNATURE).items():
@@ -40,7 +40,10 @@ def replace_pool(patches: Patches, find_submit: FindSubmit) -> None:
             raise _unknown(name)
     if not hasattr(backend, "threadlocals"):
         raise _unknown("threadlocals")
-    (_replace_idle_workers if is_older else _replace_submit)(backend, patches, find_submit)
+    if is_older:
+        _replace_idle_workers(backend, patches, submit, would_accept)
+    else:
+        _replace_submit(backend, patches, submit)
 
 
 def _parameters_of(backend: Any, name: str) -> list[str] | None:
@@ -83,19 +86,20 @@ def _bound(backend: Any, scope: object, fn: Callable[..., Any], args: tuple[Any,
     return _Named(_run_as_anyio_would, backend, asyncio.get_running_loop(), scope, fn, args)
 
 
-def _replace_submit(backend: Any, patches: Patches, find_submit: FindSubmit) -> None:
+def _replace_submit(backend: Any, patches: Patches, submit: Submit) -> None:
     own_submit = backend.WorkerThreadPool.submit
 
     @functools.wraps(own_submit)
-    def submit(pool: Any, context: Context, func: Any, args: Any, cancel_scope: Any) -> Any:
-        ours = find_submit()
-        future = ours and ours(_bound(backend, cancel_scope, func, args), (), context)
+    def hand_over(pool: Any, context: Context, func: Any, args: Any, cancel_scope: Any) -> Any:
+        future = submit(_bound(backend, cancel_scope, func, args), (), context)
         return own_submit(pool, context, func, args, cancel_scope) if future is None else future
 
-    patches.replace(backend.WorkerThreadPool, "submit", submit)
+    patches.replace(backend.WorkerThreadPool, "submit", hand_over)
 
 
-def _replace_idle_workers(backend: Any, patches: Patches, find_submit: FindSubmit) -> None:
+def _replace_idle_workers(
+    backend: Any, patches: Patches, submit: Submit, would_accept: Callable[[], bool]
+) -> None:
     """Older versions pop an idle worker from a loop's deque, and put the call in its queue.
 
     So they are shown two idle workers that are ours: one to pop, and one that is too fresh to end.
@@ -103,8 +107,7 @@ def _replace_idle_workers(backend: Any, patches: Patches, find_submit: FindSubmi
 
     def put_nowait(item: tuple[Any, ...]) -> None:
         context, fn, args, theirs, scope = item
-        bound, submit = _bound(backend, scope, fn, args), find_submit()
-        ours = submit and submit(bound, (), context)
+        ours = submit(bound := _bound(backend, scope, fn, args), (), context)
         if ours is None:  # The runtime has only just closed, and it is too late to tell anyio.
             ours = asyncio.get_running_loop().run_in_executor(None, context.run, bound)
         ours.add_done_callback(functools.partial(_pass_on, theirs))
@@ -115,7 +118,7 @@ def _replace_idle_workers(backend: Any, patches: Patches, find_submit: FindSubmi
     def replace(name: str) -> None:
         own = getattr(backend, name)
         stand_in = SimpleNamespace(
-            get=lambda *default: [worker, worker] if find_submit() else own.get(*default),
+            get=lambda *default: [worker, worker] if would_accept() else own.get(*default),
             set=own.set,
         )
         patches.replace(backend, name, stand_in)

@@ -84,16 +84,28 @@ def install(runtime: Runtime | None = None) -> Installation:
         )
     with loading:  # since `replace_pool` imports. It also keeps other loops' threads out.
         if not _anyio_patches:
-            anyio_pool.replace_pool(_anyio_patches, _find_submit)
+            anyio_pool.replace_pool(_anyio_patches, _submit_for_anyio, _would_accept)
         hooks = _hooks[id(loop)] = _hooks.get(id(loop)) or _Hooks(loop)
         installation = Installation()._open(hooks, runtime)
         hooks.installations += (installation,)
     return installation
 
 
-def _find_submit() -> anyio_pool.Submit | None:
+def _submit_for_anyio(
+    fn: Callable[..., Any], args: tuple[Any, ...], context: Context
+) -> asyncio.Future[Any] | None:
     hooks = _hooks.get(id(asyncio.get_running_loop()))
-    return hooks.submit_for_anyio if hooks is not None and hooks.is_accepting() else None
+    if hooks is None or (session := hooks.session()) is None:
+        return None
+    return hooks.anyio_calls.submit(session, fn, args, context)
+
+
+def _would_accept() -> bool:
+    hooks = _hooks.get(id(asyncio.get_running_loop()))
+    if hooks is None or (session := hooks.session()) is None:
+        return False
+    scheduler = session.modes.scheduler
+    return session.needs_start or (scheduler is not None and scheduler.refusal is None)
 
 
 class _Hooks:
@@ -103,7 +115,7 @@ class _Hooks:
         self.installations: tuple[Installation, ...] = ()
         self._loop, self._patches = loop, Patches()
         self._executor_calls = ExecutorCalls(_default_executors_threads(loop))
-        self._anyio_calls = Calls(sys.maxsize)  # Its limiters have had their say by then.
+        self.anyio_calls = Calls(sys.maxsize)  # Its limiters have had their say by then.
         self._has_new_executor = False
         self._own_run = loop.run_in_executor
         self._own_set, self._own_shutdown = (
@@ -114,21 +126,10 @@ class _Hooks:
         self._patches.replace(loop, "set_default_executor", self._set_default_executor)
         self._patches.replace(loop, "shutdown_default_executor", self._shutdown_default_executor)
 
-    def _session(self) -> Session | None:
+    def session(self) -> Session | None:
         if not (installations := self.installations):
             return None
         return (installations[-1]._runtime or default_runtime())._session
-
-    def is_accepting(self) -> bool:
-        session = self._session()
-        scheduler = session and session.modes.scheduler
-        return bool(session and (session.needs_start or (scheduler and not scheduler.refusal)))
-
-    def submit_for_anyio(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], context: Context
-    ) -> asyncio.Future[Any] | None:
-        session = self._session()
-        return None if session is None else self._anyio_calls.submit(session, fn, args, context)
 
     def _run_in_executor(
         self, executor: Executor | None, func: Callable[..., Any], *args: Any
@@ -138,7 +139,7 @@ class _Hooks:
             executor is None
             and asyncio._get_running_loop() is self._loop
             and not (self._has_new_executor or _is_async(func))
-            and (session := self._session()) is not None
+            and (session := self.session()) is not None
             and (future := self._executor_calls.submit(session, func, args)) is not None
         ):
             return future

@@ -49,12 +49,14 @@ class Loans:
             if lane.busy == 1 and is_current and not permit.slot.is_parallel:
                 return loan
             self.end(permit)
+        if lane.naps and (loan := _even_share(permit, self._main)):
+            lane.loans[permit] = loan  # Others may count on these cores too, so it takes no lock.
+            return loan
         has_sleepers = lane.asleep and not route.line
-        if not (lane.idle & route.bits or lane.forks or has_sleepers or lane.naps):
+        if not (lane.idle & route.bits or lane.forks or has_sleepers):
             return ()
         with self._guard.lock:
-            loan = _lend(permit, self._main, _sleeping_cores(permit) if has_sleepers else 0)
-            return _top_up(permit, self._main, loan)
+            return _lend(permit, self._main, _sleeping_cores(permit) if has_sleepers else 0)
 
     def end(self, permit: Permit) -> None:
         """From any thread, without the lock."""
@@ -73,18 +75,14 @@ def _sleeping_cores(borrower: Permit) -> int:
     return bits
 
 
-def _top_up(permit: Permit, main: Lane, loan: tuple[Permit, ...]) -> tuple[Permit, ...]:
-    """With the lock held: raise the loan to an even share among the chunks that are awake."""
-    lane, route = permit.lane, permit.slot.route
-    if (naps := lane.naps) is None:
-        return loan
+def _even_share(permit: Permit, main: Lane) -> tuple[Permit, ...]:
+    """Its share of the cores, among the chunks that are awake."""
+    lane, route, naps = permit.lane, permit.slot.route, permit.lane.naps
+    if naps is None or permit.slot.is_parallel or (lane is not main and main.busy):
+        return ()
     newcomers = max(0, lane.busy + len(lane.relief) - naps.running)
-    awake = max(1, naps.awake + int(newcomers * naps.share))
-    lacking = route.plan.threads // awake - 1 - len(loan)
-    if lacking > 0 and (lane is main or not main.busy) and not permit.slot.is_parallel:
-        taken = sum(each.bit for each in (permit.core, *loan))
-        loan = lane.loans[permit] = loan + route.some_of(route.bits & ~taken, lacking)
-    return loan
+    count = route.plan.threads // max(1, naps.awake + int(newcomers * naps.share)) - 1
+    return route.some_of(route.bits & ~permit.core.bit, count) if count > 0 else ()
 
 
 def _lend(permit: Permit, main: Lane, unused: int) -> tuple[Permit, ...]:
