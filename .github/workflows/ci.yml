@@ -19,7 +19,7 @@ jobs:
           # The last one is the default.
           python-version: |
             3.14t
-            3.13
+            3.15
             3.11
       - run: bash .ci/run
 

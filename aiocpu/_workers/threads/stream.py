@@ -164,7 +164,7 @@ class StreamThread(PlacedThread):
         )
         if permit is None:
             permit = self._wait_for_permit(job)
-        self.current = job  # before `prepared_for` is read, as in `WorkerThread._serve`
+        self.current = job
         if permit is None:  # It has been stopped. Its clean-up must not wait for a core.
             self.chunk_ends = inf
             return False

@@ -116,8 +116,6 @@ class WorkerThread(PlacedThread):
             self._last_slot = ref(slot)
             began = perf_counter() if observers else 0.0
             try:
-                # Another thread that needs us to prepare anew clears `prepared_for`, and then looks
-                # at `current`. So either we see that here, or it sees that it must act for us.
                 self.current = slot
                 if (
                     slot.route is not self.prepared_for
