@@ -23,6 +23,7 @@ from .._patches import Patches
 # Runs a function in a context. None means that anyio must do that itself.
 Submit = Callable[[Callable[..., Any], tuple[Any, ...], Context], "asyncio.Future[Any] | None"]
 
+_BACKEND = "anyio._backends._asyncio"
 _SIGNATURES = {
     "AsyncIOBackend.run_sync_in_worker_thread": ["func", "args", "abandon_on_cancel", "limiter"],
     "claim_worker_thread": ["backend_class", "token"],
@@ -31,10 +32,15 @@ _POOL_SIGNATURE = {"WorkerThreadPool.submit": ["self", "context", "func", "args"
 _OLDER_POOL = ("_threadpool_idle_workers", "_threadpool_workers")
 
 
+def has_daemon_threads() -> bool:
+    """They came with the newer pool."""
+    return not all(hasattr(importlib.import_module(_BACKEND), name) for name in _OLDER_POOL)
+
+
 def replace_pool(patches: Patches, submit: Submit, would_accept: Callable[[], bool]) -> None:
     """Both functions concern the running loop."""
-    backend: Any = importlib.import_module("anyio._backends._asyncio")
-    is_older = all(hasattr(backend, name) for name in _OLDER_POOL)
+    backend: Any = importlib.import_module(_BACKEND)
+    is_older = not has_daemon_threads()
     for name, expected in (_SIGNATURES if is_older else _SIGNATURES | _POOL_SIGNATURE).items():
         if _parameters_of(backend, name) != expected:
             raise _unknown(name)

@@ -74,7 +74,10 @@ class StandInCall(Call):
         return self.stopped
 
     def is_owed_at_exit(self, is_closing: bool) -> bool:
-        return True
+        return not self.calls.are_daemonic
+
+    def is_daemonic(self) -> bool:
+        return self.calls.are_daemonic
 
     def abandon(self) -> None:
         """Nobody waits any more. If it has not begun it never will, with one exception.
@@ -107,8 +110,8 @@ def _delivered() -> None:
 class Calls:
     """Those of one loop that stand in for one pool's. Only the loop's thread adds and removes."""
 
-    def __init__(self, threads: int) -> None:
-        self.pool = ReplacedPool(threads)
+    def __init__(self, threads: int, *, are_daemonic: bool = False) -> None:
+        self.pool, self.are_daemonic = ReplacedPool(threads), are_daemonic
         self.unfinished: dict[StandInCall, None] = {}  # oldest first
 
     def submit(

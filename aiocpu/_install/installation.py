@@ -115,7 +115,8 @@ class _Hooks:
         self.installations: tuple[Installation, ...] = ()
         self._loop, self._patches = loop, Patches()
         self._executor_calls = ExecutorCalls(_default_executors_threads(loop))
-        self.anyio_calls = Calls(sys.maxsize)  # Its limiters have had their say by then.
+        # Its limiters have had their say by the time that a call comes here.
+        self.anyio_calls = Calls(sys.maxsize, are_daemonic=anyio_pool.has_daemon_threads())
         self._has_new_executor = False
         self._own_run = loop.run_in_executor
         self._own_set, self._own_shutdown = (

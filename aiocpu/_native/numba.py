@@ -27,13 +27,16 @@ class Numba(Library):
         def launch_and_tell(layer: ModuleType) -> None:
             launch(layer)
             if layer.__name__.endswith(".workqueue"):
-                workqueue.guard_new_code()
+                workqueue.guard_later_calls(patches)
             self._on_launch()
 
+        def is_on_workqueue() -> bool:
+            return bool(parallel._threading_layer == "workqueue")
+
         patches.replace(parallel, "_load_threading_functions", launch_and_tell)
-        if parallel._threading_layer == "workqueue":
-            workqueue.guard_new_code()
-            workqueue.guard_compiled_code(patches)
+        workqueue.guard_first_calls(patches, is_on_workqueue)
+        if is_on_workqueue():
+            workqueue.guard_later_calls(patches)
 
     def greet(self) -> int:
         size: int = self._parallel.NUM_THREADS

@@ -16,6 +16,8 @@ from .adapter import Library, SharedPool
 
 T = TypeVar("T")
 
+_FORK_SECONDS = 2.0
+
 
 class Demand(NamedTuple):
     size: int
@@ -40,6 +42,7 @@ class _Sized:
 class Pools:
     def __init__(self) -> None:
         self._lock = threading.RLock()
+        self._forked = threading.Condition(self._lock)
         self.sized: list[_Sized] = []
         self.demands: set[object] = set()  # A demander may look for itself without the lock.
         self._wide: dict[object, Demand] = {}  # some of those
@@ -92,6 +95,9 @@ class Pools:
         """Let the program read and set the pools' own sizes, whatever calls are running."""
 
         def rest_and_change() -> T:
+            # Waiting lets go of the lock. It is bounded, as the fork may need one that we hold.
+            if not self._is_resting and threading.get_ident() not in self._forking:
+                self._forked.wait_for(lambda: not self._forking, _FORK_SECONDS)
             if self._is_resting or self._forking:
                 return change()
             for sized in self.sized:
@@ -157,11 +163,13 @@ class Pools:
                 sized.pool.after_fork(None)
                 sized.mask = None
             self._resize()
+            self._forked.notify_all()
 
         call_locked(self._lock, resume)
 
     def _after_fork_in_child(self) -> None:
         self._lock = threading.RLock()
+        self._forked = threading.Condition(self._lock)
         for demands in (self.demands, self._wide, self._forking):
             demands.clear()
         for sized in self.sized:

@@ -1,73 +1,71 @@
 """Have parallel loops take turns on numba's workqueue layer, which aborts the process at a second.
 
-numba falls back on that layer where it finds neither TBB nor OpenMP, as pip's does on a Mac. Every
-loop enters it through one C function, whose address is fixed in the code as that is compiled.
+numba falls back on that layer where it finds neither TBB nor OpenMP, as pip's does on a Mac.
+Compiled code goes straight into it, so it is the calls of that code from Python that wait.
 """
 
-import ctypes
 import functools
-import importlib
 import os
+import sys
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from .._patches import Patches
 
-_ParallelFor = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5, *[ctypes.c_size_t] * 2, ctypes.c_int)
-
 _lock = threading.RLock()
+_has_loops: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
-@functools.cache
-def guard_new_code() -> object:
-    """Give code that is compiled from now on a way in that waits. The cache keeps that alive."""
-    import llvmlite.binding
+def guard_first_calls(patches: Patches, is_in_use: Callable[[], bool]) -> None:
+    """A call that compiles its function runs what it gets back, and that may launch the layer.
 
-    workqueue = importlib.import_module("numba.np.ufunc.workqueue")
-    parallel_for = _ParallelFor(workqueue.parallel_for)
+    So this must be in place before anyone knows the layer. It costs compiled functions nothing.
+    """
+    dispatcher = _dispatcher_class()
+    compile_for = dispatcher._compile_for_args
 
-    def enter(*args: Any) -> None:
-        # A loop within a loop comes from one of the layer's own threads, and would wait for ever.
-        # numba does not allow it, and says so.
-        if not any(thread.ident == threading.get_ident() for thread in threading.enumerate()):
-            return parallel_for(*args)  # type: ignore[no-any-return]
-        with _lock:
-            parallel_for(*args)
+    @functools.wraps(compile_for)
+    def compile_and_guard(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        entry = compile_for(function, *args, **kwargs)
+        _has_loops.pop(function, None)
+        is_guarded = is_in_use() and _may_have_loops(function)
+        return functools.partial(_in_turn, entry) if is_guarded else entry
 
-    entry = _ParallelFor(enter)
-    llvmlite.binding.add_symbol("numba_parallel_for", ctypes.cast(entry, ctypes.c_void_p).value)
-    return entry
+    patches.replace(dispatcher, "_compile_for_args", compile_and_guard)
 
 
-def guard_compiled_code(patches: Patches) -> None:
-    """Code that was compiled before goes straight in. So calls of it from Python wait instead."""
-    from numba.core.registry import CPUDispatcher
+def guard_later_calls(patches: Patches) -> None:
+    dispatcher = _dispatcher_class()
+    call = dispatcher.__call__
 
-    call = CPUDispatcher.__call__
-    has_loops: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+    def guarded_call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _may_have_loops(function):
+            return _in_turn(call, function, *args, **kwargs)
+        return call(function, *args, **kwargs)
 
-    def call_in_turn(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if (must_wait := has_loops.get(function)) is None:
-            must_wait = _may_have_loops(function)
-            if function.overloads:
-                has_loops[function] = must_wait
-        if not must_wait:
-            return call(function, *args, **kwargs)
-        with _lock:
-            return call(function, *args, **kwargs)
+    patches.replace(dispatcher, "__call__", guarded_call)
 
-    patches.replace(CPUDispatcher, "__call__", call_in_turn)
+
+def _dispatcher_class() -> Any:
+    return sys.modules["numba.core.registry"].CPUDispatcher
+
+
+def _in_turn(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with _lock:
+        return call(*args, **kwargs)
 
 
 def _may_have_loops(function: Any) -> bool:
-    """Its own, or those of a function that it calls. Until it is compiled, nobody knows."""
-    compiled = list(function.overloads.values())
-    return bool(
-        not compiled
-        or function.targetoptions.get("parallel")
-        or any(each.reload_init or getattr(each.library, "_reload_init", ()) for each in compiled)
-    )
+    """Its own, or those of a function that it calls. One that is yet to be compiled has none."""
+    if (known := _has_loops.get(function)) is None:
+        if not (compiled := list(function.overloads.values())):
+            return False
+        known = _has_loops[function] = bool(function.targetoptions.get("parallel")) or any(
+            each.reload_init or getattr(each.library, "_reload_init", ()) for each in compiled
+        )
+    return known
 
 
 def _after_fork() -> None:

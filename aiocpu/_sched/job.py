@@ -109,6 +109,10 @@ class Job:
         """Whether to wait for it as the program ends: before exit handlers, or as pools close."""
         return self.sink.outlives_loop and (is_closing or self.sink.runs_callbacks)
 
+    def is_daemonic(self) -> bool:
+        """Whether the program may end while it is running, as it would beside a daemon thread."""
+        return False
+
     def delivery(self) -> Callable[[], None]:
         """The effect that delivers the job. Set `finished` before asking for it.
 

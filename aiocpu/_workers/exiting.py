@@ -87,7 +87,8 @@ class Exit:
             pool.shared.is_abandoned |= self._was_interrupted
             pool.abort(lambda job: self._is_owed(job, is_closing=True), _EXITING)
         for pool in pools:
-            pool.control.thread.join()
+            while pool.control.thread.is_alive() and not _has_only_daemonic_work(pool):
+                pool.control.thread.join(_POLL_SECONDS)
         ctrl_c.restore_exit_status()
 
     def end_sub_interpreter(self) -> None:
@@ -95,6 +96,11 @@ class Exit:
             others[0].join()
         atexit._run_exitfuncs()
         self.close_pools()  # A handler that came after ours may have started another.
+
+
+def _has_only_daemonic_work(pool: Pool) -> bool:
+    jobs = pool.scheduler.live_jobs()
+    return MAY_HAVE_DAEMONS and bool(jobs) and all(job.is_daemonic() for job in jobs)
 
 
 def _pools_with_control() -> list[Pool]:

@@ -297,6 +297,29 @@ def test_calls_finish_at_exit_though_their_loop_was_only_closed():
     """).split() == ["call", "handler"]
 
 
+def test_an_abandoned_anyio_call_holds_up_the_exit_only_if_it_would_have():
+    source = """
+        import asyncio, contextlib, sys, threading, anyio, aiocpu
+        from aiocpu._install.anyio_pool import has_daemon_threads
+
+        def block():
+            has_begun.set()
+            threading.Event().wait(None if has_daemon_threads() else 0)
+
+        async def main():
+            with aiocpu.install() if sys.argv[1] == "installed" else contextlib.nullcontext():
+                call = anyio.to_thread.run_sync(block, abandon_on_cancel=True)
+                task = asyncio.create_task(call)
+                await asyncio.to_thread(has_begun.wait)
+                task.cancel()
+
+        has_begun = threading.Event()
+        asyncio.run(main())
+        print("ended")
+    """
+    assert [run_script(source, way) for way in ("plain", "installed")] == ["ended"] * 2
+
+
 async def test_mistakes_are_named(pair):
     with pytest.raises(TypeError, match="not a Runtime"):
         aiocpu.install("low")

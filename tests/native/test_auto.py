@@ -9,15 +9,18 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import types
 import warnings
+from pathlib import Path
 
 import pytest
 
 import aiocpu
 from aiocpu._native import blas as openblas
+from aiocpu._native.pools import POOLS
 from aiocpu._native.symbols import find_ints
 
 from ..support import PATIENCE, Gate, linux_only, mask, needs_pins, started, until
@@ -274,3 +277,38 @@ async def test_a_child_forked_beside_a_narrow_call_starts_no_blas_threads():
     own = blas()
     async with aiocpu.Runtime() as runtime:
         same_as(await runtime.run(threads_in_a_child, native_threads=1), 1)
+
+
+@in_fresh_process()
+async def test_closing_a_runtime_during_anothers_import_leaves_that_ones_pins_working():
+    gate = sys.modules["the_gate"] = Gate()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "slow.py").write_text("import sys; sys.modules['the_gate']()")
+        sys.path.append(folder)
+        async with aiocpu.Runtime() as staying:
+            async with aiocpu.Runtime() as leaving:
+                await leaving.broadcast(int)
+                importing = await started(staying.run(importlib.import_module, "slow"))
+                await gate.reached()
+            gate.open()
+            await importing
+            same_as([len(each) for each in await staying.broadcast(mask)][:2], [1, 1])
+
+
+@in_fresh_process()
+async def test_a_limits_block_that_begins_during_a_fork_sees_the_own_size():
+    import threadpoolctl
+
+    own, gate, limits = blas(), Gate(), []
+    async with aiocpu.Runtime() as runtime:
+        call = await started(runtime.run(gate, native_threads=1))
+        await gate.reached()
+        POOLS._before_fork()
+        limiter = threading.Thread(target=lambda: limits.append(threadpoolctl.threadpool_limits(1)))
+        limiter.start()
+        await until(lambda: limits or POOLS._forked._waiters)
+        POOLS._after_fork_in_parent()
+        limiter.join()
+        gate.open()
+        await call
+    same_as(limits[0].get_original_num_threads()["blas"], own)

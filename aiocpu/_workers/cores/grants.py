@@ -43,6 +43,8 @@ class Grant:
         self.cpus: tuple[int, ...] = ()  # one for each of the chunk's cores
         self.quality = Quality.USUAL  # It stays so where the system has no such classes.
         self.is_watched = delegate is not None  # whether `end` must follow every chunk
+        # Another pool's wrappers are no use to it: they could be taken away in mid-import.
+        self.follows_imports = False
         self.is_managing = False  # False: the chunk is neither pinned nor sized
         self.is_fully_lifted = self.keeps_demand = self._has_short_slice = self._is_marked = False
         self._holder = holder
@@ -120,6 +122,7 @@ class Grant:
         has_all = route.is_auto and len(self.cpus) >= route.plan.threads
         if mask is not None or (route.sizes_libraries and not has_all):
             imports.require(self._scheduler)
+            self.follows_imports = True
 
     def _take_slice(self, is_short: bool) -> None:
         """Ask for a short time slice, or the usual one.

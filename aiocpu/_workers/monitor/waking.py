@@ -18,18 +18,16 @@ _BRIEF_SECONDS = 0.0005  # Chunks that are shorter on average mostly wait for th
 
 
 class _Clocks(NamedTuple):
+    thread_id: int
     used: float
     preempted: float
     busy: float  # its permit's
     chunks: int
 
 
-_NEW = _Clocks(0.0, 0.0, 0.0, 0)
-
-
 class Waking:
     def __init__(self) -> None:
-        self._clocks: dict[tuple[Permit, int], _Clocks] = {}
+        self._clocks: dict[Permit, _Clocks] = {}
         self._shares: dict[Permit, float] = {}
         self._can_tell = False  # whether this system has been seen to count those waits
 
@@ -44,25 +42,26 @@ class Waking:
             if (thread_id := thread.native_id) is not None and not thread.waits_for_companion():
                 share = self._share_of(permit, thread_id, now, former.get(permit))
                 self._shares[permit] = 1.0 if share is None else share
-        self._clocks = {key: each for key, each in self._clocks.items() if not key[0].retired}
+        self._clocks = {key: each for key, each in self._clocks.items() if not key.retired}
         return self._shares if self._can_tell else {}
 
     def _share_of(
         self, permit: Permit, thread_id: int, now: float, former: float | None
     ) -> float | None:
-        before = self._clocks.get((permit, thread_id), _NEW)
+        before = self._clocks.get(permit) or _Clocks(thread_id, 0.0, 0.0, 0.0, 0)
         busy = permit.busy_seconds + now - permit.busy_since
         chunks = permit.tallies[0].chunks + permit.tallies[1].chunks
         if (seconds := busy - before.busy) < _SHORTEST_SECONDS:
             return former
         used = cpu_seconds(thread_id, is_process=False)
         if used == before.used and former == 0:  # So each blocked call costs one clock reading.
-            self._clocks[permit, thread_id] = before._replace(busy=busy)
+            self._clocks[permit] = before._replace(busy=busy)
             return 0.0
         preempted = seconds_preempted(thread_id)
-        self._clocks[permit, thread_id] = _Clocks(used, preempted, busy, chunks)
+        self._clocks[permit] = _Clocks(thread_id, used, preempted, busy, chunks)
         self._can_tell |= preempted > 0
-        if seconds < _BRIEF_SECONDS * (chunks - before.chunks):
+        # A stream brings its own thread, so the last reading may be another's.
+        if before.thread_id != thread_id or seconds < _BRIEF_SECONDS * (chunks - before.chunks):
             return None
         awake = used - before.used + preempted - before.preempted
         # A wait for a core is only counted once it has ended.

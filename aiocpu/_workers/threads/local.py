@@ -149,7 +149,8 @@ class LocalWorker(WorkerBase):
 
     def lifts_imports(self) -> bool:
         grant = self.grant
-        return self.current is not None and grant.is_managing and not grant.is_fully_lifted
+        is_wanted = grant.is_managing and grant.follows_imports
+        return self.current is not None and is_wanted and not grant.is_fully_lifted
 
     def before_fork(self) -> None:
         self.grant.before_fork()
