@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import itertools
+import threading
 from collections.abc import Callable
 from contextvars import Context
 from typing import Any
@@ -17,6 +18,7 @@ from .._loop.outbox import Outbox
 from .._sched import Admission, Call, ReplacedPool, Route
 from .._session.options import INHERITED
 from .._session.session import Session
+from .._workers.control import MAY_HAVE_DAEMONS
 from .._workers.functions.runners import CallRunner
 from .._workers.threads.local import LocalWorker
 
@@ -26,10 +28,14 @@ class _Runner(CallRunner):
         if call.stopped:
             return 0
         call.has_begun = True
+        thread: Any = threading.current_thread()
+        thread.admits_it = call.calls.are_daemonic and MAY_HAVE_DAEMONS
         try:
             call.result = call.context.run(call.fn, *call.args)
         except BaseException as error:
             call.raised = error
+        finally:
+            thread.admits_it = False
         del call  # The error's traceback holds this frame.
         return 1
 

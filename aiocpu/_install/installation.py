@@ -24,6 +24,7 @@ from .._exports import export, loading
 from .._loop.abandoned import ASYNCIOS_THREADS
 from .._patches import Patches
 from .._session.session import Session
+from .._work.executor import RuntimeExecutor
 from ..runtime import Runtime
 from . import anyio_pool
 from .calls import Calls, ExecutorCalls
@@ -114,10 +115,11 @@ class _Hooks:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self.installations: tuple[Installation, ...] = ()
         self._loop, self._patches = loop, Patches()
-        self._executor_calls = ExecutorCalls(_default_executors_threads(loop))
+        own = _default_executor_of(loop)
+        self._executor_calls = ExecutorCalls(ASYNCIOS_THREADS if own is None else own._max_workers)
         # Its limiters have had their say by the time that a call comes here.
         self.anyio_calls = Calls(sys.maxsize, are_daemonic=anyio_pool.has_daemon_threads())
-        self._has_new_executor = False
+        self._keeps_executor = own is not None and _is_relied_on(own)
         self._own_run = loop.run_in_executor
         self._own_set, self._own_shutdown = (
             loop.set_default_executor,
@@ -139,7 +141,7 @@ class _Hooks:
         if (
             executor is None
             and asyncio._get_running_loop() is self._loop
-            and not (self._has_new_executor or _is_async(func))
+            and not (self._keeps_executor or _is_async(func))
             and (session := self.session()) is not None
             and (future := self._executor_calls.submit(session, func, args)) is not None
         ):
@@ -149,7 +151,7 @@ class _Hooks:
     def _set_default_executor(self, executor: Any) -> None:
         """The program's later choice outranks ours."""
         self._own_set(executor)
-        self._has_new_executor = True
+        self._keeps_executor = True
 
     async def _shutdown_default_executor(self, *args: Any, **kwargs: Any) -> None:
         self.remove(*self.installations)
@@ -182,8 +184,19 @@ def _is_async(fn: object) -> bool:
     return not callable(fn) or inspect.iscoroutinefunction(fn)
 
 
-def _default_executors_threads(loop: asyncio.AbstractEventLoop) -> int:
-    """uvloop keeps its executor where only the garbage collector can see it."""
+def _default_executor_of(loop: asyncio.AbstractEventLoop) -> ThreadPoolExecutor | None:
+    """uvloop keeps it where only the garbage collector can see it."""
     held = (getattr(loop, "_default_executor", None), *gc.get_referents(loop))
-    sizes = (each._max_workers for each in held if isinstance(each, ThreadPoolExecutor))
-    return next(sizes, ASYNCIOS_THREADS)
+    executors = (each for each in held if isinstance(each, ThreadPoolExecutor))
+    return next((each for each in executors if not isinstance(each, RuntimeExecutor)), None)
+
+
+def _is_relied_on(executor: ThreadPoolExecutor) -> bool:
+    """Whether the program has made it to keep calls apart, or to prepare their threads."""
+    if type(executor) is not ThreadPoolExecutor:
+        return True
+    usual = ThreadPoolExecutor()  # It starts no thread.
+    # From Python 3.14 the initializer is inside what makes each worker's context.
+    make_context = getattr(executor, "_create_worker_context", None)
+    initializer = make_context().initializer if make_context else vars(executor).get("_initializer")
+    return executor._max_workers < usual._max_workers or initializer is not None

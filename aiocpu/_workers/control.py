@@ -42,6 +42,7 @@ class OwnThread(threading.Thread):
     truth to Python and to other threads, and denies it to the code that it runs.
     """
 
+    admits_it = False  # while it runs code that expects to be on a daemon
     starter = 0  # the native id of the thread that has started it
 
     def run(self) -> None:
@@ -59,7 +60,7 @@ class OwnThread(threading.Thread):
 class _RunningThread(OwnThread):
     @property
     def daemon(self) -> bool:  # type: ignore[override]
-        return threading.get_ident() != self.ident
+        return threading.get_ident() != self.ident or self.admits_it
 
 
 def _refuse_if_half_patched() -> None:

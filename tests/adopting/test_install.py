@@ -130,6 +130,24 @@ async def test_a_larger_default_executor_is_matched_and_is_back_afterwards(runti
     assert (await asyncio.to_thread(threading.current_thread)).name.startswith("own")
 
 
+@pytest.mark.parametrize("options", [{"max_workers": 1}, {"initializer": int}])
+async def test_one_that_keeps_calls_apart_or_prepares_threads_keeps_its_calls(runtime, options):
+    executor = concurrent.futures.ThreadPoolExecutor(**options)
+    asyncio.get_running_loop().set_default_executor(executor)
+    with aiocpu.install(runtime):
+        assert [await WAYS[way](is_ours) for way in ("asyncio", "anyio")] == [False, True]
+
+
+@each_way
+async def test_a_thread_that_a_call_starts_is_a_daemon_if_it_would_have_been(solo, offload):
+    def is_daemon():
+        return threading.Thread().daemon
+
+    expected = await offload(is_daemon)
+    with aiocpu.install(solo):
+        assert [await offload(is_daemon), await solo.run(is_daemon)] == [expected, False]
+
+
 async def test_asyncios_excess_calls_wait_and_can_be_cancelled(runtime, gate):
     with aiocpu.install(runtime):
         calls = [await started(asyncio.to_thread(gate, i)) for i in range(ASYNCIOS_THREADS + 2)]
