@@ -107,12 +107,14 @@ def test_no_part_that_is_loaded_on_demand_registers_a_hook():
     source = """
         import atexit, os, threading, aiocpu
         hooks = []
+        is_ours = lambda hook: "aiocpu" in (hook["after_in_child"].__module__ or "")
         os.register_at_fork = atexit.register = threading._register_atexit = (
             lambda *args, **kwargs: hooks.append((args, kwargs))
         )
         aiocpu._features.load_all()
         from aiocpu import *
-        print(hooks)
+        # The standard library's own, such as `random`'s, only tidy up in a child, in any order.
+        print([hook for hook in hooks if [*hook[1]] != ["after_in_child"] or is_ours(hook[1])])
     """
     assert run_script(source) == "[]"
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 import asyncio
 import functools
 import importlib
-import importlib.metadata
 import inspect
 import math
 from collections.abc import Callable
@@ -62,8 +61,10 @@ def _parameters_of(backend: Any, name: str) -> list[str] | None:
 
 
 def _unknown(name: str) -> RuntimeError:
+    from importlib.metadata import version
+
     return RuntimeError(
-        f"install() cannot take over the threads of anyio {importlib.metadata.version('anyio')}, "
+        f"install() cannot take over the threads of anyio {version('anyio')}, "
         f"whose {name} is not as in 4.7 to 4.17. Upgrade aiocpu, or use one of those versions."
     )
 

@@ -18,7 +18,7 @@ from .._loop.outbox import Outbox
 from .._sched import Admission, Call, ReplacedPool, Route
 from .._session.options import INHERITED
 from .._session.session import Session
-from .._workers.control import MAY_HAVE_DAEMONS
+from .._system import MAY_HAVE_DAEMONS
 from .._workers.functions.runners import CallRunner
 from .._workers.threads.local import LocalWorker
 

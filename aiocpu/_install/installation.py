@@ -49,12 +49,14 @@ class Installation:
         self._hooks.remove(self)
 
     def __enter__(self) -> Self:
+        """It is in force already. Leaving the block closes it."""
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self.close()
 
     async def __aenter__(self) -> Self:
+        """The same as ``with``."""
         return self
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:

@@ -3,6 +3,7 @@
 `_linux` says what each one does.
 """
 
+import _thread
 import sys
 from collections.abc import Collection
 
@@ -13,6 +14,8 @@ from .quality import Quality
 # Android is Linux, and says so up to Python 3.12. Type checkers cannot see through this name, so
 # where they must know, the test is spelled out.
 IS_LINUX = sys.platform in ("linux", "android")
+# A sub-interpreter may forbid daemon threads, since it can only end when all its threads have.
+MAY_HAVE_DAEMONS: bool = getattr(_thread, "daemon_threads_allowed", lambda: True)()
 
 if sys.platform == "linux" or sys.platform == "android":
     from . import _linux as _system

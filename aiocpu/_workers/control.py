@@ -1,6 +1,5 @@
 """The one unpinned thread of a pool. It does what must not block the loop or inherit a pin."""
 
-import _thread
 import contextlib
 import contextvars
 import queue
@@ -14,15 +13,13 @@ from .._clock import perf_counter
 from .._errors import RuntimeClosed
 from .._reporting import log
 from .._sched import do_nothing
-from .._system import green, look_at_limits_again
+from .._system import MAY_HAVE_DAEMONS, green, look_at_limits_again
 from .._system.masks import widen_this_thread
 from .._system.promise import Promise
 
 T = TypeVar("T")
 
 CLOSED = "this runtime is closed. Make the call before aclose(), or start it again."
-# A sub-interpreter may forbid them, since it can only end when all its threads have.
-MAY_HAVE_DAEMONS: bool = getattr(_thread, "daemon_threads_allowed", lambda: True)()
 _LOCAL_AT_IMPORT = threading.local
 _PATCHED_LATE = (
     "gevent or eventlet patched threading after aiocpu was imported, so its workers could not tell "

@@ -21,8 +21,8 @@ import weakref
 from collections.abc import Callable
 
 from .._sched import Job
-from .._system import ctrl_c
-from .control import MAY_HAVE_DAEMONS, OwnThread
+from .._system import MAY_HAVE_DAEMONS, ctrl_c
+from .control import OwnThread
 from .pool import Pool, open_pools
 
 _POLL_SECONDS = 0.005

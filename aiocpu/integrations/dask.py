@@ -14,7 +14,7 @@ from typing import Any
 from distributed import Worker, WorkerPlugin
 from distributed.threadpoolexecutor import thread_state
 
-from .._workers.control import MAY_HAVE_DAEMONS
+from .._system import MAY_HAVE_DAEMONS
 from ..runtime import Runtime
 
 __all__ = ["RuntimePlugin"]

@@ -17,7 +17,7 @@ from joblib import Parallel, ParallelBackendBase, register_parallel_backend
 from joblib.parallel import FallbackToBackend, SequentialBackend
 
 from .. import Overloaded, PowerMode, Runtime, RuntimeClosed, current_worker, default_runtime
-from .._workers.control import MAY_HAVE_DAEMONS
+from .._system import MAY_HAVE_DAEMONS
 
 __all__ = ["register"]
 

@@ -46,7 +46,7 @@ def run_case(case, setup, check):
 
         who = os.getpid()
         machine = aiocpu.Topology.synthetic(big=[{big}], little=[{little}])
-        with aiocpu.Runtime(topology=machine, pin="core", watch=False) as runtime:
+        with aiocpu.Runtime(topology=machine, pin="core", native_threads=1, watch=False) as runtime:
             {CASES[case].strip()}
         {check}
     """)

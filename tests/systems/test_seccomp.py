@@ -26,7 +26,7 @@ def is_pinned_and_is_low():
         return len(os.sched_getaffinity(0)) == 1, os.getpriority(os.PRIO_PROCESS, 0) > nice
 
     nice = os.getpriority(os.PRIO_PROCESS, 0)
-    with aiocpu.Runtime(pin="core") as runtime:
+    with aiocpu.Runtime(pin="core", native_threads=1) as runtime:
         runtime.blocking.run(int, priority="high")
         return runtime.blocking.run(look, priority="low")
 
