@@ -35,6 +35,10 @@ needs_pins = pytest.mark.skipif(not _system.CAN_PIN, reason="this system cannot 
 needs_thread_clocks = pytest.mark.skipif(
     not _system.HAS_THREAD_CLOCKS, reason="this system's threads have no CPU clocks"
 )
+# Elsewhere a thread that a busy machine has starved cannot be told from one that sleeps.
+needs_thread_states = pytest.mark.skipif(
+    sys.platform != "linux", reason="this system does not say which threads wait for a core"
+)
 
 
 def cores(count):

@@ -23,6 +23,7 @@ from .support import PROJECT, require, run_script
 
 # Users get these from the runtime, so their constructors are private.
 NOT_CONSTRUCTED = {
+    "Installation",
     *(
         "Batcher",
         "Blocking",

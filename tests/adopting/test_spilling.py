@@ -27,6 +27,7 @@ from ..support import (
     mask,
     needs_pins,
     needs_thread_clocks,
+    needs_thread_states,
     own_threads,
     same,
     started,
@@ -113,6 +114,7 @@ async def look_for_a_while(looks, count=6):
     await until(lambda: len(looks) >= count)
 
 
+@needs_thread_states
 async def test_the_default_runtime_has_asyncios_threads_for_calls_that_compute(default, looks):
     has_begun, may_end = [], threading.Event()
     calls = asyncio.gather(*(aiocpu.to_thread(computing, has_begun, may_end) for _ in range(99)))
@@ -127,7 +129,7 @@ async def test_the_default_runtime_has_asyncios_threads_for_calls_that_compute(d
     await calls
 
 
-@needs_thread_clocks
+@needs_thread_states
 async def test_low_calls_that_compute_get_none(spilling, looks):
     has_begun, may_end = [], threading.Event()
     calls = (spilling.run(computing, has_begun, may_end, mode="low") for _ in range(6))

@@ -235,7 +235,7 @@ async def test_a_streams_pin_returns(two, pair):
 
 
 async def test_a_made_up_machine_stays_and_its_lost_cpu_is_warned_of(two, pair, pin_warnings):
-    async with aiocpu.Runtime(topology=pair) as runtime:
+    async with aiocpu.Runtime(topology=pair, pin="core", native_threads=1) as runtime:
         give_process(two[:1])
         await work_until(runtime, lambda: pin_warnings)
         assert f"cannot pin to CPU {two[1]}" in pin_warnings[0]

@@ -23,7 +23,7 @@ from ..support import (
     cpu,
     mask,
     needs_pins,
-    needs_thread_clocks,
+    needs_thread_states,
     own_threads,
     posix_only,
     require,
@@ -498,7 +498,7 @@ async def test_streams_that_share_a_lock_leave_cores_for_their_readers(solo, any
 
 
 @looks_slowly
-@needs_thread_clocks
+@needs_thread_states
 async def test_a_stream_waits_for_a_core_that_computes(solo, looks):
     counting = Counting()
 
@@ -520,7 +520,7 @@ async def test_a_stream_waits_for_a_core_that_computes(solo, looks):
 
 
 @looks_slowly
-@needs_thread_clocks
+@needs_thread_states
 async def test_a_step_that_computes_keeps_its_core(solo, looks):
     def compute():
         block = bytes(50_000_000)

@@ -43,7 +43,7 @@ async def test_a_streams_thread_has_it_too(solo, throttling):
             assert [state async for state in states] == [expected] * 3
 
 
-async def test_a_thread_that_a_call_starts_does_not_have_its_pin(runtime):
+async def test_a_thread_that_a_call_starts_does_not_have_its_pin(narrow):
     def start_one():
         thread = threading.Thread(target=lambda: seen.append(mask()))
         thread.start()
@@ -51,7 +51,7 @@ async def test_a_thread_that_a_call_starts_does_not_have_its_pin(runtime):
         return len(mask())
 
     seen = []
-    assert await runtime.run(start_one) == 1
+    assert await narrow.run(start_one) == 1
     assert seen == [mask()]
 
 

@@ -43,8 +43,8 @@ class PinTrouble:
 
 
 def _has_gone(place: Place) -> bool:
-    """Whether the process had these CPUs, and has lost them since."""
-    return bool(place.mask) and place.mask.isdisjoint(process_mask() or place.mask)
+    """Whether the process had these CPUs, and has lost any since. Windows refuses such a mask."""
+    return not place.mask <= (process_mask() or place.mask)
 
 
 class Pin:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..._sched import Permit
-from ..._system import cpu_seconds, is_running, seconds_preempted
+from ..._system import CLOCK_STEP, cpu_seconds, is_running, seconds_preempted
 from ..threads.placed import PlacedThread
 
 _SHORTEST_SECONDS = 0.0015  # of a chunk's, or a permit's, time that says anything
@@ -36,6 +36,8 @@ class Waking:
     ) -> dict[Permit, float]:
         """Threads that wait for the GIL sleep too, but more cores would not help them."""
         former, self._shares = self._shares, {}
+        if CLOCK_STEP:  # Clocks that move in ticks say nothing about so short a time.
+            return {}
         if len(busy) < 2 or is_gil_wanted or not any(map(_is_auto, busy)):
             return {}
         for permit, thread in busy.items():
