@@ -15,9 +15,12 @@ import math
 from collections.abc import Callable
 from contextvars import Context
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._patches import Patches
+
+if TYPE_CHECKING:  # so that PyInstaller bundles it
+    import anyio._backends._asyncio  # noqa: F401
 
 # Runs a function in a context. None means that anyio must do that itself.
 Submit = Callable[[Callable[..., Any], tuple[Any, ...], Context], "asyncio.Future[Any] | None"]

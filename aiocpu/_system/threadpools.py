@@ -4,8 +4,12 @@ import functools
 import os
 import sys
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from .locking import import_between_forks
+
+if TYPE_CHECKING:  # so that PyInstaller bundles it
+    import threadpoolctl  # noqa: F401
 
 _DUPLICATES_VARIABLE = "KMP_DUPLICATE_LIB_OK"
 
