@@ -10,6 +10,8 @@ from matplotlib.figure import Figure
 ROWS = [
     "drop-in: one no-op call at a time",
     "drop-in: saturated with 25 ms CPU-bound calls",
+    "installed: a trivial handler",
+    "installed: a model, 8 clients",
     "one no-op call at a time (uvloop)",
     "64 concurrent callers (uvloop)",
     "map of 200,000 no-ops (uvloop)",

@@ -151,7 +151,7 @@ async def maps(runtime: aiocpu.Runtime, pool: ThreadPoolExecutor, loop: str) -> 
     def product(matrix: Any) -> float:
         return float((matrix @ matrix)[0, 0])
 
-    with threadpoolctl.threadpool_limits(1):  # The peers' cap by hand; the runtime sets its own.
+    with threadpoolctl.threadpool_limits(1):  # as anyone would cap BLAS under a pool
         contenders = mappers(runtime, pool, product, matrices)
         seconds = await race(contenders, list(map(product, matrices)), 11, np.allclose)
     report(f"256×256 matrix products ({loop})", seconds)
