@@ -119,17 +119,14 @@ async def test_a_warm_compiled_model_never_compiles_again(how):
         same_as((len(compilations), masks), (1, [mask()] * len(masks)))
 
 
-@pytest.mark.parametrize("native_threads", [1, "auto"])
 @pytest.mark.parametrize("block_ends", ["first", "last", "after closing"])
 @in_fresh_process()
-async def test_a_limits_block_that_begins_beside_a_narrow_call_restores_the_own_size(
-    native_threads, block_ends
-):
+async def test_a_limits_block_that_begins_beside_a_narrow_call_restores_the_own_size(block_ends):
     import threadpoolctl
 
     own, gate = blas(), Gate()
-    async with aiocpu.Runtime(native_threads=native_threads) as runtime:
-        call = await started(runtime.run(gate, threads=1))
+    async with aiocpu.Runtime() as runtime:
+        call = await started(runtime.run(gate, native_threads=1))
         await gate.reached()
         limit = threadpoolctl.threadpool_limits(1)
         if block_ends == "first":

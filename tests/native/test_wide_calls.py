@@ -8,6 +8,7 @@ import sys
 import pytest
 
 import aiocpu
+from aiocpu._workers.monitor.readings import NOTHING_SEEN, Readings
 
 from ..support import cancelled, cores, mask, needs_pins, started, turns, until
 
@@ -93,7 +94,9 @@ async def test_a_wide_call_that_fails_gives_its_cores_back(runtime):
         assert await runtime.run(width, native_threads="auto") == 2
 
 
-async def test_nothing_waits_for_the_extra_cores_of_auto(runtime, gate):
+async def test_nothing_waits_for_the_extra_cores_of_auto(runtime, gate, monkeypatch):
+    # The gate stands for a call that computes. One that is seen to sleep gives up its cores.
+    monkeypatch.setattr(Readings, "look", lambda *_: NOTHING_SEEN)
     lone = await started(runtime.run(lambda: gate(width()), native_threads="auto"))
     await gate.reached()
     assert await runtime.run(width, native_threads="auto") == 1
