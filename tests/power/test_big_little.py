@@ -87,7 +87,9 @@ async def test_high_uses_the_big_cores_and_low_the_little_ones():
             *(runtime.broadcast(mask, mode=m) for m in ("high", "low"))
         )
         assert (high, low) == ([{7}, {4}, {5}, {6}], [{0}, {1}, {2}, {3}])
-        assert [await runtime.run(mask, mode="high") for _ in range(10)] == [{7}] * 10
+        assert await runtime.run(mask, mode="high") == {4, 5, 6, 7}
+        narrow = [await runtime.run(mask, mode="high", native_threads=1) for _ in range(10)]
+        assert narrow == [{7}] * 10
         assert set().union(*await runtime.parallel_map(mask, range(999), mode="low")) <= {
             0,
             1,
@@ -206,7 +208,7 @@ async def test_a_pin_that_a_brief_hotplug_broke_is_set_again():
 
     switch = Path("/sys/devices/system/cpu/cpu7/online")
     spinning, is_back = threading.Event(), threading.Event()
-    async with aiocpu.Runtime() as runtime:
+    async with aiocpu.Runtime(pin="core", native_threads=1) as runtime:
         call = await started(runtime.run(spin_until_moved))
         await until(spinning.is_set)
         try:
