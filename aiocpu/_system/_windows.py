@@ -50,7 +50,7 @@ _process_times = _brief("GetProcessTimes", c_int, HANDLE, *[c_void_p] * 4)
 _list_modules = declare("K32EnumProcessModules", c_int, HANDLE, c_void_p, DWORD, c_void_p)
 _create_mutex = _brief("CreateMutexW", HANDLE, c_void_p, c_int, c_wchar_p)
 
-_stirred: dict[int, tuple[float, float]] = {}  # by thread: its CPU time, and when that was new
+_stirred: dict[int, tuple[tuple[int, float], float]] = {}  # by thread: its CPU time, and when that was new
 
 current_cpu = _portable.current_cpu
 has_children = _portable.has_children
@@ -127,11 +127,16 @@ def set_quality(quality: Quality, *, is_low: bool = False) -> None:
 
 
 def cpu_seconds(number: int, *, is_process: bool) -> float:
-    *_, kernel, user = times = [c_uint64() for _ in range(4)]  # after its start and its end
+    return _clock(number, is_process=is_process)[1]
+
+
+def _clock(number: int, *, is_process: bool) -> tuple[int, float]:
+    """When it started, which tells it from an earlier holder of its id, and its CPU seconds."""
+    started, _, kernel, user = times = [c_uint64() for _ in range(4)]
     opened = _closing(_open_process(_QUERY_PROCESS, False, number)) if is_process else None
     with opened or _thread(number) as handle:
         (_process_times if is_process else _thread_times)(handle, *map(byref, times))
-    return (kernel.value + user.value) / 1e7
+    return started.value, (kernel.value + user.value) / 1e7
 
 
 def is_running(thread_id: int) -> bool:
@@ -139,8 +144,9 @@ def is_running(thread_id: int) -> bool:
 
     Threads and processes draw their ids from one pool, so at most one of the two clocks is there.
     """
-    used = cpu_seconds(thread_id, is_process=False) or cpu_seconds(thread_id, is_process=True)
-    now, (before, since) = perf_counter(), _stirred.get(thread_id, (-1.0, 0.0))
+    used = _clock(thread_id, is_process=False)
+    used = used if used[1] else max(used, _clock(thread_id, is_process=True))
+    now, (before, since) = perf_counter(), _stirred.get(thread_id, (None, 0.0))
     if used == before:
         return now - since < 2 * CLOCK_STEP
     if len(_stirred) > _MAX_STIRRED:
