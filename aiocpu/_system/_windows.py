@@ -50,7 +50,8 @@ _process_times = _brief("GetProcessTimes", c_int, HANDLE, *[c_void_p] * 4)
 _list_modules = declare("K32EnumProcessModules", c_int, HANDLE, c_void_p, DWORD, c_void_p)
 _create_mutex = _brief("CreateMutexW", HANDLE, c_void_p, c_int, c_wchar_p)
 
-_stirred: dict[int, tuple[tuple[int, float], float]] = {}  # by thread: its CPU time, and when that was new
+# By thread: its clock, and when that was new.
+_stirred: dict[int, tuple[tuple[int, float], float]] = {}
 
 current_cpu = _portable.current_cpu
 has_children = _portable.has_children
