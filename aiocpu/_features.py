@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 from ._exports import on_demand
 
 _HOMES = {
-    "BatchLimits": ".streams._limits",
     "Batcher": ".streams._batchers.batcher",
     "Blocking": "._blocking",
     "ChunkStats": "._workers.observing.callbacks",
@@ -23,7 +22,6 @@ _HOMES = {
     "RuntimeExecutor": "._work.executor",
     "Step": "._work.steps.step",
     "Stream": ".streams._stream",
-    "WaitingRoom": ".streams._batchers.waiting_room",
     "WindowLike": "._work.kernels",
     "broadcast_job": "._work.maps",
     "chain_job": "._work.steps.chain",
@@ -65,9 +63,7 @@ if TYPE_CHECKING:
     from ._workers.observing.callbacks import observing as observing
     from ._workers.observing.trace import tracing as tracing
     from .streams._batchers.batcher import Batcher as Batcher
-    from .streams._batchers.waiting_room import WaitingRoom as WaitingRoom
     from .streams._completions import Completions as Completions
-    from .streams._limits import BatchLimits as BatchLimits
     from .streams._pipelines.pipeline import Pipeline as Pipeline
     from .streams._stream import Stream as Stream
 else:

@@ -764,8 +764,10 @@ class Runtime:
         self,
         fn: Callable[[list[T]], Iterable[R | Exception]],
         max_size: int = 32,
-        max_wait: float = 0.002,
+        max_wait: float | Literal["auto"] = "auto",
         *,
+        concurrency: int | None = None,
+        name: str | None = None,
         max_cost: float | None = None,
         cost: Callable[[list[T]], float] | None = None,
         sort_key: Callable[[T], Any] | None = None,
@@ -779,8 +781,10 @@ class Runtime:
         self,
         fn: Callable[[list[T]], Iterable[R]],
         max_size: int = 32,
-        max_wait: float = 0.002,
+        max_wait: float | Literal["auto"] = "auto",
         *,
+        concurrency: int | None = None,
+        name: str | None = None,
         max_cost: float | None = None,
         cost: Callable[[list[T]], float] | None = None,
         sort_key: Callable[[T], Any] | None = None,
@@ -793,8 +797,10 @@ class Runtime:
         self,
         fn: Callable[[list[T]], Iterable[Any]],
         max_size: int = 32,
-        max_wait: float = 0.002,
+        max_wait: float | Literal["auto"] = "auto",
         *,
+        concurrency: int | None = None,
+        name: str | None = None,
         max_cost: float | None = None,
         cost: Callable[[list[T]], float] | None = None,
         sort_key: Callable[[T], Any] | None = None,
@@ -803,11 +809,19 @@ class Runtime:
         **options: Unpack[JobOptions],
     ) -> features.Batcher[T, Any]:
         """Gather single items from many callers into lists for ``fn``. See `Batcher`."""
-        how = check_options("batcher", options)
-        limits = features.BatchLimits("max_size", max_size, max_wait, max_cost, cost)
-        waiting = features.WaitingRoom(limits, sort_key)
         return features.Batcher(
-            fn, waiting, max_pending, flag("item_errors", item_errors), how, self._session
+            fn,
+            check_options("batcher", options),
+            self._session,
+            max_size=max_size,
+            max_wait=max_wait,
+            concurrency=concurrency,
+            name=name,
+            max_cost=max_cost,
+            cost=cost,
+            sort_key=sort_key,
+            max_pending=max_pending,
+            item_errors=item_errors,
         )
 
     def executor(

@@ -9,6 +9,7 @@ from .job import Admission, Call, Job, Reservation, Runner, Sink, Slot, StreamJo
 from .look import SOON_SECONDS, Look
 from .operations import Services
 from .parallel import CHUNK_SECONDS
+from .pending import Deadlines
 from .permits import NestedPermit, Permit, ReliefPermit, Sleep, do_nothing
 from .routes import ONE_CORE_EACH, PRIORITIES, ReplacedPool, Request, Route, remember
 from .rules import deadlocks
@@ -28,6 +29,7 @@ __all__ = [
     "Admission",
     "Call",
     "Census",
+    "Deadlines",
     "ForkJob",
     "ForkSlot",
     "Job",

@@ -79,7 +79,7 @@ _KEYWORDS: dict[str, frozenset[str]] = {
     "run_steps": _KERNEL,
     "map_array": ArrayOptions.__optional_keys__ - IsolationOptions.__optional_keys__ | {"out"},
     "stream": StreamOptions.__optional_keys__ | {"buffer"},
-    "batcher": _JOB | _BATCH,
+    "batcher": _JOB | _BATCH | {"concurrency", "name"},
     **dict.fromkeys(["map", "filter", "flat_map"], _EACH),
     "transform": _STAGE | {"name"},
 }

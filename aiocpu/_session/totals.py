@@ -25,7 +25,7 @@ def counts_in(stats: Stats) -> Counts:
 
 
 def _counts_of(batcher: BatcherStats, name: str) -> Counts:
-    fields = ("rejected", "batches", "items")
+    fields = ("rejected", "batches", "items", "wait_seconds")
     return Counts({(f"batcher_{field}", name): getattr(batcher, field) for field in fields})
 
 

@@ -28,13 +28,16 @@ _GAUGES = {
     "busy_workers": ("kind", _KINDS, "Worker threads that have work."),
     "longest_running_seconds": ("kind", _KINDS, "The age of the oldest running chunk."),
     "batcher_pending": ("batcher", (), "Items waiting in open batchers."),
+    "batcher_max_wait_seconds": ("batcher", (), "The longest wait of an open batcher's items."),
 }
 _COUNTERS = {
     "rejected": ("priority", _PRIORITIES, "Jobs, and items of batchers, that raised Overloaded."),
     "batcher_rejected": ("batcher", (), "Items of batchers that raised Overloaded."),
     "batcher_batches": ("batcher", (), "Batches that have run."),
     "batcher_items": ("batcher", (), "Items in the batches that have run."),
+    "batcher_wait_seconds": ("batcher", (), "Those items' time from their call to their start."),
 }
+_MAXIMA = ("longest_running_seconds", "batcher_max_wait_seconds")  # The other gauges are sums.
 
 _Values = dict[tuple[str, str], float]  # by name and label
 
@@ -96,7 +99,7 @@ class _Collector:
         with self._lock:
             for runtime in self._runtimes.copy():
                 for key, value in self._read(runtime).items():
-                    combine = max if key[0] == "longest_running_seconds" else sum
+                    combine = max if key[0] in _MAXIMA else sum
                     gauges[key] = combine([gauges.get(key, 0), value])
             return self._families(gauges | self._totals)
 
@@ -130,7 +133,10 @@ class _Collector:
             key = "longest_running_seconds", kind
             longest[key] = max(longest.get(key, 0.0), worker.running_seconds)
         for batcher in stats.batchers:
-            sums["batcher_pending", self._batcher_label(batcher.name)] += batcher.pending
+            label = self._batcher_label(batcher.name)
+            sums["batcher_pending", label] += batcher.pending
+            key = "batcher_max_wait_seconds", label
+            longest[key] = max(longest.get(key, 0.0), batcher.max_wait_seconds)
         return {**sums, **longest}
 
     def _families(self, values: _Values) -> Iterator[Metric]:

@@ -36,11 +36,12 @@ class AdmissionControl:
         if refusal is not None and (self.is_sealed or job.admission not in _OUTLAST_CLOSING):
             return RuntimeClosed(refusal)
         is_new_stream = job.has_own_thread and job.admission is not Admission.CONTINUED
-        if is_new_stream and len(self._dispatcher.streams) >= self.max_streams:
+        if is_new_stream and self._is_at_max_streams(job.route.urgency):
             job.route.level.rejected += 1
             return Overloaded(
-                f"{self.max_streams} streams are open, which is max_streams, and each has a "
-                "thread. Retry later, leave the streams that are done with, or raise max_streams."
+                f"{self.max_streams} streams of this priority or a higher one are open, which is "
+                "max_streams, and each has a thread. Retry later, leave the streams that are done "
+                "with, or raise max_streams."
             )
         route, limit = job.route, self.max_pending if job.admission is Admission.BOUNDED else None
         if (limit is None and route.max_wait is None) or job.admission in _NEVER_OVERLOADED:
@@ -63,6 +64,12 @@ class AdmissionControl:
         if route.max_wait is not None and not is_relieved:
             pending.set_deadline(job, self._dispatcher.clock() + route.max_wait)
         return None
+
+    def _is_at_max_streams(self, urgency: int) -> bool:
+        streams = self._dispatcher.streams
+        if len(streams) < self.max_streams:
+            return False
+        return sum(stream.route.urgency <= urgency for stream in streams) >= self.max_streams
 
     def count_again(self, call: Call) -> None:
         route, pending = call.route, self._dispatcher.pending

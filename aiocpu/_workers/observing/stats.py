@@ -69,7 +69,7 @@ class BatcherStats:
     """One batcher's counters, since it was entered."""
 
     name: str
-    """The name of its function."""
+    """Its ``name``, or else its function's."""
     pending: int
     """Items waiting now."""
     rejected: int
@@ -78,6 +78,10 @@ class BatcherStats:
     """Batches that have run."""
     items: int
     """Items in those batches."""
+    wait_seconds: float = 0.0
+    """Those items' total time from their call to their batch's start. Divide by `items`."""
+    max_wait_seconds: float = 0.0
+    """The longest time that one of them waited."""
 
 
 @export

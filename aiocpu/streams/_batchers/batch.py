@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sized
 from functools import partial
 from typing import Any
 
 from ..._checks import name_of
+from ..._clock import perf_counter
 from ..._containers import require_rows
 from ..._isolate.terms import Isolation
 from ..._loop.outbox import Outbox
@@ -17,13 +19,22 @@ from ..._work.runners import isolated_batches
 from ..._workers.functions.runners import CallRunner
 from ..._workers.threads.local import LocalWorker
 from .._functions import Named
-from .waiting_room import Ticket
+from .ticket import Ticket
 
 _NOT_RESULTS = (Mapping, set, frozenset, str, bytes, bytearray)  # unordered, or text
 
 
 class Batch(Call):
-    __slots__ = ("callers", "ended", "item_errors", "tickets")
+    __slots__ = (
+        "began",
+        "callers",
+        "ended",
+        "is_owed",
+        "item_errors",
+        "lock",
+        "seconds",
+        "tickets",
+    )
 
     admission = Admission.RESERVED
 
@@ -37,12 +48,28 @@ class Batch(Call):
     ) -> None:
         super().__init__(runner.fn, (), route, outbox, partial(on_arrival, self), runner)
         self.tickets = tickets
-        self.callers = len(tickets)  # that have not left
+        self.callers = [0, 0, 0]  # that have not left, by urgency
+        for ticket in tickets:
+            self.callers[ticket.urgency] += 1
+        # Until it is `running`, the loop may take tickets out. The worker settles its list under
+        # this lock, so a ticket that was taken out never runs.
+        self.lock = threading.Lock()
+        self.is_owed = (
+            False  # whether it goes ahead of more urgent items, which have long passed it
+        )
+        self.began = self.seconds = 0.0
         self.item_errors: dict[int, BaseException] = {}  # by position
         self.ended = Wakeup(outbox.loop)
 
     def is_cancelled(self) -> bool:
         return self.stopped
+
+    def let_go(self, ticket: Ticket) -> bool:
+        """Take a ticket out, unless it is too late. Return whether it is out."""
+        with self.lock:
+            if not (self.running or self.finished):
+                ticket.batch = None
+        return ticket.batch is None
 
     def release(self) -> None:
         # After Ctrl-C the outbox delivers a batch again, and that pairs each ticket with a result.
@@ -69,10 +96,13 @@ class BatchRunner(CallRunner):
         assert isinstance(call, Batch)
         # A caller may have been cancelled while the batch waited for a worker. This is the last
         # moment at which its item can be left out.
-        tickets = call.tickets = [ticket for ticket in call.tickets if not ticket.waiter.done()]
+        with call.lock:
+            tickets = [t for t in call.tickets if t.batch is call and not t.waiter.done()]
+            call.tickets = tickets
         if call.stopped or not tickets:
             return 0
         items = [ticket.item for ticket in tickets]
+        call.began = perf_counter()
         try:
             if self._isolated is None:
                 call.result, call.item_errors = call.context.run(self._call, items)
@@ -80,6 +110,7 @@ class BatchRunner(CallRunner):
                 call.result = self._isolated(call, worker, items, call.item_errors)
         except BaseException as error:
             worker.fail(call, error)
+        call.seconds = perf_counter() - call.began
         return len(tickets)
 
 

@@ -1,4 +1,4 @@
-"""A batcher's waiting items, and which of them form the next batch.
+"""A batcher's waiting items of one priority, and which of them form their next batch.
 
 The oldest item is in every batch that is formed, so none can starve. An item whose own key or cost
 is bad is refused as it comes. But two items may each be fine alone, and have keys that do not
@@ -15,10 +15,9 @@ from numbers import Real
 from typing import Any
 
 from ..._checks import brief, name_of, require_sync
-from ..._error_copies import copy_error
-from ..._loop.waiting import resolve
 from ..._reporting import awaitable_error, log
 from .._limits import SMALL_BATCH, BatchLimits, look_delay, next_look
+from .ticket import Ticket
 
 _BATCHES_SORTED = 16  # How far down the queue to look for like-sized items.
 
@@ -26,31 +25,10 @@ _NO_ORDER = "the keys from sort_key %s do not compare, so their items are batche
 _NO_COST = "cost %s raised for items that are each acceptable alone, so they are kept apart"
 
 
-class Ticket:
-    """One caller's item."""
-
-    __slots__ = ("arrived", "batch", "error", "item", "key", "result", "waiter")
-
-    def __init__(self, item: Any, key: Any, arrived: float, waiter: asyncio.Future[None]) -> None:
-        self.item = item
-        self.key = key
-        self.arrived = arrived
-        self.waiter = waiter
-        self.batch: Any = None  # once it is in one
-        self.result: Any = None
-        self.error: BaseException | None = None
-
-    def resolve(self, result: Any, error: BaseException | None) -> bool:
-        """Return whether the caller is still there."""
-        if self.waiter.done():
-            return False
-        self.result, self.error = result, None if error is None else copy_error(error)
-        resolve(self.waiter)
-        return True
-
-
 class WaitingRoom:
-    def __init__(self, limits: BatchLimits, sort_key: Callable[[Any], Any] | None) -> None:
+    def __init__(
+        self, limits: BatchLimits, sort_key: Callable[[Any], Any] | None, logged: set[str]
+    ) -> None:
         if sort_key is not None:
             require_sync(sort_key, "sort_key")
         self.limits = limits
@@ -58,7 +36,7 @@ class WaitingRoom:
         self.tickets: OrderedDict[Ticket, None] = OrderedDict()
         self.look_again_at = math.inf  # when to ask `is_full` again, if it has put off looking
         self._checked = 0  # how many were waiting when it last looked
-        self._logged: set[str] = set()
+        self._logged = logged  # the batcher's rooms share it
 
     def key_for(self, item: Any) -> Any:
         """Raise if the item could be in no batch."""
@@ -71,6 +49,11 @@ class WaitingRoom:
             amount = _ask(cost, [item])
             _require_order("cost", cost, item, amount, self.limits.max_cost, "a number")
         return key
+
+    def put_back(self, ticket: Ticket) -> None:
+        """It leaves a batch that has not begun, and is again the oldest here."""
+        self.tickets[ticket] = ticket.batch = None
+        self.tickets.move_to_end(ticket, last=False)
 
     def first(self) -> Ticket | None:
         for ticket in self.tickets:
@@ -125,6 +108,24 @@ class WaitingRoom:
         except Exception as error:
             self._log_once(_NO_ORDER, self.sort_key, error)
             return self._first_come()
+
+    def top_up(self, chosen: list[Ticket], surcharge: float | None) -> list[Ticket]:
+        """A more urgent batch, with as many of these as fit, within a multiple of its cost."""
+        cost, room = self.limits.cost, self.limits.size - len(chosen)
+        if cost is None or not room:
+            return chosen + self.oldest(room) if room else chosen
+        try:
+            items = [ticket.item for ticket in chosen]
+            limit = self.limits.max_cost
+            if surcharge is not None:
+                limit = min(limit, surcharge * cost(items[:]))
+            for ticket in self.oldest(SMALL_BATCH):
+                if len(items) < self.limits.size and cost([*items, ticket.item]) <= limit:
+                    chosen.append(ticket)
+                    items.append(ticket.item)
+        except Exception as error:
+            self._log_once(_NO_COST, cost, error)
+        return chosen
 
     def _first_come(self) -> list[Ticket]:
         size, chosen = self.limits.size, list[Ticket]()
