@@ -18,7 +18,6 @@ from typing import Any
 
 import transformers
 import uvicorn
-from block_response import BlockResponse
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from speech_model import DEFAULT_MODEL, MAX_SECONDS, BadAudio, Frame, Model, frames, has_sound
@@ -73,7 +72,7 @@ def create_app(model: Model, seconds: float) -> FastAPI:
     @app.api_route("/transcribe", methods=["POST", "PUT"])
     async def transcribe(request: Request) -> Response:
         texts = transcription(upload_of(request), model, seconds)
-        return BlockResponse(texts, as_line, "application/x-ndjson")
+        return aiocpu.asgi.BlockResponse(texts, as_line, "application/x-ndjson")
 
     @app.get("/stats")
     async def stats() -> Any:

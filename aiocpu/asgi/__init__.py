@@ -1,20 +1,30 @@
-"""ASGI middleware that gives each request a power mode. It depends on no framework."""
+"""ASGI middleware that gives each request a power mode, and a streamed response.
+
+The middleware depends on no framework. The response is Starlette's kind, and is loaded on use.
+"""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from .._checks import brief, flag, require_sync, whole_number
 from .._default import default_runtime
+from .._exports import on_demand
 from ..power import PowerMode
 from ..runtime import Runtime
-from ._disconnect import until_disconnect
+from ._disconnect import IS_WATCHED, until_disconnect
 from ._messages import App, Message, Receive, Send
 from ._overload import OverloadGuard
 from ._server import Server
 
-__all__ = ["PowerMiddleware"]
+__all__ = ["BlockResponse", "PowerMiddleware"]
+
+if TYPE_CHECKING:
+    from ._response import BlockResponse
+else:
+    __getattr__, __dir__ = on_demand(globals(), {"BlockResponse": "._response"})
 
 
 class PowerMiddleware:
@@ -59,6 +69,7 @@ class PowerMiddleware:
         block = contextlib.nullcontext() if mode is None else runtime.power(mode)
         async with block, OverloadGuard(scope, server.send, self._retry_after) as guard:
             if self._cancel_on_disconnect and scope["type"] == "http":
+                scope[IS_WATCHED] = True
                 await until_disconnect(self.app, scope, server, guard.send)
             else:
                 await self.app(scope, server.receive, guard.send)

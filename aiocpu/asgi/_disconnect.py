@@ -11,6 +11,8 @@ from ._messages import BODY, INFORMATIONAL, START, App, Message, Progress, Send
 from ._server import Server
 from ._tasks import stop
 
+IS_WATCHED = "aiocpu.cancels_on_disconnect"  # a key of the scope
+
 _CLIENT_CLOSED_REQUEST = 499
 
 
