@@ -1,4 +1,4 @@
-"""A text-generation server that streams tokens. Run `python examples/token_server.py`.
+"""A text-generation server whose open chats all advance in one batch. Run `make chat`.
 
 POST /chat  {"prompt": "...", "max_tokens": 64}      server-sent events, a token each    HIGH
 POST /bulk  {"prompts": [...], "max_tokens": 64}     a list of texts                     LOW
@@ -9,77 +9,96 @@ POST /bulk  {"prompts": [...], "max_tokens": 64}     a list of texts            
 import argparse
 import asyncio
 import contextlib
+import dataclasses
 import json
-from collections.abc import AsyncIterator
+import math
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from functools import partial
 from typing import Annotated, Any
 
-import transformers
 import uvicorn
-from block_response import BlockResponse
-from fastapi import Body, FastAPI, HTTPException, Response
+from fastapi import Body, FastAPI, Response
+from fastapi.responses import JSONResponse
 from pydantic import Field
+from token_model import BadPrompt, Model
 
 import aiocpu
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODES = {"/chat": "high", "/bulk": "low"}
+MAX_BULK_JOBS = 8
+BULK_PROMPTS_AT_ONCE = 16  # A new chat may have to wait for a step of these, so they are few.
 
 Prompt = Annotated[str, Field(max_length=100_000)]
 MaxTokens = Annotated[int, Body(ge=1)]
 
 
-class Model:
-    def __init__(self, name: str) -> None:
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+class Budget:
+    """A bound on how many things are open, and on the tokens that their caches may come to hold."""
 
-    def generate(self, prompt: str, max_tokens: int, streamer: transformers.TextStreamer) -> None:
-        tokenizer = self.tokenizer
-        if tokenizer.chat_template:
-            messages = [{"role": "user", "content": prompt}]
-            inputs = tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    def __init__(self, what: str, places: int, tokens: float = math.inf) -> None:
+        self._what, self._places, self._tokens = what, places, tokens
+        self._line, self._freed = asyncio.Lock(), asyncio.Event()
+        self.open = self._held = 0
+
+    def has_room(self, tokens: int) -> bool:
+        return self.open < self._places and self._held + tokens <= self._tokens
+
+    @contextlib.contextmanager
+    def take(self, tokens: int = 0) -> Iterator[None]:
+        if not self.has_room(tokens):
+            raise aiocpu.Overloaded(
+                f"{self.open} {self._what} are open, and there is no more room."
             )
-        else:
-            inputs = tokenizer(prompt or tokenizer.eos_token, return_tensors="pt", verbose=False)
-        length, limit = inputs.input_ids.shape[1], self._model.config.max_position_embeddings
-        if length + max_tokens > limit:
-            raise HTTPException(
-                422,
-                f"the prompt's {length} tokens and max_tokens={max_tokens} exceed the model's "
-                f"{limit}. Shorten the prompt, or lower max_tokens.",
-            )
-        self._model.generate(
-            **inputs,
-            max_new_tokens=max_tokens,
-            do_sample=False,
-            pad_token_id=tokenizer.eos_token_id,
-            streamer=streamer,
-        )
+        self.open, self._held = self.open + 1, self._held + tokens
+        try:
+            yield
+        finally:
+            self.open, self._held = self.open - 1, self._held - tokens
+            self._freed.set()
 
-
-class Emitter(transformers.TextStreamer):
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        # Once the reader has left, this raises, and that unwinds `generate`.
-        aiocpu.current_worker().emit(text)
+    async def wait_for_room(self, tokens: int) -> None:
+        async with self._line:  # First come, first served, or small ones would starve large ones.
+            while not self.has_room(tokens):
+                self._freed.clear()
+                await self._freed.wait()
 
 
 def as_event(text: str) -> str:
     return f"data: {json.dumps(text)}\n\n"
 
 
-def create_app(model: Model, max_streams: int) -> FastAPI:
-    runtime = aiocpu.Runtime(max_streams=max_streams)
-    bulk_share = asyncio.Semaphore(max(1, max_streams // 2))  # The rest is kept for chats.
-
-    def emit_tokens(prompt: str, max_tokens: int) -> None:
-        streamer = Emitter(model.tokenizer, skip_prompt=True, skip_special_tokens=True)
-        model.generate(prompt, max_tokens, streamer)
+def create_app(model: Model, max_streams: int, cache_bytes: int) -> FastAPI:
+    runtime = aiocpu.Runtime(max_pending=max_streams + MAX_BULK_JOBS)
+    cache_tokens = cache_bytes // model.token_bytes
+    generations = Budget("generations", max_streams, cache_tokens)
+    # Bulk work takes at most half, and waits for it. The rest is kept for chats.
+    bulk_places = max(1, min(max_streams // 2, BULK_PROMPTS_AT_ONCE))
+    bulk_share = Budget("bulk prompts", bulk_places, cache_tokens // 2)
+    bulk_jobs = Budget("bulk jobs", MAX_BULK_JOBS)
+    encode = partial(model.encode, limit=cache_tokens // 2)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with runtime:
+        # By `cost`, the batcher lets bulk work ride in the chats' steps where that is cheap.
+        options = {"concurrency": 1, "cost": model.cost, "max_cost": math.inf}
+        async with runtime, runtime.batcher(model.step, max_streams, **options) as app.state.step:
+            await complete(encode("Warm up.", 2), 2)
             yield
+
+    async def generate(prompt: list[int], max_tokens: int) -> AsyncGenerator[str]:
+        """A chat joins the next step by calling, and leaves by not calling again."""
+        with generations.take(len(prompt) + max_tokens):
+            chat = model.begin(prompt, max_tokens)
+            while chat.is_open():
+                if (text := await app.state.step(chat)) is not None:
+                    yield text
+
+    async def complete(prompt: list[int], max_tokens: int) -> str:
+        await bulk_share.wait_for_room(tokens := len(prompt) + max_tokens)
+        with bulk_share.take(tokens):
+            await generations.wait_for_room(tokens)
+            return "".join([text async for text in generate(prompt, max_tokens)])
 
     app = FastAPI(lifespan=lifespan)
     app.add_middleware(
@@ -88,27 +107,26 @@ def create_app(model: Model, max_streams: int) -> FastAPI:
         choose=lambda scope: MODES.get(scope["path"]),
         cancel_on_disconnect=True,
     )
+    app.add_exception_handler(BadPrompt, lambda _, error: JSONResponse({"detail": str(error)}, 422))
 
     @app.post("/chat")
     async def chat(prompt: Annotated[Prompt, Body()], max_tokens: MaxTokens = 64) -> Response:
-        tokens = runtime.stream(emit_tokens, prompt, max_tokens)
-        return BlockResponse(tokens, as_event, "text/event-stream", last="data: [DONE]\n\n")
+        texts = generate(await runtime.run(encode, prompt, max_tokens), max_tokens)
+        return aiocpu.asgi.BlockResponse(texts, as_event, "text/event-stream", "data: [DONE]\n\n")
 
     @app.post("/bulk")
     async def bulk(
         prompts: Annotated[list[Prompt], Body(max_length=1000)], max_tokens: MaxTokens = 64
     ) -> list[str]:
-        async def complete(prompt: str) -> str:
-            async with bulk_share, runtime.stream(emit_tokens, prompt, max_tokens) as tokens:
-                return "".join([token async for token in tokens])
-
-        pipeline = runtime.pipeline(prompts).map(complete, concurrency=runtime.plan.threads)
-        async with pipeline as texts:
-            return [text async for text in texts]
+        with bulk_jobs.take():
+            encoded = await runtime.parallel_map(partial(encode, max_tokens=max_tokens), prompts)
+            each = partial(complete, max_tokens=max_tokens)
+            async with runtime.pipeline(encoded).map(each, concurrency=bulk_places) as texts:
+                return [text async for text in texts]
 
     @app.get("/stats")
     async def stats() -> Any:
-        return runtime.stats()
+        return dataclasses.asdict(runtime.stats()) | {"generations": generations.open}
 
     return app
 
@@ -119,6 +137,12 @@ if __name__ == "__main__":
     parser.add_argument("--host", default="127.0.0.1")
     parser.add_argument("--port", type=int, default=8000)
     parser.add_argument("--max-streams", type=int, default=64, help="generations before a 503")
+    parser.add_argument("--cache-mb", type=int, default=2048, help="their caches before a 503")
+    parser.add_argument("--no-pack", action="store_true", help="leave the weights as they load")
     args = parser.parse_args()
-    app = create_app(Model(args.model), args.max_streams)
+    if min(args.max_streams, args.cache_mb) < 1:
+        parser.error("--max-streams and --cache-mb must each be 1 or more.")
+    app = create_app(
+        Model(args.model, pack=not args.no_pack), args.max_streams, args.cache_mb << 20
+    )
     uvicorn.run(app, host=args.host, port=args.port, access_log=False)

@@ -1,0 +1,120 @@
+"""A batcher with its defaults: streams through a small LSTM, and urgent items beside a flood."""
+
+import asyncio
+import contextlib
+import statistics
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+from harness import percentile, race, report, run, sized
+
+import aiocpu
+
+torch.manual_seed(0)
+FEATURES, HIDDEN, FRAMES = 64, 128, sized(100, 3)
+lstm = torch.nn.LSTM(FEATURES, HIDDEN).eval()
+encoder = torch.nn.TransformerEncoderLayer(384, 12, 1536, batch_first=True).eval()
+
+State = tuple[torch.Tensor, torch.Tensor]
+
+
+@torch.inference_mode()
+def step_one(item: tuple[torch.Tensor, State]) -> tuple[torch.Tensor, State]:
+    return lstm(*item)
+
+
+@torch.inference_mode()
+def step_many(items: list[tuple[torch.Tensor, State]]) -> list[tuple[torch.Tensor, State]]:
+    frames, states = zip(*items, strict=True)
+    hidden, cell = zip(*states, strict=True)
+    out, (h, c) = lstm(torch.cat(frames, 1), (torch.cat(hidden, 1), torch.cat(cell, 1)))
+    rows = [each.unsqueeze(2).unbind(1) for each in (out, h, c)]
+    return [(out, (h, c)) for out, h, c in zip(*rows, strict=True)]
+
+
+async def listen(step: Callable[[Any], Awaitable[Any]], sounds: list[Any]) -> torch.Tensor:
+    async def one(number: int, frames: list[torch.Tensor]) -> torch.Tensor:
+        await asyncio.sleep(number * 1e-4)  # They join at different times.
+        state = torch.zeros(1, 1, HIDDEN), torch.zeros(1, 1, HIDDEN)
+        for frame in frames:
+            out, state = await step((frame, state))
+        return out
+
+    return torch.cat(await asyncio.gather(*map(one, range(len(sounds)), sounds)))
+
+
+async def compare_streams(runtime: aiocpu.Runtime) -> None:
+    async with runtime.batcher(step_many) as step:
+        for count in (1, 8, 64):
+            # Of unequal lengths, so that they also leave at different times.
+            lengths = [FRAMES + (7 * number) % FRAMES // 2 for number in range(count)]
+            sounds = [torch.randn(length, 1, 1, FEATURES).unbind() for length in lengths]
+            peer = partial(listen, partial(asyncio.to_thread, step_one), sounds)
+            contenders = {"aiocpu": partial(listen, step, sounds), "to_thread": peer, "again": peer}
+            same = partial(torch.allclose, atol=1e-5)
+            seconds = await race(contenders, await peer(), 41 if count < 64 else 7, same, 0.02)
+            control = seconds.pop("again") / seconds["to_thread"]
+            report(f"an LSTM on {count} streams", seconds, sum(lengths), "µs")
+            print(f"    to_thread against itself: {control:.2f}x")
+
+
+@torch.inference_mode()
+def embed(texts: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(encoder(torch.stack(texts)).mean(1))
+
+
+async def compare_urgent_items(runtime: aiocpu.Runtime, **options: Any) -> None:
+    text, times, rates = torch.randn(64, 384), defaultdict(list), []
+    (expected,) = embed([text])
+
+    async def ask(kind: str) -> None:
+        async with runtime.power("high"):
+            for _ in range(sized(50, 2)):
+                await asyncio.sleep(0.02)
+                start = perf_counter()
+                answer = await infer(text)
+                times[kind].append(perf_counter() - start)
+                assert torch.allclose(answer, expected, atol=1e-4)
+
+    async def flood() -> None:
+        async with runtime.power("low"):
+            while True:
+                await infer(text)
+
+    async with runtime.batcher(embed, **options) as infer:
+        for _ in range(sized(6, 1)):
+            await ask("idle")
+            await ask("idle again")
+            bulk = asyncio.gather(*(flood() for _ in range(400)))
+            await asyncio.sleep(0.1)
+            start, before = perf_counter(), infer.stats().items
+            await ask("flooded")
+            rates.append((infer.stats().items - before - sized(50, 2)) / (perf_counter() - start))
+            bulk.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await bulk
+            while runtime.stats().running:
+                await asyncio.sleep(0.01)
+    idle, again, flooded = (percentile(each, 0.95) for each in times.values())
+    print(
+        f"an urgent item, {options or 'defaults'}: p95 {idle * 1e3:.2f} ms idle, "
+        f"{flooded * 1e3:.2f} flooded ({flooded / idle:.2f}x; idle again {again / idle:.2f}x); "
+        f"p50 {statistics.median(times['idle']) * 1e3:.2f} and "
+        f"{statistics.median(times['flooded']) * 1e3:.2f} ms; "
+        f"low items {statistics.median(rates):.0f}/s"
+    )
+
+
+async def main() -> None:
+    async with aiocpu.Runtime() as runtime:
+        await compare_streams(runtime)
+        await compare_urgent_items(runtime)
+        await compare_urgent_items(runtime, concurrency=1)
+
+
+if __name__ == "__main__":
+    run(main())
