@@ -51,15 +51,12 @@ class Model:
         return [to_json(vector) for vector in self.embed(texts, threads).tolist()]
 
 
-def sorted_batches(texts: list[str]) -> list[list[str]]:
-    """The distinct texts, in batches of like length so that little is padding. Longest first."""
-    distinct = sorted(dict.fromkeys(texts), key=len, reverse=True)
-    return [distinct[start : start + BATCH_SIZE] for start in range(0, len(distinct), BATCH_SIZE)]
+def longest_first(texts: list[str]) -> list[str]:
+    """The distinct texts, in an order in which a batch of neighbours needs little padding."""
+    return sorted(dict.fromkeys(texts), key=len, reverse=True)
 
 
-def in_order(texts: list[str], batches: list[list[str]], vectors: list[list[bytes]]) -> bytes:
-    """Undo `sorted_batches`, giving one JSON array."""
-    by_text: dict[str, bytes] = {}
-    for batch, results in zip(batches, vectors, strict=True):
-        by_text.update(zip(batch, results, strict=True))
+def in_order(texts: list[str], distinct: list[str], vectors: Iterable[bytes]) -> bytes:
+    """Undo `longest_first`, giving one JSON array."""
+    by_text = dict(zip(distinct, vectors, strict=True))
     return b"[" + b",".join(by_text[text] for text in texts) + b"]"

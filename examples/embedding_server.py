@@ -1,20 +1,21 @@
 """An embedding service whose interactive requests stay fast under bulk load. Run `make serve`.
 
-POST /embed   {"text": "..."}     one vector            HIGH, batched, on all its idle cores
-POST /bulk    {"texts": [...]}    a list of vectors     LOW, parallel_map
-POST /stream  {"texts": [...]}    a vector per line     LOW, pipeline
+POST /embed   {"text": "..."}     one vector            HIGH
+POST /bulk    {"texts": [...]}    a list of vectors     LOW
+POST /stream  {"texts": [...]}    a vector per line     LOW
+
+Every text goes through one batcher, at its request's priority.
 """
 
 import argparse
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import uvicorn
-from embedding_model import BATCH_SIZE, Model, in_order, sorted_batches
+from embedding_model import BATCH_SIZE, Model, in_order, longest_first
 from fastapi import Body, FastAPI, Response
-from fastapi.responses import StreamingResponse
 
 import aiocpu
 
@@ -22,14 +23,6 @@ MODES = {"/embed": "high", "/bulk": "low", "/stream": "low"}
 
 Text = Annotated[str, Body(embed=True)]
 Texts = Annotated[list[str], Body(embed=True, max_length=10_000)]
-
-
-class ClosingStream(StreamingResponse):
-    """Starlette leaves an interrupted generator to the garbage collector. This closes it now."""
-
-    async def stream_response(self, send: Any) -> None:
-        async with contextlib.aclosing(self.body_iterator):
-            await super().stream_response(send)
 
 
 def load_model(runtime: aiocpu.Runtime, cores: int) -> Model:
@@ -51,11 +44,20 @@ def create_app(max_pending: int) -> FastAPI:
             def embed_many(texts: list[str]) -> list[bytes]:
                 return model.embed_as_json(texts, aiocpu.current_worker().native_threads)
 
-            async with runtime.batcher(
-                embed_many, BATCH_SIZE, max_wait=0, sort_key=len, mode="high"
-            ) as embed_one:
-                app.state.embed_many, app.state.embed_one = embed_many, embed_one
+            async with runtime.batcher(embed_many, BATCH_SIZE, sort_key=len) as app.state.embed:
                 yield
+
+    # Bulk texts wait here for a place in the batcher, and so a large job is never refused halfway.
+    bulk_places = asyncio.Semaphore(max(1, max_pending // 2))
+
+    async def embed_in_bulk(text: str) -> bytes:
+        async with bulk_places:
+            return await app.state.embed(text)
+
+    def vectors_of(texts: list[str]) -> aiocpu.Pipeline[bytes]:
+        # For each core, one batch runs and the next is ready.
+        at_once = 2 * BATCH_SIZE * runtime.plan.threads
+        return runtime.pipeline(texts).map(embed_in_bulk, concurrency=at_once)
 
     app = FastAPI(lifespan=lifespan)
     app.add_middleware(
@@ -67,29 +69,20 @@ def create_app(max_pending: int) -> FastAPI:
 
     @app.post("/embed")
     async def embed(text: Text) -> Response:
-        return Response(await app.state.embed_one(text), media_type="application/json")
+        return Response(await app.state.embed(text), media_type="application/json")
 
     @app.post("/bulk")
     async def bulk(texts: Texts) -> Response:
-        batches = sorted_batches(texts)
-        vectors = await runtime.parallel_map(app.state.embed_many, batches)
-        return Response(in_order(texts, batches, vectors), media_type="application/json")
+        distinct = longest_first(texts)
+        async with vectors_of(distinct) as results:
+            vectors = [vector async for vector in results]
+        return Response(in_order(texts, distinct, vectors), media_type="application/json")
 
     @app.post("/stream")
     async def stream(texts: Texts) -> Response:
-        pipeline = (
-            runtime.pipeline(texts, buffer=BATCH_SIZE)
-            .batch(BATCH_SIZE)
-            .map(app.state.embed_many, concurrency=runtime.plan.threads)
-            .unbatch()
+        return aiocpu.asgi.BlockResponse(
+            vectors_of(texts), lambda vector: vector + b"\n", "application/x-ndjson"
         )
-
-        async def lines() -> AsyncIterator[bytes]:
-            async with pipeline as vectors:
-                async for vector in vectors:
-                    yield vector + b"\n"
-
-        return ClosingStream(lines(), media_type="application/x-ndjson")
 
     @app.get("/stats")
     async def stats() -> aiocpu.Stats:

@@ -86,12 +86,21 @@ def test_every_endpoint_matches_a_direct_call(server, direct):
         np.testing.assert_allclose(answers, direct, atol=1e-4)
     assert direct[0] @ direct[3] > direct[0] @ direct[2]
     assert server.post("/bulk", json={"texts": []}).json() == []
-    queues = server.get("/stats").json()["queues"]
+    stats = server.get("/stats").json()
+    (batcher,), queues = stats["batchers"], stats["queues"]
+    assert batcher["items"] == 3 * len(TEXTS) - 1  # /bulk embeds the repeated text once.
     assert [bool(queues[name]["chunks"]) for name in ("high", "normal", "low")] == [
         True,
         False,
         True,
     ]
+
+
+def test_bulk_jobs_far_over_max_pending_all_finish(server, direct):
+    with ThreadPoolExecutor(6) as clients:
+        replies = list(clients.map(lambda _: server.post("/bulk", json={"texts": TEXTS}), range(6)))
+    for reply in replies:
+        np.testing.assert_allclose(reply.json(), direct, atol=1e-4)
 
 
 def test_a_lone_request_has_all_the_cores_of_its_mode(server):
@@ -118,10 +127,10 @@ def test_overload_is_refused_with_503(server):
 
 @pytest.mark.parametrize("path", ["/bulk", "/stream"])
 def test_work_stops_when_the_client_leaves(server, path):
-    def batches_done(stats):
+    def texts_done(stats):
         return sum(worker["items"] for worker in stats["workers"])
 
-    before = batches_done(wait_for_stats(server, lambda stats: not stats["running"]))
+    before = texts_done(wait_for_stats(server, lambda stats: not stats["running"]))
     body = json.dumps({"texts": [f"{i} {TEXTS[3]}"[:400] for i in range(8000)]}).encode()
     head = f"POST {path} HTTP/1.0\r\nContent-Type: application/json\r\n"
     head += f"Content-Length: {len(body)}\r\n\r\n"
@@ -129,4 +138,4 @@ def test_work_stops_when_the_client_leaves(server, path):
         connection.sendall(head.encode() + body)
         wait_for_stats(server, lambda stats: stats["running"])
     after = wait_for_stats(server, lambda stats: not stats["running"])
-    assert batches_done(after) - before < 500  # of 1,000
+    assert texts_done(after) - before < 4000  # of 8,000

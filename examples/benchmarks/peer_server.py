@@ -5,11 +5,12 @@ import os
 import sys
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
+from itertools import chain
 from typing import Any
 
 import threadpoolctl
 import uvicorn
-from embedding_model import Model, in_order, sorted_batches
+from embedding_model import BATCH_SIZE, Model, in_order, longest_first
 from embedding_server import Text, Texts
 from fastapi import FastAPI, Response
 from harness import CORES
@@ -45,9 +46,10 @@ def create_app(kind: str) -> FastAPI:
 
     @app.post("/bulk")
     async def bulk(texts: Texts) -> Response:
-        batches = sorted_batches(texts)
+        distinct = longest_first(texts)
+        batches = [distinct[at : at + BATCH_SIZE] for at in range(0, len(distinct), BATCH_SIZE)]
         vectors = await asyncio.gather(*(background(model.embed_as_json, b) for b in batches))
-        return Response(in_order(texts, batches, vectors), media_type="application/json")
+        return Response(in_order(texts, distinct, chain(*vectors)), media_type="application/json")
 
     return app
 

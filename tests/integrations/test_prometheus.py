@@ -112,6 +112,17 @@ async def test_batchers_are_published_under_a_bounded_number_of_names(instrument
     assert sum(scrape("batcher_batches_total").values()) == 40
 
 
+async def test_a_batchers_waits_are_published_under_its_name(instrument, scrape, solo):
+    instrument(solo)
+    async with solo.batcher(same, max_wait=0.02, name="ranker") as call:
+        await call(1)
+        await call(2)
+    stats = call.stats()
+    assert scrape("batcher_wait_seconds_total") == {"ranker": stats.wait_seconds}
+    assert scrape("batcher_max_wait_seconds") == {"ranker": stats.max_wait_seconds}
+    assert stats.wait_seconds > stats.max_wait_seconds > 0.01
+
+
 def test_it_defaults_to_the_global_registry_and_is_imported_only_on_request(prometheus):
     source = """
         import asyncio, sys, aiocpu

@@ -724,3 +724,16 @@ async def test_using_it_outside_its_block_is_refused(runtime):
         await collect(stream)
     with pytest.raises(RuntimeError, match="no stream"):
         await runtime.run(lambda: aiocpu.current_worker().emit(1))
+
+
+async def test_low_streams_never_shut_out_more_urgent_ones(pair):
+    async with (
+        aiocpu.Runtime(topology=pair, max_streams=1) as runtime,
+        contextlib.AsyncExitStack() as stack,
+    ):
+        for priority in ("low", "normal", "high"):
+            await stack.enter_async_context(runtime.stream(itertools.count, priority=priority))
+            for refused in ("low", priority):
+                with pytest.raises(aiocpu.Overloaded, match="max_streams"):
+                    await collect(runtime.stream(range, 1, priority=refused))
+        assert runtime.stats().streams == 3
