@@ -9,42 +9,46 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import torch
 from harness import percentile, race, report, run, sized
+from numpy.typing import NDArray
 
 import aiocpu
 
 torch.manual_seed(0)
 FEATURES, HIDDEN, FRAMES = 64, 128, sized(100, 3)
+NO_STATE = (np.zeros(HIDDEN, np.float32),) * 2
 lstm = torch.nn.LSTM(FEATURES, HIDDEN).eval()
 encoder = torch.nn.TransformerEncoderLayer(384, 12, 1536, batch_first=True).eval()
 
-State = tuple[torch.Tensor, torch.Tensor]
+# Frames arrive as NumPy arrays, as sound does. Each side keeps a stream's state in the form that
+# suits it: taking a batch apart is cheaper in NumPy, and a lone step need not convert.
+@torch.inference_mode()
+def step_one(item: tuple[NDArray[np.float32], Any]) -> tuple[NDArray[np.float32], Any]:
+    frame, state = item
+    out, state = lstm(torch.from_numpy(frame[None, None]), state)
+    return out.numpy()[0, 0], state
 
 
 @torch.inference_mode()
-def step_one(item: tuple[torch.Tensor, State]) -> tuple[torch.Tensor, State]:
-    return lstm(*item)
-
-
-@torch.inference_mode()
-def step_many(items: list[tuple[torch.Tensor, State]]) -> list[tuple[torch.Tensor, State]]:
+def step_many(items: list[tuple[NDArray[np.float32], Any]]) -> list[Any]:
     frames, states = zip(*items, strict=True)
-    hidden, cell = zip(*states, strict=True)
-    out, (h, c) = lstm(torch.cat(frames, 1), (torch.cat(hidden, 1), torch.cat(cell, 1)))
-    rows = [each.unsqueeze(2).unbind(1) for each in (out, h, c)]
-    return [(out, (h, c)) for out, h, c in zip(*rows, strict=True)]
+    hidden, cell = zip(*[state or NO_STATE for state in states], strict=True)
+    x, h, c = [torch.from_numpy(np.array([rows])) for rows in (frames, hidden, cell)]
+    out, (h, c) = lstm(x, (h, c))
+    return list(zip(out.numpy()[0], zip(h.numpy()[0], c.numpy()[0], strict=True), strict=True))
 
 
-async def listen(step: Callable[[Any], Awaitable[Any]], sounds: list[Any]) -> torch.Tensor:
-    async def one(number: int, frames: list[torch.Tensor]) -> torch.Tensor:
+async def listen(step: Callable[[Any], Awaitable[Any]], sounds: list[Any]) -> list[Any]:
+    async def one(number: int, frames: NDArray[np.float32]) -> NDArray[np.float32]:
         await asyncio.sleep(number * 1e-4)  # They join at different times.
-        state = torch.zeros(1, 1, HIDDEN), torch.zeros(1, 1, HIDDEN)
+        state = None
         for frame in frames:
             out, state = await step((frame, state))
         return out
 
-    return torch.cat(await asyncio.gather(*map(one, range(len(sounds)), sounds)))
+    return await asyncio.gather(*map(one, range(len(sounds)), sounds))
 
 
 async def compare_streams(runtime: aiocpu.Runtime) -> None:
@@ -52,10 +56,10 @@ async def compare_streams(runtime: aiocpu.Runtime) -> None:
         for count in (1, 8, 64):
             # Of unequal lengths, so that they also leave at different times.
             lengths = [FRAMES + (7 * number) % FRAMES // 2 for number in range(count)]
-            sounds = [torch.randn(length, 1, 1, FEATURES).unbind() for length in lengths]
+            sounds = [torch.randn(length, FEATURES).numpy() for length in lengths]
             peer = partial(listen, partial(asyncio.to_thread, step_one), sounds)
             contenders = {"aiocpu": partial(listen, step, sounds), "to_thread": peer, "again": peer}
-            same = partial(torch.allclose, atol=1e-5)
+            same = partial(np.allclose, atol=1e-5)
             seconds = await race(contenders, await peer(), 41 if count < 64 else 7, same, 0.02)
             control = seconds.pop("again") / seconds["to_thread"]
             report(f"an LSTM on {count} streams", seconds, sum(lengths), "µs")

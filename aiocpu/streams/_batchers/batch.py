@@ -13,8 +13,7 @@ from ..._clock import perf_counter
 from ..._containers import require_rows
 from ..._isolate.terms import Isolation
 from ..._loop.outbox import Outbox
-from ..._loop.waiting import Wakeup
-from ..._sched import Admission, Call, Route
+from ..._sched import Admission, Call, Route, do_nothing
 from ..._work.runners import isolated_batches
 from ..._workers.functions.runners import CallRunner
 from ..._workers.threads.local import LocalWorker
@@ -28,7 +27,6 @@ class Batch(Call):
     __slots__ = (
         "began",
         "callers",
-        "ended",
         "is_owed",
         "item_errors",
         "lock",
@@ -57,7 +55,6 @@ class Batch(Call):
         self.is_owed = False  # It goes ahead of more urgent items, which have long passed it.
         self.began = self.seconds = 0.0
         self.item_errors: dict[int, BaseException] = {}  # by position
-        self.ended = Wakeup(outbox.loop)
 
     def is_cancelled(self) -> bool:
         return self.stopped
@@ -73,7 +70,7 @@ class Batch(Call):
         # After Ctrl-C the outbox delivers a batch again, and that pairs each ticket with a result.
         # So the two go in one statement. A later delivery calls `receipt`, which must be harmless.
         self.tickets, self.result = [], None
-        self.error, self.receipt = None, self.ended.wake
+        self.error, self.receipt = None, do_nothing
         self.item_errors = {}
         super().release()
 
@@ -127,8 +124,10 @@ def _call_for_errors(fn: Callable[..., Any], items: list[Any]) -> tuple[list[Any
 def _call(fn: Callable[[list[Any]], Any], items: list[Any]) -> list[Any]:
     expected = len(items)
     results = fn(items)
+    if type(results) is list and len(results) == expected:
+        return results[:]
     found = f"a {type(results).__name__}"
-    if type(results) is not list and not isinstance(results, Mapping):
+    if not isinstance(results, Mapping):
         require_rows(results, f"{name_of(fn)} returned")
     if _may_be_columns(results, expected):
         found = "a tuple that seems to hold columns"

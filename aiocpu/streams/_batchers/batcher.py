@@ -156,7 +156,7 @@ class Batcher(Generic[T, R]):
                 driver.withdraw(ticket)
                 # A batch that has begun may be using the item, so the caller must wait for it.
                 if (batch := ticket.batch) and batch.running and not self._options.abandon:
-                    await wait_shielded(lambda: batch.finished, batch.ended.wait)
+                    await wait_shielded(lambda: batch.finished, driver.batch_ended.wait)
             raise
         if ticket.error is not None:
             try:

@@ -60,7 +60,7 @@ class Driver:
     # For callers
 
     def add(self, ticket: Ticket) -> None:
-        self._gathering.note_arrival(ticket, self.loop)
+        may_be_due = self._gathering.note_arrival(ticket, self.loop)
         # Another thread may be closing the runtime: it sets `refusal`, and then waits for the
         # tickets that it finds. If this looked before it added, each could miss the other.
         self._backlog.rooms[ticket.urgency].tickets[ticket] = None
@@ -70,7 +70,8 @@ class Driver:
             # The time spent gathering a batch is not time spent waiting for a worker.
             gathering = self._gathering.seconds if self._gathering.seconds < inf else 0.0
             self._deadlines.set_deadline(ticket, ticket.arrived + gathering + limit)
-        self.advance()
+        if may_be_due or not self._awaits_iteration:
+            self.advance()
 
     def withdraw(self, ticket: Ticket) -> None:
         """Its caller is leaving. A batch that has not begun will see that, and leave it out."""
@@ -108,7 +109,9 @@ class Driver:
 
     def advance(self) -> None:
         """Start every batch that is due, then arrange to be called when the next one is."""
-        now, gathering = max(perf_counter(), self._timed_out_at), self._gathering
+        now, gathering = perf_counter(), self._gathering
+        if now < self._timed_out_at:
+            now = self._timed_out_at
         overdue = self._deadlines.first_overdue(now) if self._deadlines.deadlines else None
         if overdue is not None and overdue.batch is None:  # It may be waiting only for company.
             gathering.released_at = max(gathering.released_at, overdue.arrived)
@@ -133,7 +136,7 @@ class Driver:
     def _start_due_batches(self, now: float) -> float:
         """Return when the next will be due, if that depends on the time."""
         backlog = self._backlog
-        while True:
+        while backlog.count_in_rooms():
             earliest = inf
             for leader in backlog.leaders(now):
                 if not (backlog.has_room_for(leader) or self._make_room_for(leader)):
@@ -154,6 +157,7 @@ class Driver:
                 break
             else:
                 return earliest
+        return inf
 
     def _make_room_for(self, leader: Ticket) -> bool:
         for batch in self._backlog.batches_in_the_way(leader):
@@ -288,17 +292,18 @@ class Driver:
                 self._note_run(batch)
             elif isinstance(error, Overloaded):
                 self._note_refusal(batch, heard)
-        batch.ended.wake()
         self.advance()
         self.batch_ended.wake()
         batch.release()
 
     def _note_run(self, batch: Batch) -> None:
-        tally, arrivals = self._tally, [ticket.arrived for ticket in batch.tickets]
+        tally, began = self._tally, batch.began
         tally.batches += 1
-        tally.items += len(arrivals)
-        tally.wait_seconds += batch.began * len(arrivals) - sum(arrivals)
-        tally.max_wait_seconds = max(tally.max_wait_seconds, batch.began - min(arrivals))
+        tally.items += len(batch.tickets)
+        for ticket in batch.tickets:
+            tally.wait_seconds += (waited := began - ticket.arrived)
+            if waited > tally.max_wait_seconds:
+                tally.max_wait_seconds = waited
         self._backlog.note_run(batch)
         self._gathering.note_answers(batch, perf_counter())
 

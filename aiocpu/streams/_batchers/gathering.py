@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import weakref
 from collections import deque
+from dataclasses import dataclass
 from math import inf
-from typing import Any, NamedTuple
+from typing import Any
 
 from .backlog import Backlog
 from .batch import Batch
@@ -48,8 +49,8 @@ class Timed:
                     return NOW
         return min(due_at, *(room.look_again_at for room in backlog.rooms if room.tickets))
 
-    def note_arrival(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> None:
-        """It goes by the clock alone."""
+    def note_arrival(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> bool:
+        return True
 
     def note_answers(self, batch: Batch, now: float) -> None:
         """It goes by the clock alone."""
@@ -58,7 +59,8 @@ class Timed:
         """It goes by the clock alone."""
 
 
-class _Answered(NamedTuple):
+@dataclass(slots=True)
+class _Answered:
     """A batch that has just ended."""
 
     away: dict[Any, bool]  # its callers that have not called again, and whether each was looping
@@ -118,7 +120,8 @@ class Auto:
                 return until if any(ticket.is_looping for ticket in batch.tickets) else NOW
         return NOW
 
-    def note_arrival(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> None:
+    def note_arrival(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> bool:
+        """Return whether it may have made a batch due before the loop's next iteration."""
         task = asyncio.current_task(loop)
         caller = ticket.caller = None if task is None else weakref.ref(task)
         ticket.is_looping, ticket.iteration = False, self._iteration
@@ -127,7 +130,9 @@ class Auto:
                 ticket.is_looping = ticket.arrived < last.prompt_until
                 if not last.away:  # Everyone is back, so the burst is over.
                     self._iteration += 1
-                return
+                    return True
+                break
+        return len(self._backlog.rooms[ticket.urgency].tickets) + 1 >= self._backlog.limits.size
 
     def note_answers(self, batch: Batch, now: float) -> None:
         urgency, recent = batch.route.urgency, self._recent

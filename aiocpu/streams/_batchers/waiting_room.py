@@ -128,9 +128,10 @@ class WaitingRoom:
         return chosen
 
     def _first_come(self) -> list[Ticket]:
-        size, chosen = self.limits.size, list[Ticket]()
+        size = self.limits.size
         if self.limits.cost is None:
             return self.oldest(size)
+        chosen: list[Ticket] = []
         while True:
             count = min(size, max(SMALL_BATCH, 2 * len(chosen)))
             chosen = self._fitting(self.oldest(count), len(chosen))
