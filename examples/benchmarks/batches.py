@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import functools
+import importlib
+import multiprocessing
 import statistics
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
-from harness import percentile, race, report, run, sized
+from harness import LOOPS, percentile, race, report, run, sized
 from numpy.typing import NDArray
 
 import aiocpu
@@ -51,19 +55,45 @@ async def listen(step: Callable[[Any], Awaitable[Any]], sounds: list[Any]) -> li
     return await asyncio.gather(*map(one, range(len(sounds)), sounds))
 
 
-async def compare_streams(runtime: aiocpu.Runtime) -> None:
-    async with runtime.batcher(step_many) as step:
+@functools.cache
+def sounds_of(count: int) -> list[NDArray[np.float32]]:
+    """Of unequal lengths, so that they also leave at different times."""
+    lengths = [FRAMES + (7 * number) % FRAMES // 2 for number in range(count)]
+    return [np.random.default_rng(n).random((n, FEATURES), np.float32) for n in lengths]
+
+
+@functools.cache
+def set_up(contender: str) -> tuple[asyncio.AbstractEventLoop, Any]:
+    loop = importlib.import_module(LOOPS[0]).new_event_loop()
+    if contender == "aiocpu":
+        runtime = loop.run_until_complete(aiocpu.Runtime().start())
+        return loop, loop.run_until_complete(runtime.batcher(step_many).__aenter__())
+    if "one PyTorch thread" in contender:
+        torch.set_num_threads(1)
+    return loop, partial(asyncio.to_thread, step_one)
+
+
+def play(contender: str, count: int) -> list[Any]:
+    """Each contender has a process of its own, since OpenMP's threads slow each other down."""
+    loop, step = set_up(contender)
+    return loop.run_until_complete(listen(step, sounds_of(count)))
+
+
+async def compare_streams() -> None:
+    names = ["aiocpu", "to_thread", "to_thread, one PyTorch thread", "aiocpu again"]
+    loop, spawn = asyncio.get_running_loop(), multiprocessing.get_context("spawn")
+    with contextlib.ExitStack() as stack:
+        pools = {name: stack.enter_context(ProcessPoolExecutor(1, spawn)) for name in names}
         for count in (1, 8, 64):
-            # Of unequal lengths, so that they also leave at different times.
-            lengths = [FRAMES + (7 * number) % FRAMES // 2 for number in range(count)]
-            sounds = [torch.randn(length, FEATURES).numpy() for length in lengths]
-            peer = partial(listen, partial(asyncio.to_thread, step_one), sounds)
-            contenders = {"aiocpu": partial(listen, step, sounds), "to_thread": peer, "again": peer}
-            same = partial(np.allclose, atol=1e-5)
-            seconds = await race(contenders, await peer(), 41 if count < 64 else 7, same, 0.02)
-            control = seconds.pop("again") / seconds["to_thread"]
-            report(f"an LSTM on {count} streams", seconds, sum(lengths), "µs")
-            print(f"    to_thread against itself: {control:.2f}x")
+            contenders = {
+                name: partial(loop.run_in_executor, pool, play, name.removesuffix(" again"), count)
+                for name, pool in pools.items()
+            }
+            expected, same = await contenders["to_thread"](), partial(np.allclose, atol=1e-5)
+            seconds = await race(contenders, expected, 41 if count < 64 else 7, same, 0.02)
+            control = seconds.pop("aiocpu again") / seconds["aiocpu"]
+            report(f"an LSTM on {count} streams", seconds, sum(map(len, sounds_of(count))), "µs")
+            print(f"    aiocpu against itself: {control:.2f}x")
 
 
 @torch.inference_mode()
@@ -114,8 +144,8 @@ async def compare_urgent_items(runtime: aiocpu.Runtime, **options: Any) -> None:
 
 
 async def main() -> None:
+    await compare_streams()
     async with aiocpu.Runtime() as runtime:
-        await compare_streams(runtime)
         await compare_urgent_items(runtime)
         await compare_urgent_items(runtime, concurrency=1)
 

@@ -5,6 +5,7 @@ import dataclasses
 
 import pytest
 
+import aiocpu
 from aiocpu.streams._batchers import batch, gathering
 
 from ..support import PATIENCE, same, started, turns
@@ -97,3 +98,20 @@ async def test_a_looping_caller_that_stalls_holds_nobody_for_long(runtime):
             await loop(10, no_stall)
         stall.set()
         await stalled
+
+
+async def test_a_short_batch_beside_another_borrows_no_cores(runtime, monkeypatch):
+    def width(items):
+        return [aiocpu.current_worker().native_threads]
+
+    def note_route(self, runner, tickets, route, *others):
+        asked.append(route.request.native_threads)
+        begin(self, runner, tickets, route, *others)
+
+    asked, begin = [], batch.Batch.__init__
+    monkeypatch.setattr(gathering, "_SHORT_BATCH_SECONDS", PATIENCE)
+    monkeypatch.setattr(batch.Batch, "__init__", note_route)
+    async with runtime.batcher(width, 1) as infer:
+        assert await infer(0) == 2
+        assert (await asyncio.gather(infer(1), infer(2)))[1] == 1
+    assert asked == [None, None, 1]

@@ -175,6 +175,8 @@ class Driver:
     def _start(self, tickets: list[Ticket], route: Route, is_owed: bool) -> None:
         if route.max_wait is not None or self._deadlines.deadlines:
             route = self._time_the_queue(tickets, route)
+        if route.is_auto and self._backlog.batches and self._gathering.is_second_short_batch(route):
+            route = route.router.route(route.request._replace(native_threads=1))
         route = self.scheduler.router.successor(route)
         route = self._modes.rotated(route) if route.rotates else route
         batch = Batch(self._runner, tickets, route, self._outbox, self._on_batch_end)

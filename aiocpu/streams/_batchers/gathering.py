@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
+from ..._sched import Route
 from .backlog import Backlog
 from .batch import Batch
 from .ticket import Ticket
@@ -48,6 +49,9 @@ class Timed:
                         self.released_at = now
                     return NOW
         return min(due_at, *(room.look_again_at for room in backlog.rooms if room.tickets))
+
+    def is_second_short_batch(self, route: Route) -> bool:
+        return False
 
     def note_arrival(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> bool:
         return True
@@ -119,6 +123,16 @@ class Auto:
             if batch.route.urgency == leader.urgency and len(batch.tickets) <= room:
                 return until if any(ticket.is_looping for ticket in batch.tickets) else NOW
         return NOW
+
+    def is_second_short_batch(self, route: Route) -> bool:
+        """Such a batch should borrow no cores, even if the first ends before it begins.
+
+        Its worker would start a second team of GNU OpenMP's threads. Those stop spinning once they
+        outnumber the cores, which makes every later short batch take twice as long.
+        """
+        return self._last_seconds < _SHORT_BATCH_SECONDS and any(
+            batch.route.urgency == route.urgency for batch in self._backlog.batches
+        )
 
     def note_arrival(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> bool:
         """Return whether it may have made a batch due before the loop's next iteration."""
