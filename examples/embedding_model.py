@@ -29,6 +29,7 @@ class Model:
         self._sessions = {width: _session(path, width) for width in {1, *widths}}
         tokenizer = tokenizers.Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json"))
         tokenizer.enable_truncation(MAX_TOKENS)
+        tokenizer.no_padding()  # Its file would have every text padded to 128 tokens.
         self._tokenizer = tokenizer
 
     def embed(self, texts: list[str], threads: int = 1) -> NDArray[np.float32]:
