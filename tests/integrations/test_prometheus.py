@@ -117,9 +117,9 @@ async def test_a_batchers_waits_are_published_under_its_name(instrument, scrape,
     async with solo.batcher(same, max_wait=0.02, name="ranker") as call:
         await call(1)
         await call(2)
-    stats = call.stats()
+        stats = call.stats()
+        assert scrape("batcher_max_wait_seconds") == {"ranker": stats.max_wait_seconds}
     assert scrape("batcher_wait_seconds_total") == {"ranker": stats.wait_seconds}
-    assert scrape("batcher_max_wait_seconds") == {"ranker": stats.max_wait_seconds}
     assert stats.wait_seconds > stats.max_wait_seconds > 0.01
 
 
