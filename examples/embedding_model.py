@@ -36,7 +36,8 @@ class Model:
         """One unit vector per text: the mean over its tokens. It uses at most ``threads``."""
         session = self._sessions[max(width for width in self._sessions if width <= threads)]
         # Not `encode_batch`, whose pool of threads would compete with the model's for little gain.
-        encodings = [self._tokenizer.encode(text) for text in texts]
+        # JSON can hold half of a surrogate pair, which would fail everyone's texts in the batch.
+        encodings = [self._tokenizer.encode(t.encode(errors="replace").decode()) for t in texts]
         longest = max(map(len, encodings))
         for encoding in encodings:
             encoding.pad(longest)

@@ -52,7 +52,10 @@ def create_app(max_pending: int) -> FastAPI:
 
     async def embed_in_bulk(text: str) -> bytes:
         async with bulk_places:
-            return await app.state.embed(text)
+            while True:
+                with contextlib.suppress(aiocpu.Overloaded):
+                    return await app.state.embed(text)
+                await asyncio.sleep(0.05)  # Interactive texts have filled the batcher.
 
     def vectors_of(texts: list[str]) -> aiocpu.Pipeline[bytes]:
         # For each core, one batch runs and the next is ready.

@@ -46,7 +46,6 @@ def load(name: str, *, pack: bool) -> transformers.PreTrainedModel:
 
 
 def encode(tokenizer: transformers.PreTrainedTokenizerBase, prompt: str) -> list[int]:
-    prompt = prompt.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair.
     if not tokenizer.chat_template:
         return tokenizer.encode(prompt or tokenizer.eos_token, verbose=False)
     messages = [{"role": "user", "content": prompt}]
@@ -154,11 +153,12 @@ class Model:
         return sum(cache.nbytes for cache in chat.cache.values()) // chat.capacity
 
     def encode(self, prompt: str, max_tokens: int, limit: int) -> list[int]:
-        tokens, limit = encode(self._tokenizer, prompt), min(limit, self.context)
+        tokens = encode(self._tokenizer, prompt)
+        limit, whose = min((limit, "--cache-mb"), (self.context, "the model"))
         if len(tokens) + max_tokens > limit:
             raise BadPrompt(
                 f"the prompt's {len(tokens)} tokens and max_tokens={max_tokens} exceed the limit "
-                f"of {limit}. Shorten the prompt, or lower max_tokens."
+                f"of {limit} that {whose} sets. Shorten the prompt, or lower max_tokens."
             )
         return tokens
 

@@ -17,8 +17,8 @@ from functools import partial
 from typing import Annotated, Any
 
 import uvicorn
-from fastapi import Body, FastAPI, Response
-from fastapi.responses import JSONResponse
+from fastapi import Body, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from pydantic import Field
 from token_model import BadPrompt, Model
 
@@ -68,6 +68,14 @@ def as_event(text: str) -> str:
     return f"data: {json.dumps(text)}\n\n"
 
 
+def refuse(request: Request, error: Exception) -> Response:
+    """FastAPI's own answer repeats the input, which may be huge, or not even valid JSON."""
+    faults = [str(error), *getattr(error, "__notes__", ())]
+    if isinstance(error, RequestValidationError):
+        faults = [f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors()]
+    return Response(json.dumps({"detail": faults[:5]}), 422, media_type="application/json")
+
+
 def create_app(model: Model, max_streams: int, cache_bytes: int) -> FastAPI:
     runtime = aiocpu.Runtime(max_pending=max_streams + MAX_BULK_JOBS)
     cache_tokens = cache_bytes // model.token_bytes
@@ -107,7 +115,8 @@ def create_app(model: Model, max_streams: int, cache_bytes: int) -> FastAPI:
         choose=lambda scope: MODES.get(scope["path"]),
         cancel_on_disconnect=True,
     )
-    app.add_exception_handler(BadPrompt, lambda _, error: JSONResponse({"detail": str(error)}, 422))
+    app.add_exception_handler(BadPrompt, refuse)
+    app.add_exception_handler(RequestValidationError, refuse)
 
     @app.post("/chat")
     async def chat(prompt: Annotated[Prompt, Body()], max_tokens: MaxTokens = 64) -> Response:

@@ -103,6 +103,20 @@ def test_bulk_jobs_far_over_max_pending_all_finish(server, direct):
         np.testing.assert_allclose(reply.json(), direct, atol=1e-4)
 
 
+def test_a_burst_of_interactive_texts_only_delays_a_bulk_job(server):
+    texts = [f"text {number}" for number in range(300)]
+    with ThreadPoolExecutor(41) as clients:
+        job = clients.submit(server.post, "/bulk", json={"texts": texts})
+        wait_for_stats(server, lambda stats: stats["running"] or job.done())
+        list(clients.map(lambda _: server.post("/embed", json={"text": TEXTS[3]}), range(40)))
+    assert len(job.result().json()) == 300
+
+
+def test_half_of_a_surrogate_pair_fails_no_batch(server):
+    body, headers = r'{"texts": ["a", "cut \ud83d"]}', {"content-type": "application/json"}
+    assert len(server.post("/bulk", content=body, headers=headers).json()) == 2
+
+
 def test_a_lone_request_has_all_the_cores_of_its_mode(server):
     cores = aiocpu.plan(aiocpu.Topology.read(), "high").threads
     deadline, granted = time.monotonic() + PATIENCE, set()

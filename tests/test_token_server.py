@@ -145,3 +145,9 @@ def test_bulk_jobs_leave_room_for_a_chat(server):
 def test_a_prompt_that_is_too_long_is_refused(server):
     reply = server.post("/chat", json={"prompt": "word " * 2000})
     assert (reply.status_code, "Shorten the prompt" in reply.text) == (422, True)
+
+
+@pytest.mark.parametrize("body", [r'{"prompt": "a\ud83d"}', '{"prompt": "a", "max_tokens": NaN}'])
+def test_input_that_json_cannot_repeat_is_refused_too(server, body):
+    reply = server.post("/chat", content=body, headers={"content-type": "application/json"})
+    assert reply.status_code == 422

@@ -149,6 +149,11 @@ def check_options(method: str, given: Mapping[str, Any]) -> Options:
     if len(given) == 1 and isinstance(mode := given.get("mode"), str) and mode in _BY_MODE:
         return _BY_MODE[mode]
     for name in given:
+        if name in ("max_queue_wait", "cpus"):
+            raise TypeError(
+                f"{method}() got an unexpected keyword argument {name!r}. Put it inside "
+                f"`with runtime.power({name}=...):`, or bind your function's with functools.partial."
+            )
         if name not in _ACCEPTED[method]:
             raise TypeError(
                 f"{method}() got an unexpected keyword argument {name!r}. Its options are "

@@ -14,7 +14,7 @@ from .._default import default_runtime
 from .._exports import on_demand
 from ..power import PowerMode
 from ..runtime import Runtime
-from ._disconnect import IS_WATCHED, until_disconnect
+from ._disconnect import SERVER, until_disconnect
 from ._messages import App, Message, Receive, Send
 from ._overload import OverloadGuard
 from ._server import Server
@@ -69,7 +69,8 @@ class PowerMiddleware:
         block = contextlib.nullcontext() if mode is None else runtime.power(mode)
         async with block, OverloadGuard(scope, server.send, self._retry_after) as guard:
             if self._cancel_on_disconnect and scope["type"] == "http":
-                scope[IS_WATCHED] = True
+                scope[SERVER] = None
                 await until_disconnect(self.app, scope, server, guard.send)
             else:
+                scope.setdefault(SERVER, server)
                 await self.app(scope, server.receive, guard.send)

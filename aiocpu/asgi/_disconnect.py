@@ -6,19 +6,18 @@ import asyncio
 import contextlib
 
 from ._cancellation import Cancellation
-from ._inbox import Inbox
 from ._messages import BODY, INFORMATIONAL, START, App, Message, Progress, Send
 from ._server import Server
 from ._tasks import stop
 
-IS_WATCHED = "aiocpu.cancels_on_disconnect"  # a key of the scope
+# A key of the scope. It has the middleware's `Server`, or None if that watches the client itself.
+SERVER = "aiocpu.server"
 
 _CLIENT_CLOSED_REQUEST = 499
 
 
 async def until_disconnect(app: App, scope: Message, server: Server, send: Send) -> None:
-    inbox, response = Inbox(scope, server.receive), Progress(scope)
-    server.on_content_sent = inbox.allow_reading  # It is too late for "100 Continue" by then.
+    inbox, response = server.open_inbox(scope), Progress(scope)
     has_begun = has_paused = False
     app_knows = False  # That its client has left.
 
@@ -58,6 +57,7 @@ async def until_disconnect(app: App, scope: Message, server: Server, send: Send)
     try:
         await cancellation.run()
     finally:
+        inbox.close()
         await stop(watcher)
     if (cancellation.struck or app_knows) and not has_begun:
         # Nobody will read this, but outer middleware takes the lack of a response for an error.

@@ -24,6 +24,7 @@ class Inbox:
         self._bytes = 0
         self._error: Exception | None = None
         self._changed = asyncio.Event()
+        self._is_closed = False
         # Reading makes the server send "100 Continue", which is the app's decision.
         self._may_read = b"100-continue" not in (header(scope, b"expect") or b"").lower()
 
@@ -31,6 +32,11 @@ class Inbox:
         if not self._may_read:
             self._may_read = True
             self._changed.set()
+
+    def close(self) -> None:
+        """Nothing reads ahead any more, but a background task may still want the body."""
+        self._is_closed = True
+        self._changed.set()
 
     async def read_ahead(self) -> bool:
         """Return True at the disconnect, or False if the server's ``receive`` fails."""
@@ -60,6 +66,8 @@ class Inbox:
         while not self._messages:
             if self._error is not None:
                 raise self._error
+            if self._is_closed:
+                return await self._receive()
             await self._next_change()
         if self._messages[0]["type"] == "http.disconnect":
             return self._messages[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from starlette.background import BackgroundTask
 from starlette.responses import Response
 
 from .._checks import brief, require_sync
-from ._disconnect import IS_WATCHED, until_disconnect
+from ._disconnect import SERVER, until_disconnect
 from ._messages import BODY, START, Message, Receive, Send, header
 from ._server import Server
 
@@ -22,7 +23,7 @@ _END: Any = object()
 _UNREAD_BODY = (
     "this request's body was still arriving when its BlockResponse began, and watching for the "
     "client's leaving would lose it. Read the body before responding, or add "
-    "PowerMiddleware(cancel_on_disconnect=True), which keeps it for the app."
+    "aiocpu.asgi.PowerMiddleware, which keeps it for the app."
 )
 
 
@@ -52,11 +53,15 @@ class BlockResponse(Response):
                 f"block={brief(block)} cannot be used in `async with`. Pass a stream or a pipeline "
                 "that you have not entered, such as runtime.stream(fn), or an async generator."
             )
+        if isinstance(encode, str):
+            raise TypeError(f"encode={brief(encode)} is text. Pass a media type as media_type=.")
         if encode is not None:
             require_sync(encode, "encode")
         self._block: AbstractAsyncContextManager[AsyncIterator[Any]] = block
         self._encode: Callable[[Any], Any] | None = encode
-        self._last = self._as_bytes(last)
+        named = re.search(r"charset=\"?([\w-]+)", media_type or "", re.IGNORECASE)
+        self.charset = named[1] if named else self.charset
+        self._last = self._as_bytes(last or b"", "last", "Pass")
         # Not the base's `__init__`, which would declare a length of zero.
         self.status_code, self.background = status_code, background
         self.media_type = media_type or self.media_type
@@ -65,17 +70,18 @@ class BlockResponse(Response):
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         """Send it, and then run the background tasks."""
-        if scope["type"] != "http" or scope.get(IS_WATCHED):
-            await self._stream(send, lambda: None)
+        if scope["type"] != "http" or scope.get(SERVER, ...) is None:
+            await self._stream(scope, receive, send)
+        elif SERVER in scope:
+            await until_disconnect(self._stream, scope, scope[SERVER], send)
         else:
-            await self._stream_and_watch(scope, receive, send)
+            await self._stream_without_middleware(scope, receive, send)
         if self.background is not None:
             await self.background()
 
-    async def _stream(self, send: Send, on_first_item: Callable[[], object]) -> None:
+    async def _stream(self, scope: Message, receive: Receive, send: Send) -> None:
         async with self._block as items:
             body = await self._next_body(items)
-            on_first_item()
             await send({"type": START, "status": self.status_code, "headers": self.raw_headers})
             while body is not None:
                 await send({"type": BODY, "body": body, "more_body": True})
@@ -87,43 +93,43 @@ class BlockResponse(Response):
     async def _next_body(self, items: AsyncIterator[Any]) -> bytes | None:
         if (item := await anext(items, _END)) is _END:
             return None
-        return self._as_bytes(item if self._encode is None else self._encode(item))
+        if self._encode is None:
+            return self._as_bytes(item, "the item", "Pass encode=, a function that turns each into")
+        return self._as_bytes(self._encode(item), "encode's result", "Have it return")
 
-    def _as_bytes(self, piece: object) -> bytes:
+    def _as_bytes(self, piece: object, what: str, cure: str) -> bytes:
         if isinstance(piece, str):
             return piece.encode(self.charset)
         if isinstance(piece, bytes | bytearray | memoryview):
             return bytes(piece)
-        raise TypeError(
-            f"a response cannot send {brief(piece)}. Give BlockResponse a function, as its second "
-            "argument, that turns each item into str or bytes."
-        )
+        raise TypeError(f"a response cannot send {what}, {brief(piece)}. {cure} str or bytes.")
 
-    async def _stream_and_watch(self, scope: Message, receive: Receive, send: Send) -> None:
+    async def _stream_without_middleware(
+        self, scope: Message, receive: Receive, send: Send
+    ) -> None:
         """Servers tell of a client's leaving only through ``receive``, behind the request's body.
 
-        The block may be reading that body itself, and what we take from it is gone. So if there is
-        one, we wait for the first item. If some is unread even then, it is dropped only when it
-        comes whole, which shows that nobody else has begun on it.
+        What we take of that body is gone, and the block may be reading it too. A body that comes
+        whole is dropped, as Starlette's own streamed response drops it. A part of one is an error.
         """
-        length = header(scope, b"content-length")
-        may_read, has_lost_body = asyncio.Event(), False
-        if length in (None, b"0") and not header(scope, b"transfer-encoding"):
-            may_read.set()
+        length, has_lost_body = header(scope, b"content-length"), False
+        is_chunked = bool(header(scope, b"transfer-encoding"))
 
         async def receive_beside_the_block() -> Message:
             nonlocal has_lost_body
-            await may_read.wait()
             message = await receive()
             size = len(message.get("body", b""))
-            if size and (message.get("more_body") or length != b"%d" % size):
+            is_part = is_chunked or (size and length != b"%d" % size)
+            if message["type"] == "http.request" and is_part:
                 has_lost_body = True
                 return {"type": "http.disconnect"}  # which stops the block
             return message
 
-        async def respond(scope: Message, receive: Receive, send: Send) -> None:
-            await self._stream(send, may_read.set)
+        async def send_unless_lost(message: Message) -> None:
+            if not has_lost_body:
+                await send(message)
 
-        await until_disconnect(respond, scope, Server(receive_beside_the_block, send), send)
+        server = Server(receive_beside_the_block, send_unless_lost)
+        await until_disconnect(self._stream, scope, server, server.send)
         if has_lost_body:
             raise RuntimeError(_UNREAD_BODY)

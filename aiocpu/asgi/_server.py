@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from contextvars import Context, copy_context
+from functools import partial
 from typing import TypeVar
 
 from ..power import _VARIABLE_NAME
+from ._inbox import Inbox
 from ._messages import CONTENT, Message, Receive, Send
 from ._tasks import stepped
 
@@ -24,15 +26,24 @@ class Server:
         self._receive = receive
         self._send = send
         self._arrival = copy_context()
-        self.on_content_sent: Callable[[], None] = lambda: None
+        self._inbox: Inbox | None = None
+        self._has_been_read = False
+
+    def open_inbox(self, scope: Message) -> Inbox:
+        """From now on the app's messages come through it, so reading ahead loses none of them."""
+        self._inbox = Inbox(scope, partial(self._call, self._receive))
+        if self._has_been_read:
+            self._inbox.allow_reading()
+        return self._inbox
 
     async def receive(self) -> Message:
-        return await self._call(self._receive)
+        self._has_been_read = True
+        return await (self._call(self._receive) if self._inbox is None else self._inbox.receive())
 
     async def send(self, message: Message) -> None:
         await self._call(self._send, message)
-        if message["type"] in CONTENT:
-            self.on_content_sent()
+        if self._inbox is not None and message["type"] in CONTENT:
+            self._inbox.allow_reading()  # It is too late for "100 Continue" now.
 
     async def _call(self, function: Callable[..., Awaitable[T]], *args: object) -> T:
         context, arrival = copy_context(), self._arrival

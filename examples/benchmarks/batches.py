@@ -26,6 +26,7 @@ NO_STATE = (np.zeros(HIDDEN, np.float32),) * 2
 lstm = torch.nn.LSTM(FEATURES, HIDDEN).eval()
 encoder = torch.nn.TransformerEncoderLayer(384, 12, 1536, batch_first=True).eval()
 
+
 # Frames arrive as NumPy arrays, as sound does. Each side keeps a stream's state in the form that
 # suits it: taking a batch apart is cheaper in NumPy, and a lone step need not convert.
 @torch.inference_mode()

@@ -1,6 +1,7 @@
 """Each item of a batcher has its caller's priority and deadline."""
 
 import asyncio
+import gc
 import itertools
 import math
 import random
@@ -223,3 +224,49 @@ async def test_any_mix_gets_its_own_answers_and_a_refused_item_never_runs(
     assert len(set(ran)) == len(ran) == infer.stats().items > 0
     assert not set(ran) & set(refused)
     assert infer.stats().pending == runtime.stats().pending == 0
+
+
+async def test_an_owed_batch_does_not_hold_urgent_items_behind_other_low_work(solo, gate):
+    blocker = await started(solo.run(gate, priority="low"))
+    async with solo.batcher(same, 1, concurrency=1) as infer:
+        (low,) = await send(solo, infer, "low", ["low"])
+        with solo.power(priority="high"):
+            while not low.done():
+                await asyncio.gather(infer(1), infer(2))
+        assert not blocker.done()
+    gate.open()
+    await blocker
+
+
+async def test_gathering_without_a_limit_does_not_use_up_a_deadline(solo):
+    async with solo.batcher(same, 2, None) as infer:
+        (first,) = await send(solo, infer, "normal", [1], max_queue_wait=0.2)
+        await asyncio.sleep(0.25)
+        assert not first.done()
+        assert (await infer(2), await first) == (2, 1)
+
+
+async def test_waiting_items_follow_a_reconfiguration(pair, gate):
+    async with (
+        aiocpu.Runtime(threads=1, topology=pair) as runtime,
+        runtime.batcher(gate, 1) as infer,
+    ):
+        tasks = await send(runtime, infer, "normal", range(3))
+        await runtime.reconfigure(threads=2)
+        tasks += await send(runtime, infer, "normal", [3])
+        await gate.reached(2)
+        gate.open()
+        await asyncio.gather(*tasks)
+
+
+async def test_an_abandoned_items_task_may_be_gone_when_its_batch_ends(solo, gate, caplog):
+    async with solo.batcher(gate, abandon_on_cancel=True) as infer:
+        task = await started(infer(1))
+        await gate.reached()
+        task.cancel()
+        await asyncio.wait([task])
+        del task
+        await turns()
+        gc.collect()
+        gate.open()
+    assert not caplog.records

@@ -32,8 +32,10 @@ class Backlog:
         logged: set[str] = set()
         self.rooms = tuple(WaitingRoom(limits, sort_key, logged) for _ in range(3))  # by urgency
         self.batches: set[Batch] = set()  # submitted, and not yet answered
-        self.shared_allowance: int | None = None
+        self.shared_allowance: int | None = None  # 0 stands for as many as the plan runs at once
         self._passed = [0, 0, 0]  # by urgency: how many batches have gone ahead since its last
+        # The priority that last passed another. An owed batch holds that up, and so runs at it.
+        self.passing_priority = "normal"
 
     # These are also read by other threads, for stats and for closing.
 
@@ -64,21 +66,20 @@ class Backlog:
         batches, seconds = _PATIENCE[leader.urgency]
         return self._passed[leader.urgency] >= batches and now - leader.arrived > seconds
 
-    def has_room_for(self, leader: Ticket) -> bool:
-        """Whether the allowance lets it start a batch."""
+    def has_room_for(self, leader: Ticket, at_once: int) -> bool:
+        """Whether the allowance lets it start a batch. Its plan now runs ``at_once`` calls."""
         if self.shared_allowance is not None:
-            return len(self.batches) < self.shared_allowance
-        at_once, urgency = leader.route.at_once, leader.urgency
+            return len(self.batches) < (self.shared_allowance or at_once)
         if len(self.batches) < at_once:
             return True
-        return sum([batch.route.urgency == urgency for batch in self.batches]) < at_once
+        return sum([batch.urgency == leader.urgency for batch in self.batches]) < at_once
 
     def batches_in_the_way(self, leader: Ticket) -> list[Batch]:
         """Less urgent ones that use up the allowance, though they only wait for a worker."""
         if self.shared_allowance is None:
             return []
         queued = self.queued_batches()
-        return [each for each in queued if each.route.urgency > leader.urgency and not each.is_owed]
+        return [each for each in queued if each.urgency > leader.urgency and not each.is_owed]
 
     def choose(self, urgency: int) -> list[Ticket]:
         chosen = self.rooms[urgency].choose()
@@ -93,13 +94,15 @@ class Backlog:
 
     def note_start(self, batch: Batch) -> None:
         if self.shared_allowance is not None:
-            urgency = batch.route.urgency
+            urgency = batch.urgency
             if batch.is_owed:
                 self._passed[urgency] = 0
             for other in range(urgency + 1, 3):
                 oldest = self.rooms[other].first()
-                self._passed[other] += oldest is not None and oldest.batch is not batch
+                if oldest is not None and oldest.batch is not batch:
+                    self._passed[other] += 1
+                    self.passing_priority = batch.route.request.priority
 
     def note_run(self, batch: Batch) -> None:
         """This is not done as it starts, since a batch may be taken apart before it has run."""
-        self._passed[batch.route.urgency] = 0
+        self._passed[batch.urgency] = 0

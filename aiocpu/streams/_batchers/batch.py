@@ -32,6 +32,7 @@ class Batch(Call):
         "lock",
         "seconds",
         "tickets",
+        "urgency",
     )
 
     admission = Admission.RESERVED
@@ -52,6 +53,7 @@ class Batch(Call):
         # Until it is `running`, the loop may take tickets out. The worker settles its list under
         # this lock, so a ticket that was taken out never runs.
         self.lock = threading.Lock()
+        self.urgency = route.urgency  # of its items, whereas an owed batch's route is more urgent
         self.is_owed = False  # It goes ahead of more urgent items, which have long passed it.
         self.began = self.seconds = 0.0
         self.item_errors: dict[int, BaseException] = {}  # by position

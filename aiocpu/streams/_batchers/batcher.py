@@ -106,8 +106,10 @@ class Batcher(Generic[T, R]):
         self._route = session.modes.for_block(self._options.power)
         # Whoever caps the threads may count on that, as for a model that is not thread-safe.
         if backlog.shared_allowance is None and self._route.request.threads:
-            backlog.shared_allowance = self._route.at_once
-        self._driver = Driver(self._runner, backlog, self._gathering, self._tally, session)
+            backlog.shared_allowance = 0
+        self._driver = Driver(
+            self._name, self._runner, backlog, self._gathering, self._tally, session
+        )
         scheduler = self._driver.scheduler
         if self._max_pending is None and scheduler.max_pending is not None:
             self._max_pending = max(scheduler.max_pending, backlog.limits.size)

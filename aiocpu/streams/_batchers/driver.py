@@ -15,7 +15,6 @@ from collections import Counter
 from functools import partial
 from math import inf
 
-from ..._checks import name_of
 from ..._clock import perf_counter
 from ..._errors import Overloaded, RuntimeClosed
 from ..._loop.waiting import Wakeup
@@ -38,13 +37,14 @@ class Tally:
 class Driver:
     def __init__(
         self,
+        name: str,
         runner: BatchRunner,
         backlog: Backlog,
         gathering: Auto | Timed,
         tally: Tally,
         session: Session,
     ) -> None:
-        self._runner, self._backlog = runner, backlog
+        self._name, self._runner, self._backlog = name, runner, backlog
         self._gathering, self._tally = gathering, tally
         self._modes, self._control = session.modes, session.pool().control
         self._outbox = session.outbox()
@@ -67,9 +67,13 @@ class Driver:
         if self.scheduler.refusal is not None:
             raise RuntimeClosed(self.scheduler.refusal)
         if (limit := ticket.route.max_wait) is not None:
-            # The time spent gathering a batch is not time spent waiting for a worker.
-            gathering = self._gathering.seconds if self._gathering.seconds < inf else 0.0
-            self._deadlines.set_deadline(ticket, ticket.arrived + gathering + limit)
+            # The time spent gathering a batch is not time spent waiting for a worker. With no end
+            # to that time, an item's clock starts only behind a full batch, or in one.
+            gathering = self._gathering.seconds
+            if gathering == inf and self._backlog.count_in_rooms() > self._backlog.limits.size:
+                gathering = 0.0
+            if gathering < inf:
+                self._deadlines.set_deadline(ticket, ticket.arrived + gathering + limit)
         if may_be_due or not self._awaits_iteration:
             self.advance()
 
@@ -139,7 +143,8 @@ class Driver:
         while backlog.count_in_rooms():
             earliest = inf
             for leader in backlog.leaders(now):
-                if not (backlog.has_room_for(leader) or self._make_room_for(leader)):
+                route = self.scheduler.router.successor(leader.route)
+                if not (backlog.has_room_for(leader, route.at_once) or self._make_room_for(leader)):
                     continue
                 is_owed = backlog.is_owed(leader, now)
                 try:
@@ -153,7 +158,7 @@ class Driver:
                     # something like SystemExit, which must reach somebody.
                     self.fail([leader], error)
                 else:
-                    self._start(chosen, leader.route, is_owed)
+                    self._start(chosen, route, is_owed)
                 break
             else:
                 return earliest
@@ -173,14 +178,19 @@ class Driver:
         return False
 
     def _start(self, tickets: list[Ticket], route: Route, is_owed: bool) -> None:
-        if route.max_wait is not None or self._deadlines.deadlines:
+        urgency = route.urgency
+        if is_owed:
+            route = route.router.route(
+                route.request._replace(priority=self._backlog.passing_priority)
+            )
+        has_deadlines = self._deadlines.deadlines or self._gathering.seconds == inf
+        if has_deadlines or route.max_wait is not None:
             route = self._time_the_queue(tickets, route)
         if route.is_auto and self._backlog.batches and self._gathering.is_second_short_batch(route):
             route = route.router.route(route.request._replace(native_threads=1))
-        route = self.scheduler.router.successor(route)
         route = self._modes.rotated(route) if route.rotates else route
         batch = Batch(self._runner, tickets, route, self._outbox, self._on_batch_end)
-        batch.context, batch.is_owed = self._context.copy(), is_owed
+        batch.context, batch.is_owed, batch.urgency = self._context.copy(), is_owed, urgency
         rooms = self._backlog.rooms
         try:
             self._backlog.batches.add(batch)
@@ -191,6 +201,8 @@ class Driver:
         except RuntimeClosed as refusal:
             self.scheduler.cancel(batch, refusal)
         except BaseException:
+            for ticket in tickets:  # so that each hears of it
+                ticket.batch = batch
             error = RuntimeError("an exception interrupted this batch's start.")
             self.scheduler.cancel(batch, error)
             raise
@@ -206,7 +218,7 @@ class Driver:
         for ticket in tickets:
             limit = inf if ticket.route.max_wait is None else ticket.route.max_wait
             longest = max(longest, limit)
-            if (entry := self._deadlines.deadlines.get(ticket)) and now + limit < entry[0]:
+            if now + limit < self._deadlines.deadlines.get(ticket, (inf,))[0]:
                 self._deadlines.lift_deadline(ticket)
                 self._deadlines.set_deadline(ticket, now + limit)
         if longest == route.max_wait:
@@ -220,7 +232,7 @@ class Driver:
                 self._deadlines.lift_deadline(ticket)
                 continue
             refusal = Overloaded(
-                f"no worker was free for {name_of(self._runner.fn)} within max_queue_wait="
+                f"no worker was free for {self._name} within max_queue_wait="
                 f"{ticket.route.max_wait} seconds, so this item was dropped. Retry later, or raise "
                 "max_queue_wait."
             )

@@ -120,7 +120,7 @@ class Auto:
             return NOW
         room = backlog.limits.size - len(backlog.rooms[leader.urgency].tickets)
         for batch in backlog.batches:
-            if batch.route.urgency == leader.urgency and len(batch.tickets) <= room:
+            if batch.urgency == leader.urgency and len(batch.tickets) <= room:
                 return until if any(ticket.is_looping for ticket in batch.tickets) else NOW
         return NOW
 
@@ -131,13 +131,14 @@ class Auto:
         outnumber the cores, which makes every later short batch take twice as long.
         """
         return self._last_seconds < _SHORT_BATCH_SECONDS and any(
-            batch.route.urgency == route.urgency for batch in self._backlog.batches
+            batch.urgency == route.urgency for batch in self._backlog.batches
         )
 
     def note_arrival(self, ticket: Ticket, loop: asyncio.AbstractEventLoop) -> bool:
         """Return whether it may have made a batch due before the loop's next iteration."""
         task = asyncio.current_task(loop)
         caller = ticket.caller = None if task is None else weakref.ref(task)
+        hash(caller)  # It keeps its hash, which could not be taken once the task had gone.
         ticket.is_looping, ticket.iteration = False, self._iteration
         for last in self._recent:
             if last.away.pop(caller, None) is not None:
@@ -149,7 +150,7 @@ class Auto:
         return len(self._backlog.rooms[ticket.urgency].tickets) + 1 >= self._backlog.limits.size
 
     def note_answers(self, batch: Batch, now: float) -> None:
-        urgency, recent = batch.route.urgency, self._recent
+        urgency, recent = batch.urgency, self._recent
         while recent and (now > recent[0].prompt_until or not recent[0].away):
             recent.popleft()
         self._last_seconds = batch.seconds

@@ -15,7 +15,7 @@ from numbers import Real
 from typing import Any
 
 from ..._checks import brief, name_of, require_sync
-from ..._reporting import awaitable_error, log
+from ..._reporting import add_note, awaitable_error, log
 from .._limits import SMALL_BATCH, BatchLimits, look_delay, next_look
 from .ticket import Ticket
 
@@ -46,7 +46,11 @@ class WaitingRoom:
             key = _ask(sort_key, item)
             _require_order("sort_key", sort_key, item, key, key, "a number, a string or a tuple")
         if cost is not None:
-            amount = _ask(cost, [item])
+            try:
+                amount = _ask(cost, [item])
+            except Exception as error:
+                add_note(error, f"aiocpu: raised by cost {name_of(cost)}, which is given a list")
+                raise
             _require_order("cost", cost, item, amount, self.limits.max_cost, "a number")
         return key
 
