@@ -34,11 +34,16 @@ class Cut:
     count = 1
     _skew = 0  # steps that the first tile gives to the second
 
-    def __init__(self, operands: Operands, route: Route, steps: int | None, halo: int) -> None:
-        """Tiles have ``steps`` indexes each, or else fit the cache."""
+    def __init__(
+        self, operands: Operands, route: Route, steps: int | None, halo: int, written: int
+    ) -> None:
+        """Tiles have ``steps`` indexes each, or else fit the cache and hold whole blocks.
+
+        ``written`` is the length of the blocks that the outputs are stored in.
+        """
         self._length, self._steps = operands.length or 0, steps
         if steps is None:
-            self._fit_the_cache(operands, route, halo)
+            self._fit_the_cache(operands, route, halo, written)
         if self._steps is not None:
             self.count = max(1, -(-self._length // self._steps))
             if self.count > MAX_ITEMS:
@@ -51,7 +56,7 @@ class Cut:
         self._shares = list(map(range, edges, edges[1:]))  # Each worker has a contiguous one.
         self._lock = threading.Lock()
 
-    def _fit_the_cache(self, operands: Operands, route: Route, halo: int) -> None:
+    def _fit_the_cache(self, operands: Operands, route: Route, halo: int, written: int) -> None:
         length, threads = self._length, route.plan.threads
         cache = min(l2_share(place.cpu) for place in route.places.values())
         has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()
@@ -75,6 +80,7 @@ class Cut:
             count = min(count, max(1, length // (_HALOS_PER_TILE * halo)))
             workers = min(workers, max(1, length // halo))
         count = self.count = max(1, min(length, -(-count // workers) * workers))
+        grain = -(-grain // written) * written
         if grain > 1:
             self._steps = max(1, length // count // grain) * grain
         elif length >= count * _MIN_SKEWED_STEPS and any(array.ndim > 1 for array, _ in sliced):

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
+import os
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -68,16 +71,79 @@ class Stored:
         return array
 
 
+class StoredOutput(Stored):
+    """A stored array that results are written to."""
+
+    def __init__(self, source: Any) -> None:
+        super().__init__(source)
+        self.source, self.dtype = source, source.dtype
+        self._sharing_blocks = threading.Lock()
+
+    def grain(self, axis: int) -> int:
+        """zarr may group its blocks into shards, and then writes each of those whole."""
+        shards = getattr(self.source, "shards", None)
+        return shards[axis] if isinstance(shards, tuple) else super().grain(axis)
+
+    def is_also(self, other: object) -> bool:
+        """Each look-up in a file gives a new object for the same array."""
+        if not isinstance(other, Stored):
+            return False
+        mine, theirs = self.source, other._source
+        if home_of(type(mine)) != home_of(type(theirs)) or mine is theirs:
+            return mine is theirs
+        if home_of(type(mine)) == "h5py":
+            return bool(mine.id == theirs.id)
+        return home_of(type(mine)) == "zarr" and _zarr_place(mine) == _zarr_place(theirs)
+
+    def write(self, axis: int, span: slice, rows: NDArray[Any]) -> None:
+        """To write a part of a block, zarr reads it and writes it whole. Two at once lose rows."""
+        grain, index = self.grain(axis), (*(slice(None),) * axis, span)
+        shares = span.start % grain or (span.stop % grain and span.stop != self.shape[axis])
+        with self._sharing_blocks if shares else _ANY_READER, self._reading:
+            self.source[index] = rows
+
+    def rows(self, axis: int, numbers: Sequence[int]) -> NDArray[Any]:
+        """They are in rising order. Each block that has any is read once."""
+        leading, grain, parts = (slice(None),) * axis, super().grain(axis), []
+        for _, group in itertools.groupby(numbers, lambda number: number // grain):
+            some = np.array(list(group))
+            parts.append(self[(*leading, slice(some[0], some[-1] + 1))].take(some - some[0], axis))
+        return np.concatenate(parts, axis, dtype=parts[0].dtype)
+
+
+def _zarr_place(array: Any) -> object:
+    root = getattr(array.store, "root", None) or getattr(array.store, "path", None)
+    return os.path.realpath(os.path.join(root, array.path)) if root else (array.store, array.path)
+
+
+def writable(given: Any) -> NDArray[Any] | StoredOutput:
+    if isinstance(given, np.ndarray):
+        if not given.flags.writeable:
+            raise ValueError("out is read-only. Pass a writable array, or omit out=.")
+        return given
+    kind = type(given)
+    can_store = hasattr(kind, "__setitem__") and home_of(kind) in (None, "h5py", "zarr")
+    if not (can_store and _is_stored(given) and not has_own_arithmetic(kind) and given.shape):
+        raise TypeError(
+            f"out is a {kind.__name__}. Pass a NumPy array, or an h5py or zarr one, or omit out=."
+        )
+    return StoredOutput(given)
+
+
+def _is_stored(given: Any) -> bool:
+    kind, is_in_memory = type(given), hasattr(given, "__array_interface__")
+    has_dtype = isinstance(getattr(given, "dtype", None), np.dtype)
+    has_shape = hasattr(kind, "shape") or "shape" in getattr(given, "__dict__", ())
+    return has_dtype and has_shape and not is_in_memory and hasattr(kind, "__getitem__")
+
+
 def sliceable(given: Any, number: int) -> NDArray[Any] | Stored:
     kind, which = type(given), f"input {number}"
     for each in {kind, *(map(type, given) if isinstance(given, list | tuple) else ())}:
         refuse_own_arithmetic(each, which)
     if isinstance(given, np.ndarray):
         return np.asarray(given) if isinstance(given, np.memmap) else given
-    is_in_memory = hasattr(given, "__array_interface__")
-    has_dtype = isinstance(getattr(given, "dtype", None), np.dtype)
-    has_shape = hasattr(kind, "shape") or "shape" in getattr(given, "__dict__", ())
-    if has_dtype and has_shape and not is_in_memory and hasattr(kind, "__getitem__"):
+    if _is_stored(given):
         stored = Stored(given)
         if stored.ndim:
             return stored

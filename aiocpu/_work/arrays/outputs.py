@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...window import _axis_index
-from .kinds import has_own_arithmetic
+from .kinds import StoredOutput, has_own_arithmetic, writable
 from .operands import Operands
 
 _OVERLAP_EFFORT: Any = 100_000  # NumPy's stubs know only -1 and 0.
@@ -28,35 +28,38 @@ class Outputs:
         self.overwrite_an_input = False
         self._arrays: list[Any] | None = None
         self._kind: type | None = None  # of the tuple, if that is what fn returns
+        self.stored: list[StoredOutput] = []
         if out is not None:
-            given = [each for each in out if each is not None] if type(out) is tuple else [out]
+            parts = [
+                o if o is None else writable(o) for o in (out if type(out) is tuple else [out])
+            ]
+            self._given = tuple(parts) if type(out) is tuple else parts[0]
+            given = [each for each in parts if each is not None]
+            self.stored = [each for each in given if isinstance(each, StoredOutput)]
             for each in given:
                 self._check_given(each, halo)
             if any(_overlaps(a, b) for a, b in itertools.combinations(given, 2)):
                 raise ValueError("two of the arrays in out overlap. Give each result its own.")
 
-    def _check_given(self, out: NDArray[Any], halo: int) -> None:
+    def _check_given(self, out: NDArray[Any] | StoredOutput, halo: int) -> None:
         length = self._operands.length
-        if not isinstance(out, np.ndarray):
-            raise TypeError(f"out is a {type(out).__name__}. Pass a NumPy array, or omit out=.")
-        if not out.flags.writeable:
-            raise ValueError("out is read-only. Pass a writable array, or omit out=.")
         if length is not None and out.shape[_axis_index(self._axis, out.ndim)] != length:
             raise ValueError(
                 f"out has shape {out.shape}, but the inputs are {length} long along axis "
                 f"{self._axis}. Give it that length there."
             )
         for number, array in enumerate(self._operands.arrays, 1):
-            if not isinstance(array, np.ndarray):
-                continue
-            is_same = _is_same_view(array, out)
+            if isinstance(out, StoredOutput):
+                is_same = out.is_also(array)
+            else:
+                is_same = isinstance(array, np.ndarray) and _is_same_view(array, out)
             self.overwrite_an_input |= is_same
-            if not is_same and _overlaps(array, out):
+            if not is_same and _overlaps(out, array):
                 raise ValueError(
                     f"out overlaps input {number} without being exactly it, so one tile would "
                     "overwrite what another has yet to read. Pass that input itself, or a copy."
                 )
-            if halo and is_same and out.size:
+            if halo and is_same and out.nbytes:
                 raise ValueError(
                     f"out is input {number}, so with halo={halo} one tile would overwrite what its "
                     "neighbour has yet to read. Pass another array, or omit out=."
@@ -64,11 +67,10 @@ class Outputs:
 
     def result(self) -> Any:
         assert self._arrays is not None
-        if self._kind is None:
-            return self._arrays[0]
-        return getattr(self._kind, "_make", tuple)(self._arrays)
+        arrays = [each.source if isinstance(each, StoredOutput) else each for each in self._arrays]
+        return arrays[0] if self._kind is None else getattr(self._kind, "_make", tuple)(arrays)
 
-    def arrays(self) -> list[NDArray[Any]]:
+    def arrays(self) -> list[Any]:
         assert self._arrays is not None
         return self._arrays
 
@@ -109,25 +111,28 @@ class Outputs:
         for result, out in zip(results, self._arrays):  # noqa: B905
             if result is out:
                 continue
-            target = out
+            shape, axis = out.shape, self._axis % max(1, out.ndim)
             if not is_all:
-                leading = (_ALL,) * (self._axis % out.ndim)
-                target = out[(*leading, span)]
+                shape = (*shape[:axis], span.stop - span.start, *shape[axis + 1 :])
                 if read is not span:
                     wanted = slice(span.start - read.start, span.stop - read.start)
                     result = result[(*(_ALL,) * (self._axis % result.ndim), wanted)]
-            if target.shape != result.shape or target.dtype != result.dtype:
+            if shape != result.shape or out.dtype != result.dtype:
                 other = "another slice's result" if self._given is None else "out"
                 raise ValueError(
                     f"{name} returned {result.dtype} of shape {result.shape}, where {other} "
-                    f"calls for {target.dtype} of shape {target.shape}. fn must return the same "
+                    f"calls for {out.dtype} of shape {shape}. fn must return the same "
                     "dtype for every slice (use .astype, or np.vectorize's otypes), and the same "
                     f"dimensions apart from axis {self._axis}."
                 )
-            target[...] = result
+            if isinstance(out, StoredOutput):
+                out.write(axis, slice(0, shape[axis]) if is_all else span, result)
+            else:
+                out[... if is_all else (*(_ALL,) * axis, span)] = result
 
     def _may_be_overwritten(self, result: NDArray[Any]) -> bool:
-        return any(np.may_share_memory(result, out) for out in self._given if out is not None)
+        in_memory = (out for out in self._given if isinstance(out, np.ndarray))
+        return any(np.may_share_memory(result, out) for out in in_memory)
 
     def _check(self, name: str, result: Any, length: int) -> None:
         kind = type(result)
@@ -187,7 +192,9 @@ def _is_same_view(a: NDArray[Any], b: NDArray[Any]) -> bool:
     )
 
 
-def _overlaps(a: NDArray[Any], b: NDArray[Any]) -> bool:
+def _overlaps(a: NDArray[Any] | StoredOutput, b: object) -> bool:
+    if not (isinstance(a, np.ndarray) and isinstance(b, np.ndarray)):
+        return isinstance(a, StoredOutput) and a.is_also(b)
     try:
         return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))
     except np.exceptions.TooHardError:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -82,7 +83,8 @@ class Tiling:
         keep_temporaries_mapped(MIN_SPLIT_BYTES)
         operands, count = self._operands, 1
         if operands.may_split and self._is_to_split(route):
-            cut = Cut(operands, route, self._steps, self._halo)
+            grains = [each.grain(self._axis % each.ndim) for each in self._outputs.stored]
+            cut = Cut(operands, route, self._steps, self._halo, math.lcm(*grains))
             if cut.count > 1:
                 if self._checks and not operands.broadcasts:  # A ufunc's rows are independent.
                     self._check = Check(self._fn, operands, self._halo)
@@ -176,9 +178,10 @@ class Tiling:
         fault = f"{self.__name__}'s result for a row depends on other rows, or on chance"
         if self._outputs.overwrite_an_input or check.may_have_changed_input():
             raise ValueError(f"{fault}, and its input may now hold wrong values. {_CURE}")
-        to_read = sum(array.nbytes for array in self._operands.arrays if isinstance(array, Stored))
-        if self._memory and to_read > self._memory * _MAX_MEMORY_SHARE:
-            raise ValueError(f"{fault}, and its input is too large to read whole. {_CURE}")
+        arrays = (*self._operands.arrays, *self._outputs.stored)
+        to_hold = sum(array.nbytes for array in arrays if isinstance(array, Stored))
+        if self._memory and to_hold > self._memory * _MAX_MEMORY_SHARE:
+            raise ValueError(f"{fault}, and its arrays are too large to hold whole. {_CURE}")
         log("%s, so map_array calls it on the whole array", fault, level=logging.INFO)
         self._outputs.start_again()
         self._call_whole()

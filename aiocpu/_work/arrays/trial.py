@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .kinds import StoredOutput
+
 _SPREAD_ROWS = 32
 _ROUNDINGS = 64  # that may add up, in a result that is far from zero
 
@@ -102,7 +104,7 @@ class Trial:
                 self.results = [each if each.base is None else each.copy() for each in results]
         self.has_written = before != [_bytes_of(array) for array in sample.arrays]
 
-    def agrees_with(self, outputs: Sequence[NDArray[Any]], axis: int) -> bool:
+    def agrees_with(self, outputs: Sequence[Any], axis: int) -> bool:
         sample = self.sample
         if self.results is None or len(self.results) != len(outputs):
             return False
@@ -113,7 +115,14 @@ class Trial:
             found = result
             if len(sample.rows) < sample.length:
                 found = result[(*leading, _as_index(sample.positions))]
-            wanted = output[(*leading, _as_index(sample.rows))]
+            if isinstance(output, StoredOutput):
+                wanted = output.rows(len(leading), sample.rows)
+                if _bytes_of(found) == _bytes_of(wanted) and found.shape == wanted.shape:
+                    continue
+                length = output.shape[axis]  # Only these of its rows are needed from here on.
+                output = output.rows(len(leading), range(0, length, -(-length // _SPREAD_ROWS)))
+            else:
+                wanted = output[(*leading, _as_index(sample.rows))]
             if not _agree(found, wanted, output, len(leading), sample.arrays):
                 return False
         return True
