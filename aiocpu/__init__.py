@@ -3,14 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ._default import default_runtime, offload, set_default_runtime, to_thread
-from ._errors import (
-    AiocpuError,
-    AiocpuWarning,
-    Overloaded,
-    RuntimeClosed,
-    TopologyError,
-    WorkerCrashed,
-)
+from ._errors import AiocpuError, AiocpuWarning, Overloaded, RuntimeClosed, TopologyError
 from ._exports import export as _export
 from ._exports import make_forks_wait_for_loading as _make_forks_wait_for_loading
 from ._exports import on_demand as _on_demand
@@ -88,6 +81,7 @@ _HOMES = {
     "Stats": "._workers.observing.stats",
     "Step": "._work.steps.step",
     "Stream": ".streams",
+    "WorkerCrashed": "._isolate.errors",
     "WorkerStats": "._workers.observing.stats",
     "_rebuild": "._work.steps.step",
     "_receive": "._workers.functions.instances",
@@ -103,6 +97,7 @@ if TYPE_CHECKING:
     from . import streams as streams
     from ._blocking import Blocking
     from ._install.installation import Installation, install
+    from ._isolate.errors import WorkerCrashed
     from ._isolate.memory.sharing import share
     from ._work.schedule import Chunk, KernelJob
     from ._work.steps.step import Step

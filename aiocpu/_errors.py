@@ -20,10 +20,6 @@ class Overloaded(AiocpuError):
     """
 
 
-class WorkerCrashed(AiocpuError):
-    """The companion process of an ``isolate=True`` call died. The item is not run again."""
-
-
 class TopologyError(AiocpuError):
     """A ``root`` or a stored dict does not describe a machine."""
 

@@ -73,7 +73,7 @@ def test_no_modules_form_a_cycle():
 
 
 def test_the_folders_of_isolate_import_one_way():
-    order = ["kept", "terms", "memory", "pickles", "protocol", "child", "parent"]
+    order = ["kept", "terms", "errors", "memory", "pickles", "protocol", "child", "parent"]
     ranks = {n: order.index(n.split(".")[2]) for n in FILES if n.startswith("aiocpu._isolate.")}
     assert not [(n, t) for n, t in OWN if n in ranks and ranks.get(t, 0) > ranks[n]]
 

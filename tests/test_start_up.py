@@ -106,6 +106,7 @@ def test_no_stand_in_hides_a_module_that_has_not_been_loaded():
 def test_no_part_that_is_loaded_on_demand_registers_a_hook():
     source = """
         import atexit, os, threading, aiocpu
+        import concurrent.futures.process  # WorkerCrashed's base. Its hooks are for its pools.
         hooks = []
         is_ours = lambda hook: "aiocpu" in (hook["after_in_child"].__module__ or "")
         os.register_at_fork = atexit.register = threading._register_atexit = (

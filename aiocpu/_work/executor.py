@@ -15,10 +15,10 @@ import math
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar
 
-from .._checks import name_of, require_sync
+from .._checks import name_of, require_sync, whole_number
 from .._errors import Overloaded
 from .._reporting import log
 from .._sched import Call, Scheduler
@@ -219,6 +219,19 @@ class RuntimeExecutor(concurrent.futures.ThreadPoolExecutor):
         if EXIT.has_begun:
             EXIT.see_through(sink.wait)
         return sink.future
+
+    def map(
+        self, fn: Callable[..., R], *iterables: Iterable[Any], chunksize: int = 1, **options: Any
+    ) -> Iterator[R]:
+        """As in the standard pools, ``chunksize`` counts only for processes."""
+        map_each: Callable[..., Iterator[R]] = functools.partial[Any](super().map, **options)
+        if not self._runner.is_isolated or (size := whole_number("chunksize", chunksize)) == 1:
+            return map_each(fn, *iterables)
+        from .._isolate.parent.chunked import map_in_chunks  # It imports cloudpickle.
+
+        if callable(fn):
+            require_sync(fn)
+        return map_in_chunks(map_each, fn, iterables, min(size, sys.maxsize))
 
     def _interrupt(self, sinks: list[_FutureSink]) -> None:
         """After Ctrl-C. A process pool's children would have had the signal too."""

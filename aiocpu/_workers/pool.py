@@ -54,6 +54,7 @@ class Pool:
         *,
         diagnose: bool = False,
         max_streams: int = MAX_STREAMS,
+        max_companion_items: int | None = None,
     ) -> None:
         self.started_at = time()
         self.trouble = PinTrouble()
@@ -82,7 +83,7 @@ class Pool:
         self.spills = self.scheduler.spills
         self.shared = Shared(self.scheduler, self.control, initializer, self._ask_for_sweeps)
         self.shared.observers = [] if observers is None else observers
-        self.shared.trouble = self.trouble
+        self.shared.trouble, self.shared.max_companion_items = self.trouble, max_companion_items
         self._stream_pool = StreamPool(self.shared)
         self.hire = self._stream_pool.hire
         if diagnose:

@@ -7,7 +7,7 @@ import os
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -97,6 +97,31 @@ async def single_calls() -> None:
             report("one isolated call", await race(contenders, list(range(count))), count, "µs")
 
 
+def triangle(number: int) -> int:
+    return sum(range(number % 1000))
+
+
+async def chunked_maps() -> None:
+    def mapped(pool: Executor) -> list[Any]:
+        return list(pool.map(fn, items, chunksize=size))
+
+    spawn = multiprocessing.get_context("spawn")
+    async with aiocpu.Runtime() as runtime:
+        with ProcessPoolExecutor(CORES, spawn) as pool, ProcessPoolExecutor(CORES, spawn) as again:
+            pools = {"aiocpu": runtime.executor(isolate=True), "process pool": pool, "again": again}
+            for fn, count, size in (
+                (abs, 100_000, 1000),
+                (abs, 20_000, 100),
+                (triangle, 20_000, 100),
+            ):
+                items = range(sized(count, 200))
+                contenders = {k: partial(asyncio.to_thread, mapped, v) for k, v in pools.items()}
+                seconds = await race(contenders, list(map(fn, items)), 21)
+                control = seconds.pop("again") / seconds["process pool"]
+                report(f"executor.map of {fn.__name__}, chunksize {size}", seconds)
+                print(f"    the process pool against itself: {control:.2f}x")
+
+
 async def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         table = np.random.default_rng(0).integers(0, 100, (ROWS, COLUMNS)).astype(float)
@@ -107,6 +132,7 @@ async def main() -> None:
         await large_array("a 400 MB shared array", aiocpu.share(table), mapped)
     await timeouts()
     await single_calls()
+    await chunked_maps()
 
 
 if __name__ == "__main__":

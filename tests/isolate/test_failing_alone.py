@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import aiocpu
+from aiocpu._isolate.errors import Unpicklable
 from aiocpu._isolate.parent import companion
 
 from ..support import IS_WINE, cores, until
@@ -315,7 +316,7 @@ def test_an_isolated_executor_outlives_a_crash():
     with aiocpu.Runtime() as runtime, runtime.executor(isolate=True) as executor:
         futures = [executor.submit(fn) for fn in (os.getpid, ways.die, threading.Lock, os.getpid)]
         errors = [type(future.exception()) for future in futures]
-        assert errors == [type(None), aiocpu.WorkerCrashed, TypeError, type(None)]
+        assert errors == [type(None), aiocpu.WorkerCrashed, Unpicklable, type(None)]
         assert os.getpid() not in (futures[0].result(), futures[3].result())
         assert executor.submit(int, "ff", base=16).result() == 255
         assert list(executor.map(lambda a, b: a * b, [2, 3], [4, 5])) == [8, 15]

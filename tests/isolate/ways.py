@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import aiocpu
+from aiocpu._isolate.errors import Unpicklable
 
 KILL = 9  # SIGKILL. On Windows, os.kill makes it the exit code.
 
@@ -53,12 +54,12 @@ def throw(error):
 
 # What the item carries, what running it does, and the error that it must fail with.
 HARMLESS_WAYS = {
-    "cannot be sent": (threading.Lock, None, TypeError),
+    "cannot be sent": (threading.Lock, None, Unpicklable),
     "cannot be loaded": (lambda: LoadsAs(explode), None, ValueError),
     "raises": (None, lambda: 1 / 0, ZeroDivisionError),
     "raises what cannot be sent": (None, lambda: throw(KeyError(threading.Lock())), KeyError),
     "raises what cannot be loaded": (None, lambda: throw(KeyError(LoadsAs(explode))), KeyError),
-    "result cannot be sent": (None, threading.Lock, TypeError),
+    "result cannot be sent": (None, threading.Lock, Unpicklable),
     "result cannot be loaded": (None, lambda: LoadsAs(explode), ValueError),
     "large result cannot be loaded": (None, lambda: [bytes(3 << 20), LoadsAs(explode)], ValueError),
 }

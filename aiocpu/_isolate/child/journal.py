@@ -20,7 +20,8 @@ from ..protocol.board import (
     STOP,
     Board,
 )
-from ..protocol.wire import Kind, Wire
+from ..protocol.wire import Kind
+from .speaker import Speaker
 
 _NUMBERS = (int, float, type(None), bool)
 _TEXTS = (str, bytes)
@@ -33,10 +34,10 @@ class Journal:
     """Of one request."""
 
     def __init__(
-        self, board: Board, wire: Wire, new_context: Callable[[], Context], *, is_timed: bool
+        self, board: Board, speaker: Speaker, new_context: Callable[[], Context], *, is_timed: bool
     ) -> None:
         self._words, self._journal = board.words, board.journal
-        self._wire, self._is_timed = wire, is_timed
+        self._speaker, self._is_timed = speaker, is_timed
         self._new_context = new_context
         self.has_results = False  # whether an item has returned anything but None
         self._pack = ResultPacker().pack
@@ -119,8 +120,7 @@ class Journal:
     def _send(self, kind: Kind, parts: Parts) -> None:
         """The parent reads the journal first, and clears MARK before it answers."""
         self._words[CLOCK] = 0
-        self._wire.send((kind, parts))
-        self._wire.receive()
+        self._speaker.send_outcome(kind, parts)
         self.start_clock()  # Finalizers follow, and may hang.
 
     def start_clock(self) -> None:

@@ -33,12 +33,14 @@ from ..protocol.board import (
     STAGE,
     Board,
 )
+from ..protocol.log_records import forward_records
 from ..protocol.request import Request, Style
 from ..protocol.surroundings import Follower
 from ..protocol.wire import Kind, Wire
 from .fingerprints import Watched, can_change, is_a_copy
 from .journal import Journal
 from .main_thread import MainThread
+from .speaker import Speaker
 
 # A script's functions and classes are in cycles with their globals, which only a collection frees.
 # One can take 0.1 s, so it waits for a pause, unless so much has been dropped that it cannot.
@@ -59,6 +61,8 @@ class _Server:
     def __init__(self, link: children.Link, board: Board, *, is_low: bool) -> None:
         self._link, self._wire, self._board = link, Wire(link, is_parent=False), board
         self._thread = this_thread.worker = MainThread(board, is_low=is_low)
+        self._speaker = Speaker(self._wire)
+        forward_records(self._speaker.send_record)
         self._follower = Follower()
         self._imports = Imports()
         self._dropped_bytes = 0
@@ -84,6 +88,7 @@ class _Server:
             for output in (sys.stdout, sys.stderr):
                 with contextlib.suppress(AttributeError, OSError, ValueError):
                     output.flush()
+            self._speaker.set_listening(False)
             wire.send(answer)
 
     def finish(self) -> None:
@@ -113,6 +118,7 @@ class _Server:
             self._collect()
         function_parts = self._wire.receive()[1] if request.has_function else []
         item_parts = self._wire.receive()[1]
+        self._speaker.set_listening(True)
         try:
             self._thread.prepare(request)
             self._follower.follow(request.changes)
@@ -124,7 +130,7 @@ class _Server:
         function_parts.clear()
         words[STAGE] = AT_ITEMS
         journal = Journal(
-            self._board, self._wire, self._follower.new_context, is_timed=request.is_timed
+            self._board, self._speaker, self._follower.new_context, is_timed=request.is_timed
         )
         journal.start_clock()
         try:
@@ -138,12 +144,16 @@ class _Server:
         finally:
             words[CLOCK] = 0
         item_parts.clear()
+        # Before it is replaced, the parent must know for sure whether it holds a stage's state.
+        is_last = request.items_left is not None and len(items) >= request.items_left
         if request.style == Style.BATCH:
             journal.call_batch(function.fn, items)
         else:
-            journal.call_each(function.fn, items, star=request.style == Style.ARGUMENTS)
+            allowed = items[: request.items_left] if is_last else items
+            journal.call_each(function.fn, allowed, star=request.style == Style.ARGUMENTS)
         words[CLOCK] = 0
-        report = self._report(request, function, lent, watched, journal.has_results, not items)
+        must_look = is_last or not items
+        report = self._report(request, function, lent, watched, journal.has_results, must_look)
         if words[BEGUN]:
             journal.start_clock()  # for the items' finalizers
         return Kind.DONE, [pickle.dumps(tuple(report))] if any(report) else []
@@ -155,11 +165,11 @@ class _Server:
         lent: Clones,
         items: Watched | None,
         has_results: bool,
-        is_only_a_look: bool,
+        must_look: bool,
     ) -> Report:
         is_due = request.watches_function and (request.keeps_state or not has_results)
         watched = function.watched if is_due else None
-        looks = watched is not None and (is_only_a_look or watched.is_worth_a_look())
+        looks = watched is not None and (must_look or watched.is_worth_a_look())
         return Report(
             has_drawn_from_function=bool(function.clones.drawn_from()),
             lent_states=lent.drawn_from(),

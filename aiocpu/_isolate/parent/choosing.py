@@ -14,9 +14,9 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 
-from ..._errors import WorkerCrashed
 from ..._system.locking import lock_between_forks
 from ..._workers.threads.local import LocalWorker
+from ..errors import WorkerCrashed
 from ..protocol.aftermath import Aftermath
 from .companion import Companion
 
@@ -85,6 +85,13 @@ def _holds_state(companion: Companion) -> bool:
         return any(isinstance(home, Home) and home.has_state for home in companion.residents)
 
 
+def items_left(companion: Companion) -> int | None:
+    """Before it is replaced. None if there is no limit, or if a stage's state would go with it."""
+    if companion.max_items is None or _holds_state(companion):
+        return None
+    return max(0, companion.max_items - companion.items)
+
+
 def _own_companion(worker: LocalWorker, *, spares_state: bool) -> Companion:
     """It is started on first use, unless a stage has left one that no worker owns."""
 
@@ -106,13 +113,20 @@ def _own_companion(worker: LocalWorker, *, spares_state: bool) -> Companion:
 
 
 def take_companion(
-    worker: LocalWorker, home: Home | None, *, is_broadcast: bool, is_unwanted: Callable[[], bool]
+    worker: LocalWorker,
+    home: Home | None,
+    *,
+    is_broadcast: bool,
+    has_items: bool,
+    is_unwanted: Callable[[], bool],
 ) -> Companion | None:
     """Return one whose `in_use` lock the caller then holds, or None if it has stopped waiting."""
 
     def take(companion: Companion, seconds: float) -> bool:
         if not companion.in_use.acquire(timeout=seconds):
             return False
+        if has_items and items_left(companion) == 0 and not companion.is_closed:
+            companion.close()
         if is_unfit := companion.is_closed or (home is None and _holds_state(companion)):
             companion.in_use.release()
         return not is_unfit
@@ -122,6 +136,8 @@ def take_companion(
         wanted = own if home is None else home.companion(worker, own)
         if take(wanted, 0):
             return wanted
+        if wanted.is_closed:  # Borrowing now would leave this worker without one for longer.
+            continue
         for other in _peers_of(own) if home is None and not is_broadcast else ():
             if take(other, 0):
                 return other

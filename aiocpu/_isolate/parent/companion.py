@@ -54,6 +54,7 @@ class Companion:
         self._process, self.link, self.board = launch(environment, is_low=is_low)
         self.wire = Wire(self.link, is_parent=True)
         self.kind = id(shared), is_low  # Those of a kind can stand in for each other.
+        self.items, self.max_items = 0, shared.max_companion_items  # that it has begun, and may
         self.has_worker = False  # whether it is some worker's own
         self.residents: weakref.WeakSet[object] = weakref.WeakSet()  # stages, whose home it is
         self.in_use = threading.Lock()  # held by the worker whose chunk it runs

@@ -9,21 +9,22 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._clock import monotonic, perf_counter_ns
-from ..._errors import WorkerCrashed
 from ..._reporting import add_note
 from ..._sched import Slot
 from ..._system import ctrl_c
 from ..._system.children import describe_exit
 from ..._system.locking import call_locked
 from ..._workers.threads.local import LocalWorker
+from ..errors import WorkerCrashed
 from ..pickles.pickling import OverBudget, Parcel, Parts, pack, size_of, unpack_result
 from ..pickles.remote_errors import unpack_error
 from ..protocol.aftermath import Report
 from ..protocol.board import AT_ITEMS, BEGUN, CLOCK, MARK, NOT_RECEIVED, STAGE, STOP, Board
+from ..protocol.log_records import handle_record
 from ..protocol.request import Request, Style
 from ..protocol.wire import Kind
 from ..terms import Isolation
-from .choosing import take_companion
+from .choosing import items_left, take_companion
 from .companion import GRACE_SECONDS, Companion
 from .launch import NO_FREEZE_SUPPORT
 from .shipment import Shipment, unpicklable
@@ -148,6 +149,7 @@ class Exchange:
             worker,
             self._shipment.home,
             is_broadcast=self._slot.route.seat is not None,
+            has_items=count > 0,
             is_unwanted=lambda: self.is_cut,
         )
         if companion is None:
@@ -197,6 +199,7 @@ class Exchange:
             else:  # It may have left part of a message in the link.
                 companion.bury()
                 companion.close()
+        companion.items += self._answered
         self._conclude(companion, kind, parts)
         if parts[0]:
             report = Report(*unpack_result(parts))
@@ -225,6 +228,7 @@ class Exchange:
             watches_items=aftermath.watches_items,
             watches_function=aftermath.watches_function,
             keeps_state=aftermath.keeps_state,
+            items_left=items_left(companion),
         )
         parcels = (function, parcel) if sends_function else (parcel,)
         for each in parcels:
@@ -235,8 +239,17 @@ class Exchange:
             (Kind.REQUEST, [pickle.dumps(tuple(request))]),
             *((Kind.PARCEL, each.parts) for each in parcels),
         )
+        look_at = 0.0
         while True:
             kind, parts = wire.receive()
+            if kind == Kind.LOG:
+                # In the job's context, from which a filter may take a request's id.
+                slot.job.context.copy().run(handle_record, parts[0])
+                if monotonic() >= look_at:  # A function that logs all the time is never silent.
+                    if look_at:
+                        self._look(is_silent=False)
+                    look_at = monotonic() + YIELD_SECONDS
+                continue
             self._read_journal(board, board.words[MARK])
             if kind >= Kind.DONE:
                 return kind, parts
@@ -280,13 +293,15 @@ class Exchange:
         elif kind == Kind.RAISED:
             self.fail(unpack_error(parts))
         elif kind == Kind.UNPICKLABLE:
-            self.fail(unpicklable(self._name("the result of"), unpack_error(parts)))
+            error = unpack_error(parts)
+            is_exit = isinstance(error, SystemExit)
+            self.fail(error if is_exit else unpicklable(self._name("the result of"), error))
         else:
             try:
                 self._out.append(unpack_result(parts))
                 self._answered += 1
-            except Exception as error:
-                self.fail(_unloadable(error, self._name("the result of"), "the parent"))
+            except BaseException as failure:
+                self.fail(_unloadable(failure, self._name("the result of"), "the parent"))
 
     def _name(self, what: str) -> str:
         item = self._name_item()
@@ -294,8 +309,8 @@ class Exchange:
 
     # While the companion is silent
 
-    def _look(self) -> None:
-        """Raise EOFError if it is dead, or has just been killed."""
+    def _look(self, *, is_silent: bool = True) -> None:
+        """Raise EOFError if it has just been killed, or is dead and has nothing more to say."""
         assert self._busy is not None
         companion, board = self._busy, self._busy.board
         self.yield_if_asked()
@@ -309,7 +324,7 @@ class Exchange:
                 self._has_timed_out = board.words[CLOCK] == began
         if self._has_timed_out or self._is_unwanted():
             companion.kill()
-        if companion.is_killed or companion.has_exited():
+        if companion.is_killed or (is_silent and companion.has_exited()):
             raise EOFError  # The link may not say so, if a child of its has a copy.
         companion.link.set_patience(patience)
         # One slow item must not hold back the results before it, nor the items after it. Only what
@@ -378,6 +393,13 @@ class Exchange:
 
 
 def _unloadable(error: BaseException, what: str, where: str) -> BaseException:
+    if isinstance(error, SystemExit):  # Passed on, it would end the program without a word.
+        crash = WorkerCrashed(
+            f"loading {what} in {where} called exit({error.code!r}). If a module does that as it "
+            "is imported, put that code under `if __name__ == '__main__':`."
+        )
+        crash.__cause__ = error
+        return crash
     if isinstance(error, OSError) and "memory map" in str(error):
         add_note(error, f"aiocpu: it was part of {what}")
         return error

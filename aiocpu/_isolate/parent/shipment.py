@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._checks import name_of
+from ..errors import Unpicklable
 from ..kept import token_of
 from ..memory.shared_memory import NotShareable
 from ..pickles.draws import Repeats
@@ -57,11 +58,11 @@ class Shipment:
 def unpicklable(what: str, error: BaseException) -> TypeError:
     """The error that says so of ``what``, with a cure."""
     if isinstance(error, NotShareable):
-        return TypeError(f"{what} {error}")
+        return Unpicklable(f"{what} {error}")
     cure = "Create such objects inside the function or with per_worker, and return plain data"
     if "through inheritance" in str(error) or "multiprocessing" in str(error):
         cure = "Use the queues and locks of a multiprocessing.Manager"
-    refusal = TypeError(
+    refusal = Unpicklable(
         f"{what} cannot be pickled ({error}), and isolate=True must copy it between processes. "
         f"{cure}; or drop isolate=True."
     )

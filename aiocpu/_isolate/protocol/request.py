@@ -45,3 +45,4 @@ class Request(NamedTuple):
     watches_items: bool  # for changes; `aftermath` says why
     watches_function: bool
     keeps_state: bool  # whether a change of the function matters even if it has results
+    items_left: int | None  # before the companion is replaced; it begins no more than those

@@ -19,6 +19,7 @@ from typing import Any
 import cloudpickle
 
 from ..._system.children import Folder, identify_folder
+from .log_records import follow_levels, read_levels
 from .number_settings import Settings, context_maker, read_settings
 
 Changes = dict[str, Any]
@@ -40,6 +41,7 @@ class Surroundings:
             "filters": _filters_in(context)[:],
             "numbers": context.copy().run(read_settings),
             "limits": (sys.getrecursionlimit(), sys.get_int_max_str_digits()),
+            "levels": read_levels(),
         }
         changes: Changes = {}
         if now != self._told:
@@ -96,6 +98,7 @@ _TO_SEND: dict[str, Any] = {
     "filters": _name_categories,
     "numbers": cloudpickle.dumps,  # NumPy's may hold the caller's functions.
     "limits": tuple,
+    "levels": lambda levels: levels,
 }
 
 
@@ -112,6 +115,7 @@ class Follower:
     def __init__(self) -> None:
         self._parents_filters: list[Any] = list(warnings.filters)
         self._numbers: Settings = {}
+        self._levels = read_levels()
         self.new_context: Callable[[], contextvars.Context] = contextvars.Context
         self.folder = Folder()
 
@@ -129,6 +133,9 @@ class Follower:
         if "limits" in changes:
             sys.setrecursionlimit(changes["limits"][0])
             sys.set_int_max_str_digits(changes["limits"][1])
+        if "levels" in changes:
+            follow_levels(changes["levels"], self._levels)
+            self._levels = changes["levels"]
         former = self._numbers
         if "numbers" in changes:
             self._numbers = pickle.loads(changes["numbers"])

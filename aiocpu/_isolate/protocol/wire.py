@@ -29,6 +29,7 @@ class Kind(enum.IntEnum):
     PARCEL = enum.auto()
     FORGET = enum.auto()
     GO_ON = enum.auto()
+    LOG = enum.auto()  # From the companion, at any time during a request. It needs no answer.
     # One item's outcome. The companion then waits for GO_ON.
     RESULT = enum.auto()
     RAISED = enum.auto()

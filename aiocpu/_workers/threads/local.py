@@ -24,6 +24,7 @@ class Shared:
     """What the threads of one pool have in common."""
 
     is_abandoned: bool = False  # whether closing has been cancelled, so that companions are killed
+    max_companion_items: int | None = None
     _has_lacked_threads: bool = False
 
     def __init__(

@@ -1,0 +1,75 @@
+"""`executor(isolate=True)`, where code expects a `ProcessPoolExecutor`."""
+
+import operator
+import os
+import pickle
+import sys
+import threading
+import time
+from concurrent.futures.process import BrokenProcessPool
+
+import pytest
+
+import aiocpu
+
+
+@pytest.fixture(scope="module")
+def runtime():
+    with aiocpu.Runtime() as runtime:
+        yield runtime
+
+
+@pytest.fixture
+def pool(runtime):
+    with runtime.executor(isolate=True) as pool:
+        yield pool
+
+
+def chunks_run(runtime):
+    return runtime.stats().queues["normal"].chunks
+
+
+def test_map_sends_each_chunk_as_one_call(runtime, pool):
+    before = chunks_run(runtime)
+    assert list(pool.map(operator.add, range(95), range(999), chunksize=10)) == [*range(0, 190, 2)]
+    assert chunks_run(runtime) - before == 10
+    assert list(pool.map(lambda _: None, range(25), chunksize=10)) == [None] * 25
+    assert list(pool.map(abs, [], chunksize=10)) == []
+    with pytest.raises(ValueError, match="chunksize"):
+        pool.map(abs, [1], chunksize=0)
+
+
+def test_an_error_in_a_chunk_follows_the_results_before_it(pool):
+    seen = []
+    with pytest.raises(ZeroDivisionError) as caught:
+        seen.extend(pool.map(lambda n: 6 // n, [1, 2, 3, 6, 0, 1], chunksize=3))
+    assert seen == [6, 3, 2, 1] and "6 // n" in str(caught.value.__cause__)
+
+
+def test_chunks_keep_the_timeout_and_the_check_for_lost_changes(pool):
+    with pytest.raises(TimeoutError):
+        list(pool.map(time.sleep, [0.1, 0.1], chunksize=2, timeout=0.01))
+    with pytest.raises(ValueError, match="returned only None"):
+        list(pool.map(list.clear, [[1], [2]], chunksize=2))
+
+
+class ExitsAsItIsLoaded:
+    def __reduce__(self):
+        return sys.exit, (1,)
+
+
+@pytest.mark.parametrize(
+    ("call", "theirs", "ours"),
+    [
+        ((os._exit, 1), BrokenProcessPool, aiocpu.WorkerCrashed),
+        ((id, ExitsAsItIsLoaded()), BrokenProcessPool, aiocpu.WorkerCrashed),
+        ((ExitsAsItIsLoaded,), BrokenProcessPool, aiocpu.WorkerCrashed),
+        ((id, threading.Lock()), pickle.PicklingError, TypeError),
+        ((lambda: threading.Lock(),), pickle.PicklingError, TypeError),
+    ],
+)
+def test_a_process_pools_handlers_catch_its_errors(pool, call, theirs, ours):
+    error = pool.submit(*call).exception()
+    assert isinstance(error, theirs) and isinstance(error, ours)
+    assert b"aiocpu._" not in pickle.dumps(error)
+    assert pool.submit(abs, -1).result() == 1
