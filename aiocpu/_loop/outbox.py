@@ -30,6 +30,7 @@ from .._reporting import log
 from .._sched import ForkJob, Scheduler
 from .._system import open_bell
 from .._system.bell import Bell
+from .._system.ctrl_c import notebook
 from .anchor import Anchors
 
 # A future to resolve, or a function to call. Either may arrive twice, which must do no harm.
@@ -215,6 +216,7 @@ class Outboxes:
 
     def add(self, loop: asyncio.AbstractEventLoop) -> Outbox:
         outbox = self._by_loop[id(loop)] = Outbox(loop, self._scheduler)
+        notebook.keep_awake(loop, weakref.ref(outbox))
         return outbox
 
     def close(self) -> None:

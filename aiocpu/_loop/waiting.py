@@ -10,6 +10,7 @@ from typing import Any
 from .._errors import Overloaded
 from .._reporting import log_unheard
 from .._sched import Call, Job
+from .._system.ctrl_c.notebook import cancelled_by_a_second_press
 from .._system.promise import Promise
 from .outbox import Outbox
 from .scopes import raise_if_cancelled, shielded
@@ -47,14 +48,20 @@ def is_orphan(loop: asyncio.AbstractEventLoop) -> bool:
 async def wait_shielded(
     is_done: Callable[[], bool], next_waiter: Callable[[], Awaitable[object]]
 ) -> None:
-    """Wait until ``is_done()``, whatever happens. A cancellation is raised afterwards."""
+    """Wait until ``is_done()``, whatever happens. A cancellation is raised afterwards.
+
+    A second Ctrl-C ends the wait, by raising. A notebook's second stop has to be listened for.
+    """
     cancelled = None
     while not is_done():
+        press = None
         try:
-            with shielded():
+            with shielded(), cancelled_by_a_second_press() as press:
                 await next_waiter()
         except asyncio.CancelledError as error:
             cancelled = error
+            if press is not None and press.has_come:
+                break
     if cancelled is not None:
         try:
             raise cancelled

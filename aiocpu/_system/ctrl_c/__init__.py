@@ -6,9 +6,9 @@ import math
 import signal
 import sys
 
-from .._clock import monotonic
+from ..._clock import monotonic
+from . import notebook
 
-_get_handler = sys.modules["_signal"].getsignal  # signal's own wrapper takes the handler's repr.
 _last_pressed = -math.inf
 _last_counted: tuple[int, int] | None = None  # a runner's id, and its count of presses
 
@@ -35,7 +35,7 @@ def moment() -> float:
 
 def was_pressed_since(moment: float) -> bool:
     """Or earlier, if the program is still unwinding from it."""
-    return _look_at_asyncio() or _last_pressed > moment
+    return _look_at_asyncio() or _last_pressed > moment or notebook.is_stopping()
 
 
 def restore_exit_status() -> None:
@@ -61,7 +61,7 @@ def _look_at_asyncio() -> bool:
     Return whether that cancellation still stands.
     """
     global _last_pressed, _last_counted
-    handler = _get_handler(signal.SIGINT)
+    handler = notebook.get_handler(signal.SIGINT)
     runner = getattr(getattr(handler, "func", None), "__self__", None)
     count = vars(runner).get("_interrupt_count") if isinstance(runner, asyncio.Runner) else None
     counted = (id(runner), count) if count else None
