@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, TypeVarTuple, Unpack, overload
 
 from ._checks import require_sync
@@ -29,13 +29,19 @@ from ._work.steps.step import Step
 from .window import Window
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     from numpy.typing import ArrayLike, NDArray
+
+    from ._work.arrays.lazy import Writable
+    from .streams import Completions, Pipeline, Stream
 
 T = TypeVar("T")
 T2 = TypeVar("T2")
 T3 = TypeVar("T3")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
+Stored = TypeVar("Stored", bound="Writable")
 Arrays = TypeVar("Arrays", bound="tuple[NDArray[Any], ...]")
 
 
@@ -184,8 +190,13 @@ class Blocking:
     ) -> NDArray[Any]: ...
     @overload
     def map_array(
+        self, fn: Callable[..., NDArray[Any]], /, *arrays: ArrayLike,
+        out: Stored, **options: Unpack[ArrayOptions],
+    ) -> Stored: ...
+    @overload
+    def map_array(
         self, fn: Callable[..., Arrays], /, *arrays: ArrayLike,
-        out: tuple[NDArray[Any] | None, ...] | None = None, **options: Unpack[ArrayOptions],
+        out: tuple[Writable | None, ...] | None = None, **options: Unpack[ArrayOptions],
     ) -> Arrays: ...
     # fmt: on
 
@@ -195,7 +206,7 @@ class Blocking:
         /,
         *arrays: ArrayLike,
         axis: int = 0,
-        out: NDArray[Any] | tuple[NDArray[Any] | None, ...] | None = None,
+        out: Writable | tuple[Writable | None, ...] | None = None,
         chunk_size: int | None = None,
         halo: int = 0,
         progress: Callable[[int], object] | None = None,
@@ -210,3 +221,20 @@ class Blocking:
         route, sink = self._locate(how)
         sink.run(tiles.job(route, sink))
         return tiles.result()
+
+    @overload
+    def iterate(self, block: Pipeline[T] | Stream[T], /) -> AbstractContextManager[Iterator[T]]: ...
+    @overload
+    def iterate(
+        self, block: Completions[T], /
+    ) -> AbstractContextManager[Iterator[tuple[int, T]]]: ...
+
+    def iterate(self, block: object, /) -> AbstractContextManager[Iterator[Any]]:
+        """A ``with`` block that enters a pipeline, a stream or completions, and gives an iterator.
+
+        Leaving it, in any way, is like leaving theirs. A worker may call this only on a runtime
+        with ``spill_after``.
+        """
+        from .streams._iteration import Iteration  # Most programs never need the streams.
+
+        return Iteration[Any](block, self._session)

@@ -59,6 +59,8 @@ if TYPE_CHECKING:
 
     from numpy.typing import ArrayLike, NDArray
 
+    from ._work.arrays.lazy import Writable
+
 __all__ = ["Runtime"]
 
 T = TypeVar("T")
@@ -66,6 +68,7 @@ T2 = TypeVar("T2")
 T3 = TypeVar("T3")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
+Stored = TypeVar("Stored", bound="Writable")
 Arrays = TypeVar("Arrays", bound="tuple[NDArray[Any], ...]")
 
 
@@ -85,7 +88,8 @@ class Runtime:
     ``spill_after``, work that has waited that many seconds behind running calls gets a thread of
     its own. Without it, only work that seems deadlocked does, and with ``math.inf`` none.
     ``diagnose`` logs the functions that hold the GIL or seem stuck. With ``watch``,
-    a busy runtime notices when it needs a `refresh`, and does that itself.
+    a busy runtime notices when it needs a `refresh`, and does that itself. A companion process is
+    replaced once it has run ``max_companion_items`` items.
 
     The methods that run work share these options. ``mode``, ``threads``, ``priority`` and
     ``native_threads`` are as in `power`, for this call; kernels and `broadcast` lack the last, as
@@ -113,6 +117,7 @@ class Runtime:
         diagnose: bool = False,
         max_streams: int = MAX_STREAMS,
         watch: bool = True,
+        max_companion_items: int | None = None,
     ) -> None:
         settings = Settings().updated(mode=mode, threads=threads, cpus=cpus, smt=smt, pin=pin)
         settings = settings._replace(
@@ -131,6 +136,7 @@ class Runtime:
             self._observers,
             diagnose=flag("diagnose", diagnose),
             max_streams=whole_number("max_streams", max_streams, 0),
+            max_companion_items=optional_number("max_companion_items", max_companion_items),
         )
         self._modes = Modes(whole_number("rotate_every", rotate_every))
         self._entered_mode = self._modes.entered.get
@@ -193,7 +199,7 @@ class Runtime:
 
     @property
     def blocking(self) -> features.Blocking:
-        """`run`, `parallel_map`, `parallel_for`, `map_array` and `run_steps`, without an await."""
+        """`run`, `parallel_map`, `parallel_for`, `map_array`, `run_steps`, `iterate`: no await."""
         return features.Blocking(self._session)
 
     async def reconfigure(
@@ -569,10 +575,20 @@ class Runtime:
     @overload
     async def map_array(
         self,
+        fn: Callable[..., NDArray[Any]],
+        /,
+        *arrays: ArrayLike,
+        out: Stored,
+        **options: Unpack[ArrayOptions],
+    ) -> Stored: ...
+
+    @overload
+    async def map_array(
+        self,
         fn: Callable[..., Arrays],
         /,
         *arrays: ArrayLike,
-        out: tuple[NDArray[Any] | None, ...] | None = None,
+        out: tuple[Writable | None, ...] | None = None,
         **options: Unpack[ArrayOptions],
     ) -> Arrays: ...
 
@@ -582,7 +598,7 @@ class Runtime:
         /,
         *arrays: ArrayLike,
         axis: int = 0,
-        out: NDArray[Any] | tuple[NDArray[Any] | None, ...] | None = None,
+        out: Writable | tuple[Writable | None, ...] | None = None,
         chunk_size: int | None = None,
         halo: int = 0,
         progress: Callable[[int], object] | None = None,
@@ -608,7 +624,8 @@ class Runtime:
             features.tiling(), fn, arrays, axis, out, chunk_size, halo, progress, check
         )
         # Turning any other object into an array may load it.
-        if all(features.is_in_memory(each) or not hasattr(each, "__array__") for each in arrays):
+        given = (*arrays, *out) if type(out) is tuple else (*arrays, out)
+        if all(features.is_in_memory(each) or not hasattr(each, "__array__") for each in given):
             tiles = make()
         else:
             with self._session.reading():
@@ -754,10 +771,13 @@ class Runtime:
         )
 
     def pipeline(
-        self, source: Iterable[T] | AsyncIterable[T], buffer: int = 64
+        self, source: Iterable[T] | AsyncIterable[T], buffer: int | None = None
     ) -> features.Pipeline[T]:
-        """Begin a chain of stages over ``source``. ``buffer`` bounds the items each stage holds."""
-        return features.Pipeline._over(source, whole_number("buffer", buffer), self._session)
+        """Begin a chain of stages over ``source``. ``buffer`` bounds the items each stage holds.
+
+        By default that is 64 items, or as many as fit in 32 MiB, if they say their size.
+        """
+        return features.Pipeline._over(source, optional_number("buffer", buffer), self._session)
 
     @overload
     def batcher(

@@ -64,7 +64,8 @@ class CompletionOptions(JobOptions, total=False):
 _JOB, _STAGE = JobOptions.__optional_keys__, StageOptions.__optional_keys__
 _KERNEL = PowerOptions.__optional_keys__ | {"abandon_on_cancel"}
 _CUTS = {"axis", "strategy", "chunk_size", "tile"}
-_EACH = _JOB - {"abandon_on_cancel"} | {"concurrency", "ordered", "on_error", "name"}
+_FLOW = {"buffer", "latest"}
+_EACH = _JOB - {"abandon_on_cancel"} | {"concurrency", "ordered", "on_error", "name", *_FLOW}
 _BATCH = {"max_size", "max_wait", "max_cost", "cost", "sort_key", "max_pending", "item_errors"}
 
 # Every keyword that each method has a use for, its own parameters included.
@@ -81,7 +82,8 @@ _KEYWORDS: dict[str, frozenset[str]] = {
     "stream": StreamOptions.__optional_keys__ | {"buffer"},
     "batcher": _JOB | _BATCH | {"concurrency", "name"},
     **dict.fromkeys(["map", "filter", "flat_map"], _EACH),
-    "transform": _STAGE | {"name"},
+    "fork": _EACH - {"ordered", "name"},
+    "transform": _STAGE | _FLOW | {"name"},
 }
 _ACCEPTED = dict(_KEYWORDS)  # with those that it refuses itself, in words of its own
 for _name in ("parallel_for", "schedule", "run_steps", "map_array"):
@@ -149,16 +151,13 @@ def check_options(method: str, given: Mapping[str, Any]) -> Options:
     if len(given) == 1 and isinstance(mode := given.get("mode"), str) and mode in _BY_MODE:
         return _BY_MODE[mode]
     for name in given:
-        if name in ("max_queue_wait", "cpus"):
-            raise TypeError(
-                f"{method}() got an unexpected keyword argument {name!r}. Put it inside "
-                f"`with runtime.power({name}=...):`, or bind your function's with functools.partial."
-            )
         if name not in _ACCEPTED[method]:
+            cure = "bind your function's with functools.partial"
+            if name in ("max_queue_wait", "cpus"):
+                cure = f"put the call inside `with runtime.power({name}=...)`, or {cure}"
             raise TypeError(
                 f"{method}() got an unexpected keyword argument {name!r}. Its options are "
-                f"{', '.join(sorted(_KEYWORDS[method]))}; bind your function's with "
-                "functools.partial."
+                f"{', '.join(sorted(_KEYWORDS[method]))}; {cure}."
             )
     get = given.get
     power = check_power(get("mode"), get("threads"), None, get("priority"), get("native_threads"))

@@ -1,14 +1,16 @@
-"""Three no-op stages on threads: what a pipeline costs per item."""
+"""What a pipeline costs for each item, and how much memory it takes for large ones."""
 
 import asyncio
 import tracemalloc
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import numpy as np
 from aiostream import stream
 from harness import CORES, no_op, race, report, run, sized
+from numpy.typing import NDArray
 from spdl.pipeline import PipelineBuilder
 
 import aiocpu
@@ -17,7 +19,7 @@ STAGES, BUFFER = 3, 64
 
 
 async def ours(runtime: aiocpu.Runtime, source: Iterable[int]) -> int:
-    pipeline, total = runtime.pipeline(source, BUFFER), 0
+    pipeline, total = runtime.pipeline(source), 0
     for _ in range(STAGES):
         pipeline = pipeline.map(no_op)
     async with pipeline as results:
@@ -65,6 +67,46 @@ def with_spdl(count: int) -> int:
         return sum(pipeline)
 
 
+def full_hd(count: int) -> Iterator[NDArray[np.uint8]]:
+    return (np.full((1080, 1920, 3), number % 256, np.uint8) for number in range(count))
+
+
+def blur(frame: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """The slow last stage, behind which the others fill their buffers."""
+    for _ in range(4):
+        frame = frame // 2 + np.roll(frame, 1, 0) // 2
+    return frame
+
+
+async def large_frames(runtime: aiocpu.Runtime, count: int, buffer: int | None) -> int:
+    pipeline = runtime.pipeline(full_hd(count), buffer).map(np.invert).map(np.invert).map(np.copy)
+    async with pipeline.map(blur) as frames:
+        return sum([int(frame[0, 0, 0]) async for frame in frames])
+
+
+async def compare_bounds(runtime: aiocpu.Runtime) -> None:
+    count = sized(400, 4)
+    contenders = {
+        name: partial(large_frames, runtime, count, buffer)
+        for name, buffer in {"aiocpu": None, "buffer=64": 64, "again": None}.items()
+    }
+    seconds = await race(contenders, sum(n % 256 // 2 * 2 for n in range(count)), 5)
+    control = seconds.pop("again") / seconds["aiocpu"]
+    report("1080p frames through four stages", seconds, count)
+    print(f"    aiocpu against itself: {control:.2f}x")
+    for name in seconds:
+        tracemalloc.start()
+        await contenders[name]()
+        print(f"    {name}: peak {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB")
+        tracemalloc.stop()
+
+
+def in_a_script(runtime: aiocpu.Runtime, count: int) -> int:
+    pipeline = runtime.pipeline(iter(range(count))).map(no_op).map(no_op).map(no_op)
+    with runtime.blocking.iterate(pipeline) as items:
+        return sum(items)
+
+
 async def main() -> None:
     count = sized(3000, 50)
     with ThreadPoolExecutor(CORES) as pool:
@@ -81,6 +123,14 @@ async def main() -> None:
                 assert await ours(runtime, iter(range(length))) == sum(range(length))
                 print(f"peak over {length:,} items: {tracemalloc.get_traced_memory()[1] >> 10} KB")
                 tracemalloc.stop()
+            contenders = {
+                "aiocpu": partial(asyncio.to_thread, in_a_script, runtime, count),
+                "SPDL": contenders["SPDL"],
+            }
+            report(
+                "the same in a script", await race(contenders, sum(range(count)), 7), count, "µs"
+            )
+            await compare_bounds(runtime)
 
 
 if __name__ == "__main__":

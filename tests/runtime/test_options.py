@@ -30,7 +30,8 @@ async def call(method, *args, **options):
 
 @pytest.mark.parametrize("name", ARGUMENTS)
 async def test_an_unknown_keyword_lists_just_the_options_that_work(solo, name):
-    for front in filter(lambda each: hasattr(each, name), (solo, solo.blocking, solo.pipeline([]))):
+    fronts = (solo, solo.blocking) if hasattr(solo, name) else (solo.pipeline([]),)
+    for front in filter(lambda each: hasattr(each, name), fronts):
         method = getattr(front, name)
         with pytest.raises(TypeError, match="'chunksize'") as caught:
             await call(method, *ARGUMENTS[name], chunksize=1)

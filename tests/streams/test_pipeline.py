@@ -251,10 +251,8 @@ async def test_leaving_closes_the_source_and_leaves_nothing(runtime, source, rou
 
     async def consume():
         failing = 9 if route == "stage error" else -1
-        pipeline = (
-            runtime.pipeline(source.items).map(same).map(careful).map(lambda i: i / (i != failing))
-        )
-        async with pipeline as results:
+        pipeline = runtime.pipeline(source.items, 64).map(same).map(careful)
+        async with pipeline.map(lambda i: i / (i != failing)) as results:
             async for item in results:
                 if item == 9 and route == "break":
                     break
@@ -374,7 +372,8 @@ async def test_a_sources_error_follows_its_items(runtime, is_async):
 
 async def test_an_error_that_the_consumer_never_reached_is_logged(runtime, caplog):
     pipeline = runtime.pipeline([1, 0]).map(lambda i: 1 / i).map(same)
-    async with pipeline:
+    async with pipeline as results:
+        await anext(results)
         await until(lambda: pipeline.stats().stages[1].errors)
         await turns()
     assert [record.exc_info[0] for record in caplog.records] == [ZeroDivisionError]
@@ -601,3 +600,22 @@ def test_a_quiet_stdin_does_not_hold_up_the_exit(ending):
             print("two", file=process.stdin, flush=True)
         assert process.wait(PATIENCE) == (-signal.SIGINT if ending == "Ctrl-C" else 1)
         assert ("KeyboardInterrupt" if ending == "Ctrl-C" else "'two") in process.stderr.read()
+
+
+async def test_a_plain_break_leaves_a_quiet_source_behind(runtime, gate, monkeypatch):
+    def quiet():
+        try:
+            yield 1
+            yield gate()
+        finally:
+            closed.append(True)
+
+    closed = []
+    monkeypatch.setattr("aiocpu.streams._pipelines.stages.sources._BLOCKED_SECONDS", 0.01)
+    async with runtime.pipeline(quiet()) as results:
+        async for _ in results:
+            await gate.reached()
+            break
+    assert not gate.passed
+    gate.open()
+    await until(lambda: closed)

@@ -36,6 +36,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._sched import do_nothing
+from .scale import Scale
 
 # A channel holds no more than this, whatever it is allowed: reading further ahead gains nothing.
 MAX_BUFFER = 1_000_000
@@ -51,6 +52,7 @@ class Channel:
     def __init__(self, capacity: int, wake_reader: Callable[[], object] = do_nothing) -> None:
         self.ready: deque[Any] = deque()  # The writer appends, and the reader pops.
         self.capacity = min(capacity, MAX_BUFFER)
+        self.scale: Scale | None = None  # If there is one, it sets the capacity as items are added.
         self.is_open = True  # The writer clears it, once no item can follow.
         self.error: BaseException | None = None  # what it ended with, until the reader takes it
         self.stopped = False  # The reader sets it, when it wants no more.
@@ -63,13 +65,15 @@ class Channel:
     # The writer's side
 
     def room(self) -> int:
-        return self.capacity - len(self.ready)
+        return max(0, self.capacity - len(self.ready))
 
     def has_room(self) -> bool:
         return len(self.ready) < self.capacity
 
     def put(self, item: Any) -> bool:
         """Add an item, and return whether there is room for another."""
+        if self.scale is not None:
+            self.capacity = self.scale.weigh(item)
         self.ready.append(item)
         if self.is_wanted:
             self.announce()
@@ -77,6 +81,8 @@ class Channel:
 
     def put_all(self, items: list[Any]) -> None:
         if items:
+            if self.scale is not None:
+                self.capacity = self.scale.weigh_all(items)
             self.ready.extend(items)
             self.announce()
 

@@ -86,6 +86,10 @@ class Reader(Listener, Generic[T]):
             self._channel.nudge()
         return item
 
+    async def take_all(self) -> list[T]:
+        """The next item, and those that are ready behind it."""
+        return [await anext(self), *self._channel.take(len(self._ready))]
+
     async def _wait(self) -> None:
         self._until_break, channel = ITEMS_PER_ITERATION, self._channel
         if self._ready:

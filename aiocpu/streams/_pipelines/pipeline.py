@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Generic, NoReturn, TypeGuard, TypeVar, Unpack, overload
+from typing import Any, Generic, NamedTuple, NoReturn, TypeGuard, TypeVar, Unpack, overload
 
 from ..._checks import (
     brief,
@@ -14,6 +14,7 @@ from ..._checks import (
     is_async_generator,
     name_of,
     one_of,
+    optional_number,
     require_callable,
     whole_number,
 )
@@ -28,6 +29,7 @@ from .._limits import BatchLimits
 from .run import Run
 from .stages.batch import BatchStage
 from .stages.flat_map import FlatMapStage
+from .stages.fork import JoinStage, SplitStage
 from .stages.maps import AsyncStage, MapSpec, ThreadedStage
 from .stages.sources import source_stage
 from .stages.stage import Stage
@@ -38,22 +40,41 @@ from .stats import PipelineStats
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 R = TypeVar("R")
+R2 = TypeVar("R2")
+R3 = TypeVar("R3")
 
-_MakeStage = Callable[[str, int], Stage]
+_Either = Callable[[T], Coroutine[Any, Any, R] | R]  # a function, plain or async
 
 
-class _MapOptions(StageOptions, total=False):
+class _Step(NamedTuple):
+    """What one call of a method adds."""
+
+    names: tuple[str, ...]
+    make: Callable[..., list[Stage]]  # from its buffer, and then those names
+    buffer: int | None
+    is_latest: bool
+
+
+class _FlowOptions(StageOptions, total=False):
+    buffer: int | None
+    latest: bool
+
+
+class _MapOptions(_FlowOptions, total=False):
     timeout: float | None
     kill_on_cancel: bool
 
 
-class _EachOptions(_MapOptions, total=False):
-    """For the stages that call a function on each item. `Pipeline.map` has the defaults."""
-
+class _ForkOptions(_MapOptions, total=False):
     concurrency: int
-    ordered: bool
     on_error: str
     isolate: bool
+
+
+class _EachOptions(_ForkOptions, total=False):
+    """For the stages that call a function on each item. `Pipeline.map` has the defaults."""
+
+    ordered: bool
     name: str | None
 
 
@@ -62,7 +83,7 @@ class _Origin:
     """What the pipelines built from one `Runtime.pipeline` call share."""
 
     source: Any
-    buffer: int
+    buffer: int | None
     session: Session
     is_spent: bool = False  # The source is an iterator, and one of them has run.
 
@@ -75,7 +96,7 @@ class Pipeline(Generic[T_co]):
     closes the source, and waits for the calls that are running.
     """
 
-    def __init__(self, origin: _Origin, steps: tuple[tuple[str, _MakeStage], ...]) -> None:
+    def __init__(self, origin: _Origin, steps: tuple[_Step, ...]) -> None:
         self._origin = origin
         self._steps = steps
         self._run: Run[T_co] | None = None
@@ -83,11 +104,18 @@ class Pipeline(Generic[T_co]):
 
     @cached_property
     def _stages(self) -> list[Stage]:
-        source, buffer = self._origin.source, self._origin.buffer
-        return [source_stage(source, buffer), *(make(name, buffer) for name, make in self._steps)]
+        usual = self._origin.buffer
+        stages = [source_stage(self._origin.source, usual)]
+        for step in self._steps:
+            # Results that queued behind such a stage would grow as stale as its input would have.
+            usual = usual or (1 if step.is_latest else None)
+            stages += step.make(step.buffer or usual, *step.names)
+        return stages
 
     @staticmethod
-    def _over(source: Iterable[T] | AsyncIterable[T], buffer: int, session: Session) -> Pipeline[T]:
+    def _over(
+        source: Iterable[T] | AsyncIterable[T], buffer: int | None, session: Session
+    ) -> Pipeline[T]:
         refuse_table(source, "the pipeline's source is")
         if not isinstance(source, Iterable | AsyncIterable) and not hasattr(source, "__getitem__"):
             raise TypeError(
@@ -96,12 +124,26 @@ class Pipeline(Generic[T_co]):
             )
         return Pipeline(_Origin(source, buffer, session), ())
 
-    def _then(self, name: str, make: _MakeStage) -> Pipeline[Any]:
-        taken, unique, number = {"source", *(step[0] for step in self._steps)}, name, 1
-        while unique in taken:
-            number += 1
-            unique = f"{name} #{number}"
-        return Pipeline(self._origin, (*self._steps, (unique, make)))
+    def _extended(self, step: _Step) -> Pipeline[Any]:
+        names = ["source", *(name for each in self._steps for name in each.names)]
+        for name in step.names:
+            unique, number = name, 1
+            while unique in names:
+                number += 1
+                unique = f"{name} #{number}"
+            names.append(unique)
+        step = step._replace(names=tuple(names[-len(step.names) :]))
+        return Pipeline(self._origin, (*self._steps, step))
+
+    def _then(
+        self, name: str, make: Callable[..., Stage], buffer: int | None, latest: bool = False
+    ) -> Pipeline[Any]:
+        buffer = optional_number("buffer", buffer)
+        return self._extended(_Step((name,), lambda size, name: [make(name, size)], buffer, latest))
+
+    def _then_call(self, name: str, kind: Callable[..., Stage], spec: MapSpec) -> Pipeline[Any]:
+        make = partial(kind, spec=spec, session=self._origin.session)
+        return self._then(name, make, spec.buffer, spec.latest)
 
     @overload
     def map(
@@ -144,7 +186,8 @@ class Pipeline(Generic[T_co]):
 
         A plain function runs on the workers, an async one on the loop. With ``on_error="skip"``,
         an item that raises is logged, counted and left out. With ``isolate``, so is one that
-        outlasts ``timeout`` or kills its process.
+        outlasts ``timeout`` or kills its process. With ``latest``, each call takes the newest
+        waiting item, and the older ones are dropped. ``buffer`` overrides the pipeline's.
         """
         return self._each(
             name or name_of(fn),
@@ -152,13 +195,7 @@ class Pipeline(Generic[T_co]):
         )
 
     def _each(self, name: str, spec: MapSpec) -> Pipeline[Any]:
-        if is_async_generator(spec.fn):
-            raise TypeError(
-                f"{name_of(spec.fn)} is an async generator, and this stage takes one result per "
-                "item. Use .flat_map(), or return a list from it and add .unbatch()."
-            )
-        kind = AsyncStage if is_async(spec.fn) else ThreadedStage
-        return self._then(name, partial(kind, spec=spec, session=self._origin.session))
+        return self._then_call(name, _map_stage(spec), spec)
 
     @overload
     def filter(
@@ -209,8 +246,50 @@ class Pipeline(Generic[T_co]):
         elif is_async(fn) and not is_async_generator(fn):
             listed = self._each(name, replace(spec, fn=partial(awaited_items, fn)))
         else:
-            return self._then(name, partial(FlatMapStage, spec=spec, session=self._origin.session))
-        return listed._then(f"{name} (items)", partial(UnbatchStage, session=self._origin.session))
+            return self._then_call(name, FlatMapStage, spec)
+        unbatch = partial(UnbatchStage, session=self._origin.session)
+        return listed._then(f"{name} (items)", unbatch, spec.buffer)
+
+    @overload
+    def fork(
+        self, f: _Either[T_co, R], g: _Either[T_co, R2], /, **options: Unpack[_ForkOptions]
+    ) -> Pipeline[tuple[R, R2]]: ...
+
+    @overload
+    def fork(
+        self,
+        f: _Either[T_co, R],
+        g: _Either[T_co, R2],
+        h: _Either[T_co, R3],
+        /,
+        **options: Unpack[_ForkOptions],
+    ) -> Pipeline[tuple[R, R2, R3]]: ...
+
+    @overload
+    def fork(
+        self, *fns: Callable[[T_co], object], **options: Unpack[_ForkOptions]
+    ) -> Pipeline[tuple[Any, ...]]: ...
+
+    def fork(self, *fns: Callable[[T_co], Any], **options: Unpack[_ForkOptions]) -> Pipeline[Any]:
+        """Give each item to all the functions at once, and pass on a tuple of their results.
+
+        Each is a stage like `map`, and has these options. An item that one skips, all skip.
+        """
+        check_options("fork", options)
+        if not fns:
+            raise TypeError("fork() got no function. Pass those that each item is to go to.")
+        specs = [_spec("fork", fn, **options) for fn in fns]
+        kinds, session, latest = list(map(_map_stage, specs)), self._origin.session, specs[0].latest
+
+        def make(buffer: int | None, *names: str) -> list[Stage]:
+            branches = [
+                kind(name, buffer, replace(spec, latest=False, is_branch=True), session)
+                for kind, name, spec in zip(kinds, names, specs, strict=True)
+            ]
+            split = SplitStage("fork", buffer, branches, latest)
+            return [split, *branches, JoinStage("fork", buffer, split, branches)]
+
+        return self._extended(_Step(tuple(map(name_of, fns)), make, specs[0].buffer, latest))
 
     @overload
     def transform(
@@ -218,7 +297,7 @@ class Pipeline(Generic[T_co]):
         fn: Callable[[Iterator[T_co]], Iterable[R]],
         *,
         name: str | None = None,
-        **options: Unpack[StageOptions],
+        **options: Unpack[_FlowOptions],
     ) -> Pipeline[R]: ...
 
     @overload
@@ -227,7 +306,7 @@ class Pipeline(Generic[T_co]):
         fn: Callable[[AsyncIterator[T_co]], AsyncIterable[R]],
         *,
         name: str | None = None,
-        **options: Unpack[StageOptions],
+        **options: Unpack[_FlowOptions],
     ) -> Pipeline[R]: ...
 
     @overload
@@ -236,11 +315,11 @@ class Pipeline(Generic[T_co]):
         fn: Callable[[Iterator[T_co]], None],
         *,
         name: str | None = None,
-        **options: Unpack[StageOptions],
+        **options: Unpack[_FlowOptions],
     ) -> Pipeline[Any]: ...
 
     def transform(
-        self, fn: Callable[[Any], Any], *, name: str | None = None, **options: Unpack[StageOptions]
+        self, fn: Callable[[Any], Any], *, name: str | None = None, **options: Unpack[_FlowOptions]
     ) -> Pipeline[Any]:
         """Add a stage with state: the generator ``fn`` is given an iterator of all the items.
 
@@ -255,8 +334,7 @@ class Pipeline(Generic[T_co]):
                 f"{name_of(fn)} is async and does not yield, so it would give no items. "
                 "Make it a generator, async or plain."
             )
-        make = partial(TransformStage, spec=spec, session=self._origin.session)
-        return self._then(name or name_of(fn), make)
+        return self._then_call(name or name_of(fn), TransformStage, spec)
 
     def batch(
         self,
@@ -265,6 +343,7 @@ class Pipeline(Generic[T_co]):
         *,
         max_cost: float | None = None,
         cost: Callable[[list[T_co]], float] | None = None,
+        buffer: int | None = None,
     ) -> Pipeline[list[T_co]]:
         """Gather items into lists of at most ``size``, whose ``cost`` is at most ``max_cost``.
 
@@ -272,19 +351,30 @@ class Pipeline(Generic[T_co]):
         input. An item that is over ``max_cost`` by itself goes alone.
         """
         limits = BatchLimits("size", size, max_wait, max_cost, cost)
-        return self._then("batch", partial(BatchStage, limits=limits))
+        return self._then("batch", partial(BatchStage, limits=limits), buffer)
 
-    def unbatch(self: Pipeline[Iterable[T]]) -> Pipeline[T]:
+    def unbatch(self: Pipeline[Iterable[T]], *, buffer: int | None = None) -> Pipeline[T]:
         """Pass on the elements of each item.
 
         Built-in collections and NumPy arrays are iterated on the loop, and any other iterable on a
         thread.
         """
-        return self._then("unbatch", partial(UnbatchStage, session=self._origin.session))
+        return self._then("unbatch", partial(UnbatchStage, session=self._origin.session), buffer)
+
+    async def run(self) -> int:
+        """Run it to its end, for what its stages do, and return how many items came out."""
+        count = 0
+        async with self as results:
+            async for result in results:
+                count += 1
+                del result
+        return count
 
     def stats(self) -> PipelineStats:
         """Each stage's counters, before, during or after the run."""
-        return PipelineStats(stages=tuple(stage.stats() for stage in self._stages))
+        return PipelineStats(
+            stages=tuple(stage.stats() for stage in self._stages if stage.is_shown)
+        )
 
     async def __aenter__(self) -> AsyncIterator[T_co]:
         """Start the stages, and return an async iterator of the last one's items.
@@ -332,6 +422,15 @@ class Pipeline(Generic[T_co]):
         )
 
 
+def _map_stage(spec: MapSpec) -> Callable[..., Stage]:
+    if is_async_generator(spec.fn):
+        raise TypeError(
+            f"{name_of(spec.fn)} is an async generator, and this stage takes one result per "
+            "item. Use .flat_map(), or return a list from it and add .unbatch()."
+        )
+    return AsyncStage if is_async(spec.fn) else ThreadedStage
+
+
 def _spec(
     method: str,
     fn: Callable[[Any], Any],
@@ -340,6 +439,8 @@ def _spec(
     ordered: bool = True,
     on_error: str = "raise",
     isolate: bool = False,
+    buffer: int | None = None,
+    latest: bool = False,
     **options: object,
 ) -> MapSpec:
     require_callable("fn", fn)
@@ -351,4 +452,5 @@ def _spec(
             "Pass a plain function, or drop isolate=True."
         )
     concurrency = whole_number("concurrency", concurrency)
-    return MapSpec(fn, concurrency, flag("ordered", ordered), skip, how.isolate, how.power)
+    spec = MapSpec(fn, concurrency, flag("ordered", ordered), skip, how.isolate, how.power)
+    return replace(spec, buffer=optional_number("buffer", buffer), latest=flag("latest", latest))

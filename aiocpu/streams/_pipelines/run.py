@@ -9,17 +9,21 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import itertools
 from typing import Any, TypeVar
 
 from ..._loop.outbox import Outbox
-from ..._loop.waiting import Wakeup, is_orphan, wait_shielded
+from ..._loop.waiting import Wakeup, is_orphan, wait_for_tasks
 from ..._reporting import log
 from ..._sched import do_nothing
 from .._channel.reader import Reader
 from .stages.stage import CUT_SHORT, UNHEARD, CutShort, Stage
 
 T = TypeVar("T")
+
+_NEVER_READ = (
+    "a pipeline's block was left without a read, which has stopped it. To run a pipeline to its "
+    "end for its stages' effects, use `await pipeline.run()`."
+)
 
 
 class Run(Reader[T]):
@@ -32,11 +36,11 @@ class Run(Reader[T]):
         for stage in stages:
             stage.changed = Wakeup(self._loop)
             stage.output.wake_writer = stage.changed.wake
-        for before, stage in itertools.pairwise(stages):
-            stage.input = before.output
-            stage.input.wake_reader = stage.changed.wake
         for position, stage in enumerate(stages):
-            stage.prepare(stages[:position], outbox)
+            stage.connect(stages[:position])
+        for position, stage in enumerate(stages):
+            stage.prepare(stages[: position - stage.siblings_before], outbox)
+        self._until_break, self._was_read = 1, False  # So the first read comes to `_wait`.
         self._cancelled = 0  # how many stages, from the source on, have been told to stop
         self._begun: dict[int, asyncio.Task[Any]] = {}
         # A stage that has failed waits for its other calls before it ends. If leaving cancels it
@@ -73,7 +77,7 @@ class Run(Reader[T]):
             if stage.is_orphan or isinstance(error, asyncio.CancelledError):
                 raise
             stage.output.end(error)
-            self._cancel_first(position)
+            self._cancel_first(position - stage.siblings_before)
         else:
             if stage.has_read_all:
                 stage.output.end(stage.input.error)
@@ -85,7 +89,7 @@ class Run(Reader[T]):
 
     def _on_failure(self, position: int, error: BaseException) -> None:
         self._failures[position] = error
-        self._cancel_first(position)
+        self._cancel_first(position - self._stages[position].siblings_before)
 
     def _cancel_first(self, count: int) -> None:
         """Cancel the first ``count`` stages, but for those that have been cancelled already.
@@ -97,6 +101,10 @@ class Run(Reader[T]):
         for position in positions:
             if position in self._begun:
                 self._begun[position].cancel()
+
+    async def _wait(self) -> None:
+        self._was_read = True
+        await super()._wait()
 
     def _take_error(self) -> BaseException | None:
         """The earlier stages' outputs may hold the same error, and `_clear` must not log it."""
@@ -110,24 +118,13 @@ class Run(Reader[T]):
         if is_orphan(self._loop):
             return
         try:
-            # After a plain `break` nothing is wrong, so a blocked source may take its time.
-            if not (has_error or self._cancelled or self._failures):
-                self._stages[0].is_patient = True
             self._cancel_first(len(self._stages))
-            await wait_shielded(
-                lambda: all(task.done() for task in self._tasks), self._wait_for_end
-            )
+            await wait_for_tasks(self._tasks)
         finally:
             if not is_orphan(self._loop):
                 self._clear()
-
-    async def _wait_for_end(self) -> None:
-        try:
-            await asyncio.wait(self._tasks)
-        except asyncio.CancelledError:  # The consumer will not wait for a blocked source after all.
-            self._stages[0].is_patient = False
-            self._stages[0].changed.wake()
-            raise
+        if not (has_error or self._was_read):
+            log(_NEVER_READ)
 
     def _clear(self) -> None:
         """Drop the unread items, and log once each error that the consumer has not had."""

@@ -22,6 +22,8 @@ class StageStats:
     """How many items it has passed on. A batch counts as one."""
     errors: int
     """How many errors it has had, skipped ones included."""
+    dropped: int = 0
+    """How many items it has passed over for newer ones, under ``latest``."""
     busy_seconds: float
     """Time in its function, summed over its concurrent calls."""
     blocked_seconds: float
@@ -50,8 +52,9 @@ class Counters:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.items = self.errors = 0
+        self.items = self.errors = self.dropped = 0
         self.busy_seconds = 0.0
+        self.busy_since: float | None = None  # for a source: while it is in `next()`
         self._idle = {"blocked": 0.0, "starved": 0.0}
         self._idle_now: tuple[str, float] | None = None
 

@@ -15,9 +15,10 @@ from .stage import Stage
 class BatchStage(Stage):
     """Counts items, not batches, against its buffer: it holds fewer than ``buffer + size``."""
 
-    def __init__(self, name: str, buffer: int, limits: BatchLimits) -> None:
+    def __init__(self, name: str, buffer: int | None, limits: BatchLimits) -> None:
         super().__init__(name, buffer)
         self._limits = limits
+        self._scale, self.output.scale = self.output.scale, None
         self._is_due = self._is_look_due = False
         self._look_timer: asyncio.TimerHandle | None = None
         self._items: list[Any] = []  # taken for the next batch
@@ -32,9 +33,12 @@ class BatchStage(Stage):
                 await self.pause("blocked")
             elif self._items or upstream.ready:
                 batch = await self._gather()
+                if self._scale is not None:
+                    self.buffer = self._scale.weigh_all(batch)
                 self._sizes.append(len(batch))
                 self._items_held += len(batch)
                 self.put([batch])
+                del batch
             else:
                 await self.pause("starved")
 

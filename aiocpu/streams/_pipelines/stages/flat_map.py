@@ -32,7 +32,7 @@ class _End(NamedTuple):
 
 
 class FlatMapStage(GeneratorStage):
-    def __init__(self, name: str, buffer: int, spec: MapSpec, session: Session) -> None:
+    def __init__(self, name: str, buffer: int | None, spec: MapSpec, session: Session) -> None:
         super().__init__(name, buffer, spec, session)
         # Who has each input. A producer signs here before it emits, so if the stage finds no owner,
         # there is nothing to pass on yet, and the first item will wake it.
@@ -45,7 +45,8 @@ class FlatMapStage(GeneratorStage):
     def _advance(self) -> bool:
         self._collect()
         inbox = self._inbox
-        taken = self.input.take(inbox.room())
+        idle = self.concurrency - (self._entered - self._passed)
+        taken = self.take(idle if self.is_latest else inbox.room())
         inbox.put_all(list(enumerate(taken, self._entered)))
         self._entered += len(taken)
         if has_ended := inbox.is_open and self.input.is_exhausted:
@@ -132,9 +133,7 @@ def _expand(inbox: Inbox, owners: dict[int, Any], skip: bool, producer: Producer
             end = _End(number, failure, glimpse(item))
         del item
         thread.drop_hooks()  # Likewise, its `on_cancel` callbacks end with it.
-        thread.items -= (
-            1  # `emit` counts what it is given for the runtime's stats, and this is no item.
-        )
+        thread.items -= 1  # `emit` counts for the runtime's stats, and this is no item.
         producer.emit(end)
         if end.failure is not None and end.failure.is_fatal:
             return

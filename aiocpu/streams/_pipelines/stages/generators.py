@@ -83,12 +83,13 @@ def pour_result(producer: Producer, argument: Any) -> None:
 
 
 class GeneratorStage(Stage):
-    def __init__(self, name: str, buffer: int, spec: MapSpec, session: Session) -> None:
-        super().__init__(name, buffer, spec.concurrency)
+    def __init__(self, name: str, buffer: int | None, spec: MapSpec, session: Session) -> None:
+        super().__init__(name, buffer, spec.concurrency, latest=spec.latest)
         self._spec = spec
         self._session = session
         self._is_async = is_async(spec.fn)
-        self._inbox = Inbox(buffer)
+        self._inbox = Inbox(self.buffer)
+        self._inbox.scale = self.new_scale()
         # A thread refers to its listener only weakly, so the listener is kept here.
         self._producers: dict[AnyProducer, Listener | None] = {}
         self._news: dict[AnyProducer, None] = {}  # those that may have items, or have ended
@@ -126,6 +127,7 @@ class GeneratorStage(Stage):
         for _ in range(self.concurrency):
             listener = Listener(self._outbox)
             producer = Producer(self._spec.fn, body, self.route, pool, listener, self.buffer)
+            producer.scale = self.new_scale()
             listener.receipt = partial(self._on_news, producer)
             producer.admission, producer.context = admission, self._context.copy()
             self._producers[producer] = listener
@@ -133,6 +135,7 @@ class GeneratorStage(Stage):
 
     def _start_task(self, body: Callable[[TaskProducer], Any]) -> None:
         producer = TaskProducer(self._spec.fn, self.changed.loop, self.buffer)
+        producer.scale = self.new_scale()
         producer.wake_reader = partial(self._on_news, producer)
         self._producers[producer] = None
         self._context.run(producer.start, body, self.task_name)

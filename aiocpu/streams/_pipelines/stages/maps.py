@@ -37,22 +37,43 @@ class MapSpec:
     isolate: Isolation | None
     power: Power
     is_filter: bool = False  # If so, a result says whether to pass its item on.
+    buffer: int | None = None
+    latest: bool = False
+    is_branch: bool = False  # of a fork, which must hear of an item that is skipped
+
+
+SKIPPED = object()
 
 
 class _MapStage(Stage):
     _inputs: dict[int, Any]  # by number: the items whose results have not been passed on
 
-    def __init__(self, name: str, buffer: int, spec: MapSpec, session: Session) -> None:
-        super().__init__(name, buffer, spec.concurrency)
+    def __init__(self, name: str, buffer: int | None, spec: MapSpec, session: Session) -> None:
+        super().__init__(name, buffer, spec.concurrency, latest=spec.latest)
         self._spec = spec
         self._session = session
-        self._capacity = self.buffer + min(spec.concurrency, MAX_BUFFER)
+        # One scale serves for its inputs and its results. Small inputs may give huge results, so it
+        # starts with a buffer of one, which grows with each result that it has weighed.
+        self._scale, self.output.scale = self.output.scale, None
+        self._weighed = 0
+        self._at_once = min(spec.concurrency, MAX_BUFFER)
         # Results that must wait for an earlier item's, by the number of their first item.
         self._early: dict[int, tuple[range, list[Any]]] = {}
         self._next = 0  # the number of the item whose result is due
 
     def _room(self) -> int:
-        return self._capacity - len(self._inputs) - len(self.output.ready)
+        scale = self._scale
+        buffer = self.buffer if scale is None else min(scale.capacity, 1 + self._weighed)
+        room = buffer + self._at_once - len(self._inputs) - len(self.output.ready)
+        if self.is_latest:  # An item that waited here would grow stale.
+            room = min(room, self.concurrency - len(self._inputs))
+        return max(0, room)
+
+    def _take_inputs(self, most: int) -> list[Any]:
+        items = self.take(most)
+        if items and self._scale is not None:
+            self._scale.weigh_all(items)
+        return items
 
     def _idle_reason(self) -> str | None:
         if self._inputs:
@@ -60,6 +81,9 @@ class _MapStage(Stage):
         return "starved" if self._room() else "blocked"
 
     def _accept(self, span: range, results: list[Any]) -> None:
+        if self._scale is not None:
+            self._scale.weigh_all(results)
+            self._weighed += len(results)
         if not self._spec.ordered:
             self._pass_on(span, results)
             return
@@ -77,6 +101,8 @@ class _MapStage(Stage):
         for number, item, result in zip(span, items, results, strict=True):
             if type(result) is Failure:
                 self.raise_or_skip(result, number, glimpse(item), "item")
+                if self._spec.is_branch:
+                    self.output.put(SKIPPED)
             elif not self._spec.is_filter or result:
                 self.put([item if self._spec.is_filter else result])
 
@@ -120,8 +146,9 @@ class ThreadedStage(_MapStage):
                     self._accept(span, results)
                 if job.finished and job.error is not None:  # The runtime has stopped it.
                     raise self.blame(job.take_error())
-                if upstream.ready and (room := self._room()):
-                    job.feed(upstream.take(room))
+                if upstream.ready and (items := self._take_inputs(self._room())):
+                    job.feed(items)
+                    del items
                 if upstream.is_exhausted and not self._inputs:
                     if upstream.error is None and (error := self._runner.final_error()):
                         raise self.blame(error)
@@ -140,7 +167,7 @@ class AsyncStage(_MapStage):
     It ends sooner if an item has set a context variable, which the next one must not see.
     """
 
-    def __init__(self, name: str, buffer: int, spec: MapSpec, session: Session) -> None:
+    def __init__(self, name: str, buffer: int | None, spec: MapSpec, session: Session) -> None:
         super().__init__(name, buffer, spec, session)
         self._inputs = {}
         self._entered = 0
@@ -167,6 +194,8 @@ class AsyncStage(_MapStage):
                     )
                     self._tasks.add(task)
                     task.add_done_callback(self._on_task_end)
+                if self.is_latest:
+                    self.take(0)
                 await self.pause(self._idle_reason())
         finally:
             self._stopping = True
@@ -181,7 +210,7 @@ class AsyncStage(_MapStage):
         """Take the next item if there is one and room for it, and return its number."""
         if self._stopping or not (self.input.ready and self._room()):
             return None
-        (self._inputs[self._entered],) = self.input.take(1)
+        (self._inputs[self._entered],) = self._take_inputs(1)
         self._entered += 1
         return self._entered - 1
 

@@ -26,18 +26,19 @@ from ..._channel.reader import ITEMS_PER_ITERATION
 from ..stats import Counters
 from .stage import CUT_SHORT, CutShort, Stage
 
-_BLOCKED_SECONDS = 1.0  # how long an error or a cancellation waits for a source's `next()`
+_BLOCKED_SECONDS = 1.0  # Leaving waits for a source's `next()` until that has lasted so long,
+_LEAST_SECONDS = 0.1  # and for this long in any case.
 _END = object()
 
 
-def source_stage(source: Iterable[Any] | AsyncIterable[Any], buffer: int) -> Stage:
+def source_stage(source: Iterable[Any] | AsyncIterable[Any], buffer: int | None) -> Stage:
     if isinstance(source, AsyncIterable):
         return _AsyncSource(source, buffer)
     return (_PlainSource if type(source) in (list, tuple, range) else _ThreadSource)(source, buffer)
 
 
 class _Source(Stage):
-    def __init__(self, source: Any, buffer: int) -> None:
+    def __init__(self, source: Any, buffer: int | None) -> None:
         super().__init__("source", buffer)
         self._source = source
 
@@ -46,7 +47,7 @@ class _PlainSource(_Source):
     """A built-in sequence cannot block, so it needs no thread, and little reading ahead."""
 
     async def run(self) -> None:
-        iterator = iter(self._source)
+        iterator, self.output.scale = iter(self._source), None  # Its items are in memory already.
         while True:
             room = min(self.buffer, ITEMS_PER_ITERATION) - len(self.output.ready)
             self.put(items := list(itertools.islice(iterator, room)))
@@ -92,12 +93,13 @@ class _ThreadSource(_Source):
                 await self._wait_for(thread)
 
     async def _wait_for(self, thread: threading.Thread) -> None:
-        """Nothing can interrupt ``next()``, and an error or Ctrl-C must not wait for ever."""
-        timer = self.changed.loop.call_later(_BLOCKED_SECONDS, self._on_overdue)
+        """Nothing can interrupt ``next()``, and on a quiet source it may never return."""
+        now = perf_counter()
+        left = max(_LEAST_SECONDS, (self.counters.busy_since or now) + _BLOCKED_SECONDS - now)
+        timer = self.changed.loop.call_later(min(left, _BLOCKED_SECONDS), self._on_overdue)
         try:
             await wait_shielded(
-                lambda: not self.output.is_open or (self._is_overdue and not self.is_patient),
-                self.changed.wait,
+                lambda: not self.output.is_open or self._is_overdue, self.changed.wait
             )
         finally:
             timer.cancel()
@@ -134,8 +136,9 @@ def _pull_and_close(source: Any, output: Channel, counters: Counters) -> None:
 
 def _pull(iterator: Any, output: Channel, counters: Counters) -> None:
     while not output.stopped:
-        began = perf_counter()
+        began = counters.busy_since = perf_counter()
         item = next(iterator, _END)
+        counters.busy_since = None
         counters.busy_seconds += perf_counter() - began
         if item is _END or output.stopped:
             return

@@ -16,6 +16,7 @@ from ...._loop.waiting import Wakeup, is_orphan
 from ...._reporting import log
 from ...._sched import Route, do_nothing
 from ..._channel.channel import Channel
+from ..._channel.scale import DEFAULT_ITEMS, Scale
 from ..stats import Counters, StageStats
 
 UNHEARD = "pipeline stage %r raised, and no consumer is waiting"
@@ -42,18 +43,37 @@ class CutShort(RuntimeError):
 class Stage(abc.ABC):
     changed: Wakeup  # woken when this stage may be able to go on
     route: Route | None = None  # if its function runs on the workers
-    is_patient = False  # for a source: whether leaving waits for it however long it is blocked
+    is_shown = True  # in the stats
+    siblings_before = 0  # for a branch of a fork: how many of the stages before it are others
 
-    def __init__(self, name: str, buffer: int, concurrency: int = 1) -> None:
+    def __init__(
+        self, name: str, buffer: int | None, concurrency: int = 1, *, latest: bool = False
+    ) -> None:
+        """With no ``buffer``, the bound is the default one, in items and in bytes."""
         self.name, self.task_name = name, f"aiocpu stage {name}"
-        self.input = _NO_INPUT  # Its run replaces this with the output of the stage before, if any.
-        self.output = Channel(buffer)
+        self.is_latest, self._given_buffer = latest, buffer
+        self.input = _NO_INPUT
+        self.output = self.new_channel()
         self.buffer = self.output.capacity
         self.concurrency = concurrency
         # A stage that fails first waits for its other calls, which may take long. This tells its
         # run at once, so that the earlier stages stop.
         self.on_failure: Callable[[BaseException], object] = do_nothing
         self.counters = Counters(name)
+
+    def new_scale(self) -> Scale | None:
+        return Scale() if self._given_buffer is None else None
+
+    def new_channel(self) -> Channel:
+        channel = Channel(self._given_buffer or DEFAULT_ITEMS)
+        channel.scale = self.new_scale()
+        return channel
+
+    def connect(self, earlier: list[Stage]) -> None:
+        """Read the output of the stage before, if there is one."""
+        if earlier:
+            self.input = earlier[-1].output if self.input is _NO_INPUT else self.input
+            self.input.wake_reader = self.changed.wake
 
     def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:  # noqa: B027
         """In the entering task, before any stage runs: take up the mode in force there."""
@@ -76,6 +96,12 @@ class Stage(abc.ABC):
     @property
     def is_orphan(self) -> bool:
         return is_orphan(self.changed.loop)
+
+    def take(self, room: int) -> list[Any]:
+        """Under ``latest``, call this even with no room, so that the earlier stages never wait."""
+        if self.is_latest:
+            self.counters.dropped += len(self.input.take(len(self.input.ready) - 1))
+        return self.input.take(room)
 
     def put(self, items: list[Any]) -> None:
         self.counters.items += len(items)
@@ -128,6 +154,7 @@ class Stage(abc.ABC):
             concurrency=self.concurrency,
             items=self.counters.items,
             errors=self.counters.errors,
+            dropped=self.counters.dropped,
             busy_seconds=self.busy_seconds(),
             blocked_seconds=self.counters.idle_seconds("blocked"),
             starved_seconds=self.counters.idle_seconds("starved"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,7 +18,11 @@ class TransformStage(GeneratorStage):
 
     def _advance(self) -> bool:
         inbox = self._inbox
-        inbox.put_all(taken := self.input.take(inbox.room()))
+        if self.is_latest and self.input.ready:
+            with contextlib.suppress(IndexError):  # The function may take it at any moment.
+                inbox.ready.popleft()
+                self.counters.dropped += 1
+        inbox.put_all(taken := self.take(1 if self.is_latest else inbox.room()))
         if has_ended := inbox.is_open and self.input.is_exhausted:
             # Without the error, the function would take a failed input for a complete one.
             inbox.end(self.input.error)

@@ -29,7 +29,7 @@ class UnbatchStage(FlatMapStage):
     From then on it is a `flat_map`, in the mode of the stage that made the batches.
     """
 
-    def __init__(self, name: str, buffer: int, session: Session) -> None:
+    def __init__(self, name: str, buffer: int | None, session: Session) -> None:
         super().__init__(name, buffer, MapSpec(unbatch, 1, True, False, None, INHERITED), session)
 
     def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:
