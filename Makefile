@@ -7,14 +7,14 @@ EXAMPLES ?= yes
 LIBRARIES ?= no
 # How many processes share the tests. With 0 they run in pytest's own, where a debugger works.
 JOBS ?= 2
-BENCHMARKS ?= core drop_in inference priorities nice arrays compiled pipelines streams batches tokens serving pure_python isolation probing start_up installed
+BENCHMARKS ?= core drop_in inference priorities nice arrays compiled pipelines video streams batches tokens serving pure_python isolation probing start_up installed
 
 RUN := $(VENV)/bin/python
 
 # The tests start hundreds of interpreters, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint serve chat transcribe bench clean
+.PHONY: demo test lint serve chat transcribe video bench clean
 
 demo: $(VENV)/.installed
 	$(RUN) -m aiocpu demo
@@ -42,6 +42,9 @@ chat: $(VENV)/.extra-models
 
 transcribe: $(VENV)/.extra-models
 	$(RUN) examples/speech_to_text.py $(ARGS)
+
+video: $(VENV)/.extra-models
+	$(RUN) examples/label_video.py $(ARGS)
 
 bench: $(VENV)/.extra-bench
 	set -e; for name in $(BENCHMARKS); do $(RUN) examples/benchmarks/$$name.py; done

@@ -24,7 +24,7 @@ BLOCKS = {
 PROGRAMS = {name: code for name, code in BLOCKS.items() if re.search(r"(?m)^import aiocpu", code)}
 LIBRARIES = {
     *("cv2", "distributed", "fastapi", "joblib", "numba", "onnxruntime", "prometheus_client"),
-    *("opentelemetry", "silero_vad", "sklearn", "torch", "transformers"),
+    *("opentelemetry", "silero_vad", "sklearn", "torch", "tqdm", "transformers", "zarr"),
 }
 
 

@@ -30,8 +30,11 @@ ROWS = [
     "a 400 MB shared array",
     "three no-op stages",
     "a stream of 5000, buffer=8",
+    "labelling a video",
+    "an LSTM on 1 streams",
+    "an LSTM on 64 streams",
     "tokens for 1 at once",
-    "tokens for 8 at once",
+    "tokens for 16 at once",
 ]
 
 
