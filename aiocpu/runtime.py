@@ -851,7 +851,8 @@ class Runtime:
 
         With ``isolate`` they run in companion processes, and a crash fails its own future alone.
         """
-        runner = features.call_runner(isolate=Isolation() if flag("isolate", isolate) else None)
+        terms = Isolation(expects_copies=True) if flag("isolate", isolate) else None
+        runner = features.call_runner(isolate=terms)
         return features.RuntimeExecutor(self._session, check_power(mode, None, None, None), runner)
 
     def _default_plan(self) -> Plan:

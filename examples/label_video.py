@@ -69,6 +69,8 @@ def main() -> None:
         parser.error(f"there is no file {args.video}.")
     if args.video and args.out.exists() and args.out.samefile(args.video):
         parser.error("--out names the video itself. Give it another name.")
+    if args.out.suffix.lower() not in (".mp4", ".mkv", ".mov"):
+        parser.error("the result is H.264, so --out must end in .mp4, .mkv or .mov.")
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         if args.video is None:

@@ -42,8 +42,12 @@ def decode(path: Path, *, live: bool = False) -> Iterator[Frame]:
             # A bare stream of H.264 has no times, and a broadcast's do not start at zero.
             seconds = number / (stream.guessed_rate or 25) if picture.time is None else picture.time
             first = seconds if first is None else first
+            if picture.rotation:  # Phones record sideways, and note the turn.
+                upright = np.rot90(picture.to_ndarray(format="rgb24"), round(picture.rotation / 90))
+                picture = av.VideoFrame.from_ndarray(np.ascontiguousarray(upright), "rgb24")
             due = began + seconds - first if live else time.perf_counter()
-            time.sleep(max(0, due - time.perf_counter()) if live else 0)
+            if (early := due - time.perf_counter()) > 0:
+                time.sleep(early)
             yield Frame(picture, float(seconds - first), due)
 
 

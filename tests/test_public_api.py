@@ -338,6 +338,8 @@ async def main() -> None:
         source = runtime.pipeline(["1"])
         async with source.map(parse).map(fetch).batch(2).map(infer).unbatch() as results:
             assert_type(await anext(results), float)
+        with runtime.blocking.iterate(source.map(parse, latest=True).fork(fetch, hex)) as pairs:
+            assert_type(next(pairs), tuple[bytes, str])
         source.map(infer)  # type: ignore[arg-type]
         async with runtime.batcher(infer) as one:
             assert_type(await one(b""), float)

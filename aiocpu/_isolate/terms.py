@@ -8,10 +8,11 @@ from .._checks import brief, flag, optional_seconds
 
 
 class Isolation(NamedTuple):
-    """When its companions are to be killed."""
+    """When its companions are to be killed, and whether changes to copies are an error."""
 
     timeout: float | None = None
     kills_on_cancel: bool = False
+    expects_copies: bool = False  # as code does that was written for a process pool
 
 
 def check_isolation(options: Mapping[str, Any]) -> Isolation | None:

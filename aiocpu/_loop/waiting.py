@@ -57,6 +57,8 @@ async def wait_shielded(
         press = None
         try:
             with shielded(), cancelled_by_a_second_press() as press:
+                if press is not None and press.has_come:  # An inner wait has given up already.
+                    raise asyncio.CancelledError
                 await next_waiter()
         except asyncio.CancelledError as error:
             cancelled = error

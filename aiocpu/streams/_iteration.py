@@ -62,6 +62,7 @@ class Iteration(Generic[T]):
                 f"{worker.name} is one of this runtime's own workers, and iterating there could "
                 "deadlock. Use blocking.parallel_map, or a runtime with spill_after."
             )
+        self._scheduler = pool.scheduler
         self._caller = threading.get_ident()
         loop = self._loop = asyncio.new_event_loop()
         self._task = loop.create_task(self._hold(), context=contextvars.copy_context())
@@ -83,8 +84,9 @@ class Iteration(Generic[T]):
         self._is_left, self._is_left_by_error = True, error is not None
         self._call_on_loop(self._interrupt)
         # A generator that holds the block may be collected anywhere: on a thread that leaving waits
-        # for, or at the program's very end, when no other thread runs.
+        # for, inside the scheduler, or at the program's very end, when no other thread runs.
         is_collected = kind is GeneratorExit and threading.get_ident() != self._caller
+        is_collected |= self._scheduler.is_held_here()
         if self._thread is not None and not (is_collected or sys.is_finalizing()):
             while self._thread.is_alive() and not self._loop.is_closed():
                 self._sleep()
@@ -123,8 +125,14 @@ class Iteration(Generic[T]):
             raise RuntimeError("this iteration belongs to the parent of this forked process.")
 
     def _sleep(self) -> None:
-        with contextlib.suppress(queue.Empty):
+        try:
             self._bell.get(timeout=SIGNAL_SECONDS)
+        except queue.Empty:  # A signal handler may be waiting here, in code that owes a wake-up.
+            if not self._scheduler.ensure_progress():
+                raise RuntimeError(
+                    "blocking.iterate was used by a signal handler or finalizer that interrupted "
+                    "the scheduler, so no item could come. Use it from ordinary code."
+                ) from None
 
     # On the loop's thread
 

@@ -46,11 +46,13 @@ def test_an_error_in_a_chunk_follows_the_results_before_it(pool):
     assert seen == [6, 3, 2, 1] and "6 // n" in str(caught.value.__cause__)
 
 
-def test_chunks_keep_the_timeout_and_the_check_for_lost_changes(pool):
+def test_chunks_keep_the_timeout(pool):
     with pytest.raises(TimeoutError):
         list(pool.map(time.sleep, [0.1, 0.1], chunksize=2, timeout=0.01))
-    with pytest.raises(ValueError, match="returned only None"):
-        list(pool.map(list.clear, [[1], [2]], chunksize=2))
+
+
+def test_a_function_may_change_its_copy_and_return_nothing(pool):
+    assert pool.submit(list.sort, [2, 1]).result() is None
 
 
 class ExitsAsItIsLoaded:

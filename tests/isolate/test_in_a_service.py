@@ -39,7 +39,7 @@ async def test_records_reach_the_parents_handlers_at_its_levels(solo, caplog):
     first = caplog.records[0]
     assert (first.name, first.process, first.funcName) == ("app", pid, "work")
     assert first.tenant == {"id": 7} and "lock" in first.lock
-    assert "KeyError: 'key'" in caplog.text
+    assert "KeyError: 'key'" in caplog.text and caplog.records[1].exc_info[1].args == ("key",)
     caplog.clear()
     await solo.run(work, isolate=True)
     assert caplog.messages == ["failed", "from a thread"]
@@ -115,6 +115,23 @@ def test_a_module_that_adds_its_own_handler_writes_each_record_once(tmp_path):
     assert (run_script(source, tmp_path), (tmp_path / "log").read_text()) == ("once", "once\n")
 
 
+def test_the_parents_format_and_levels_hold_whatever_a_module_does_by_default(tmp_path):
+    (tmp_path / "plain.py").write_text(
+        "import logging\n"
+        "(log := logging.getLogger('plain')).setLevel('INFO')\n"
+        "def work(): logging.warning('root'); log.debug('own')\n"
+    )
+    source = """
+        import logging, sys, aiocpu
+        sys.path.append(sys.argv[1])
+        import plain
+        logging.basicConfig(stream=sys.stdout, format="<%(message)s>")
+        plain.log.setLevel("DEBUG")
+        aiocpu.default_runtime().blocking.run(plain.work, isolate=True)
+    """
+    assert run_script(source, tmp_path).split() == ["<root>", "<own>"]
+
+
 @posix_only
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT"])
 async def test_a_signal_to_the_whole_service_spares_the_running_call(solo, tmp_path, name):
@@ -124,7 +141,12 @@ async def test_a_signal_to_the_whole_service_spares_the_running_call(solo, tmp_p
             time.sleep(0.005)
         return os.getpid()
 
-    pid = await solo.run(os.getpid, isolate=True)
+    def save_and_restore():
+        number = getattr(signal, name)
+        signal.signal(number, signal.signal(number, signal.SIG_IGN))
+        return os.getpid()
+
+    pid = await solo.run(save_and_restore, isolate=True)
     call = asyncio.create_task(solo.run(work, isolate=True))
     await until((tmp_path / "begun").exists)
     os.kill(pid, getattr(signal, name))
@@ -183,3 +205,27 @@ async def test_a_stages_state_is_never_lost_to_that(renewing):
 
     async with renewing.pipeline(range(8)).map(Total(), isolate=True) as results:
         assert [total async for total in results] == [0, *range(7)]
+
+
+async def test_nor_when_other_calls_use_the_companions_items_up(renewing):
+    class Total:
+        def __init__(self):
+            self.total, self.ballast = 0, [[number] for number in range(200_000)]
+
+        def __call__(self, number):
+            self.total += number > 0
+            return self.total
+
+    async def numbers():
+        for number in range(4):
+            yield number
+            await has_result.get()
+            for _ in range(3 * number):
+                await renewing.run(os.getpid, isolate=True)
+
+    has_result, totals = asyncio.Queue(), []
+    async with renewing.pipeline(numbers()).map(Total(), isolate=True) as results:
+        async for total in results:
+            totals.append(total)
+            has_result.put_nowait(None)
+    assert totals == [0, 1, 2, 3]

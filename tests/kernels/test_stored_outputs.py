@@ -75,3 +75,15 @@ def test_several_results_go_to_several_places_and_nothing_is_cast(store):
             runtime.blocking.map_array(np.sqrt, X, out=store("narrow", "f4"))
         with pytest.raises(ValueError, match="overlap"):
             runtime.blocking.map_array(np.modf, X, out=(store("a"), store("a")))
+
+
+async def test_zarr_arrays_in_memory_are_told_apart_by_their_store(runtime):
+    require("zarr")
+    import zarr
+
+    parts, wholes = await runtime.map_array(
+        np.modf, X, out=(zarr.zeros(X.shape), zarr.zeros(X.shape))
+    )
+    assert np.array_equal(parts[:], X) and not wholes[:].any()
+    with pytest.raises(ValueError, match="halo"):
+        await runtime.map_array(np.copy, zarr.open_array(parts.store, mode="r"), out=parts, halo=1)

@@ -12,7 +12,7 @@ pytestmark = [posix_only, pytest.mark.filterwarnings("ignore")]
 SET_UP = """
 import asyncio, os, queue, threading, time, aiocpu
 runtime, release = aiocpu.Runtime(), threading.Event()
-await runtime.start()
+await runtime.__aenter__()
 
 def nap(seconds):
     time.sleep(0.3)  # The loop is asleep by then, and nothing else will wake it.
@@ -82,8 +82,10 @@ def test_one_press_stops_a_cell_and_its_work(kernel, cell, error):
     assert kernel("assert not runtime.stats().running") is None
 
 
-def test_a_second_press_gives_up_on_a_stuck_thread(kernel):
-    assert kernel("await runtime.run(hold)", presses=2) == "CancelledError"
+@pytest.mark.parametrize("block", ["runtime", "aiocpu.Runtime()"])
+def test_a_second_press_gives_up_on_a_stuck_thread(kernel, block):
+    cell = f"release.clear()\nasync with {block} as own: await own.run(hold)"
+    assert kernel(cell, presses=2) == "CancelledError"
     assert kernel("release.set(); assert await runtime.run(abs, -1) == 1") is None
 
 

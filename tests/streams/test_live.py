@@ -41,12 +41,15 @@ async def settled(pipeline):
 
 
 @pytest.mark.parametrize("kind", ["map", "async", "filter", "flat_map", "transform", "fork"])
-async def test_latest_takes_the_newest_item_and_never_holds_up_the_source(runtime, gate, kind):
+@pytest.mark.parametrize("buffer", [None, 1])
+async def test_latest_takes_the_newest_item_and_never_holds_up_the_source(
+    runtime, gate, kind, buffer
+):
     async def on_the_loop(item):
         return await asyncio.to_thread(gate, item)
 
     camera = queue.SimpleQueue()
-    source = runtime.pipeline(iter(camera.get, None))
+    source = runtime.pipeline(iter(camera.get, None), buffer)
     pipeline = {
         "map": lambda: source.map(gate, latest=True),
         "async": lambda: source.map(on_the_loop, latest=True),
@@ -170,6 +173,8 @@ def test_items_say_their_size_in_several_ways():
     endless.append(endless)
     for item in (FRAME, (1, FRAME), {"a": [FRAME]}, Shot(FRAME), Picture(), bytes(FRAME.nbytes)):
         assert size_of(item) == FRAME.nbytes
+    assert size_of(types.SimpleNamespace(a={"m": [(1, FRAME)]})) == FRAME.nbytes
+    assert size_of({**dict.fromkeys(range(40), 1), "last": FRAME}) == FRAME.nbytes
     assert size_of([FRAME] * 1000) == 1000 * FRAME.nbytes
     assert list(map(size_of, [Broken(), endless, object(), np.ndarray, Shot])) == [0] * 5
 

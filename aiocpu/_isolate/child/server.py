@@ -62,10 +62,11 @@ class _Server:
         self._link, self._wire, self._board = link, Wire(link, is_parent=False), board
         self._thread = this_thread.worker = MainThread(board, is_low=is_low)
         self._speaker = Speaker(self._wire)
-        forward_records(self._speaker.send_record)
         self._follower = Follower()
+        forward_records(self._speaker.send_record, lambda: self._follower.levels)
         self._imports = Imports()
         self._dropped_bytes = 0
+        self._ignore_signals = children.leave_signals_to_the_parent()
         link.on_silence = self._collect
 
     def serve(self) -> None:
@@ -82,6 +83,7 @@ class _Server:
                 continue
             request = Request(*unpack_result(parts))
             answer = self._answer(request)
+            self._ignore_signals()  # again, if the function has saved and restored a handler
             if request.is_broadcast:
                 folder.stay()
             folder.vacate()
@@ -138,6 +140,7 @@ class _Server:
             items, generators, _ = unpack(item_parts, self._thread.off_the_clock)
             words[CLOCK] = 0
             self._imports.look()
+            self._follower.after_loading()
             lent, watched = Clones(generators), _watch_items(request, items)
         except BaseException as error:
             return Kind.BAD_ITEMS, pack_error(error)

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from ..pickles.pickling import Parts
 from ..protocol.wire import Kind, Wire
+
+# A shorter message is written whole or not at all. A signal handler that raised in the middle of a
+# longer one would garble the link, so another thread writes that.
+_WHOLE_BYTES = 8000
 
 
 class Speaker:
@@ -26,10 +32,18 @@ class Speaker:
                 return False
             try:
                 self._is_free = False
-                self._wire.send((Kind.LOG, [data]))
+                if len(data) < _WHOLE_BYTES:
+                    self._write(data)
+                else:
+                    with ThreadPoolExecutor(1) as unsignalled:  # Leaving it waits, in any case.
+                        unsignalled.submit(self._write, data).result()
             finally:
                 self._is_free = True
         return True
+
+    def _write(self, data: bytes) -> None:
+        with contextlib.suppress(EOFError):  # The main thread will find that out too.
+            self._wire.send((Kind.LOG, [data]))
 
     def send_outcome(self, kind: Kind, parts: Parts) -> None:
         """Return once the parent has said to go on."""

@@ -55,6 +55,10 @@ class Home:
     def has_state(self) -> bool:
         return self._aftermath.has_changed_function
 
+    @property
+    def may_have_state(self) -> bool:
+        return self._aftermath.is_look_owed or self.has_state
+
     def leave(self) -> None:
         if self._companion is not None:
             with _choosing:
@@ -87,8 +91,11 @@ def _holds_state(companion: Companion) -> bool:
 
 def items_left(companion: Companion) -> int | None:
     """Before it is replaced. None if there is no limit, or if a stage's state would go with it."""
-    if companion.max_items is None or _holds_state(companion):
+    if companion.max_items is None:
         return None
+    with _choosing:
+        if any(isinstance(home, Home) and home.may_have_state for home in companion.residents):
+            return None
     return max(0, companion.max_items - companion.items)
 
 

@@ -22,15 +22,14 @@ class _EachOf:
     def __init__(self, fn: Callable[..., Any]) -> None:
         self.__wrapped__, self.__name__ = fn, name_of(fn)
 
-    def __call__(self, chunk: list[tuple[Any, ...]]) -> list[Any] | _Failed | None:
-        """None stands for nothing but Nones, so that a change to a copy is still noticed."""
+    def __call__(self, chunk: list[tuple[Any, ...]]) -> list[Any] | _Failed:
         fn, results = self.__wrapped__, []
         try:
             for arguments in chunk:
                 results.append(copy_context().run(fn, *arguments))
         except BaseException as error:
             return _Failed(results, pack_error(error))
-        return None if all(result is None for result in results) else results
+        return results
 
 
 def map_in_chunks(
@@ -40,21 +39,15 @@ def map_in_chunks(
     size: int,
 ) -> Iterator[Any]:
     """``map_each`` is `Executor.map`, which makes a call of each item."""
-    count = 0
-
-    def chunks() -> Iterator[list[tuple[Any, ...]]]:
-        nonlocal count
-        rows = zip(*iterables, strict=False)
-        while chunk := list(itertools.islice(rows, size)):
-            count += len(chunk)
-            yield chunk
 
     def results(outcomes: Generator[Any, None, None]) -> Iterator[Any]:
         with contextlib.closing(outcomes):  # which cancels the chunks that have not begun
-            for number, outcome in enumerate(outcomes):
+            for outcome in outcomes:
                 if type(outcome) is _Failed:
                     yield from outcome.results
                     raise unpack_error(outcome.error)
-                yield from outcome or itertools.repeat(None, min(size, count - number * size))
+                yield from outcome
 
-    return results(map_each(_EachOf(fn), chunks()))
+    rows = zip(*iterables, strict=False)
+    chunks = iter(lambda: list(itertools.islice(rows, size)), [])
+    return results(map_each(_EachOf(fn), chunks))

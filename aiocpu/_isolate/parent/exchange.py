@@ -201,7 +201,9 @@ class Exchange:
                 companion.close()
         companion.items += self._answered
         self._conclude(companion, kind, parts)
-        if parts[0]:
+        if not parts[0]:
+            self._shipment.aftermath.is_look_owed = False
+        else:
             report = Report(*unpack_result(parts))
             self.is_look_owed = report.is_look_owed
             try:

@@ -39,6 +39,7 @@ class IsolatedCallRunner(CallRunner):
             return 0
         fn, args = _with_generators_as_arguments(call.fn, call.args)
         shipment = Shipment(fn, is_reused=False)
+        shipment.aftermath.has_results = self._terms.expects_copies  # Then nothing is watched.
         out: list[Any] = []
 
         def fail(error: BaseException) -> bool:

@@ -24,11 +24,12 @@ class Report(NamedTuple):
 
 
 class Aftermath:
-    """Of one job. Its workers only ever set these flags."""
+    """Of one job. But for `is_look_owed`, its workers only ever set these flags."""
 
     def __init__(self, name: str, *, keeps_state: bool) -> None:
         self._name, self.keeps_state = name, keeps_state
         self.repeats = draws.Repeats()
+        self.is_look_owed = False  # after the last request, so the function may have changed
         self.has_results = self.has_changed_function = self._has_changed_items = False
 
     @property
@@ -43,6 +44,7 @@ class Aftermath:
     def take(self, report: Report, items: Parcel, shared: set[int], companion: object) -> None:
         """Raise if draws repeat. ``shared`` are the positions of generators that items share."""
         self.has_changed_function |= report.has_changed_function
+        self.is_look_owed = report.is_look_owed
         self._has_changed_items |= report.has_changed_items
         if report.has_drawn_from_function:
             raise draws.repeats_error(self._name, "it has captured")

@@ -19,7 +19,7 @@ from typing import Any
 import cloudpickle
 
 from ..._system.children import Folder, identify_folder
-from .log_records import follow_levels, read_levels
+from .log_records import follow_levels, read_levels, repeat_levels
 from .number_settings import Settings, context_maker, read_settings
 
 Changes = dict[str, Any]
@@ -115,7 +115,7 @@ class Follower:
     def __init__(self) -> None:
         self._parents_filters: list[Any] = list(warnings.filters)
         self._numbers: Settings = {}
-        self._levels = read_levels()
+        self.levels, self._module_count = read_levels(), 0
         self.new_context: Callable[[], contextvars.Context] = contextvars.Context
         self.folder = Folder()
 
@@ -134,8 +134,8 @@ class Follower:
             sys.setrecursionlimit(changes["limits"][0])
             sys.set_int_max_str_digits(changes["limits"][1])
         if "levels" in changes:
-            follow_levels(changes["levels"], self._levels)
-            self._levels = changes["levels"]
+            follow_levels(changes["levels"], self.levels)
+            self.levels = changes["levels"]
         former = self._numbers
         if "numbers" in changes:
             self._numbers = pickle.loads(changes["numbers"])
@@ -145,6 +145,12 @@ class Follower:
             self.folder.stay()
         else:
             self.folder.come_back()
+
+    def after_loading(self) -> None:
+        """Once a request's function and items have been loaded."""
+        if len(sys.modules) != self._module_count:
+            self._module_count = len(sys.modules)
+            repeat_levels(self.levels)
 
     def _set_filters(self, named: list[Any]) -> None:
         inherited = set(map(id, self._parents_filters))

@@ -35,6 +35,7 @@ Folder = _family.Folder
 describe_exit = _family.describe_exit
 identify_file = _family.identify_file
 identify_folder = _family.identify_folder
+leave_signals_to_the_parent = _family.leave_signals_to_the_parent
 open_file = _family.open_file
 start_tracker = _family.start_tracker
 

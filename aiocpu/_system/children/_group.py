@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import mmap
 import os
 import signal
 import socket
 import subprocess
 import sys
-import threading
 from collections.abc import Callable
-from ctypes import c_int, c_void_p
 from typing import IO, Any
 
 from ..lineage import descendants_of
@@ -27,8 +24,6 @@ if sys.platform == "linux" or sys.platform == "android":
     from ._linux import anonymous_file
 else:
     from ._posix import anonymous_file
-
-_SERVICE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Process:
@@ -121,36 +116,4 @@ def connect(stream: int, file: int, tracker: int, memory_bytes: int) -> tuple[Li
     # Its group is not the terminal's foreground one, so touching the terminal would stop it.
     for number in (signal.SIGTTIN, signal.SIGTTOU):
         signal.signal(number, signal.SIG_IGN)
-    _leave_signals_to_the_parent()
     return link, memory
-
-
-def _leave_signals_to_the_parent() -> None:
-    """A service manager signals every process of a service, and the parent may then drain its work.
-
-    If the signal ends the parent, this process ends with it. Programs that it starts would inherit
-    SIG_IGN, and Python's own handler would break `_thread.interrupt_main`. So the handler is a
-    harmless C function.
-    """
-    libc = ctypes.PyDLL(None)
-    set_handler = ctypes.PYFUNCTYPE(c_void_p, c_int, c_void_p)(("signal", libc))
-    numbers = {n for n in _SERVICE_SIGNALS if signal.getsignal(n) != signal.SIG_IGN}
-    former = {number: set_handler(number, libc.getpid) for number in numbers}
-    own = {number: signal.getsignal(number) for number in numbers}
-    forking = threading.local()
-
-    # A forked child, such as a pool's, must heed `terminate()`, however soon that comes.
-    def hold_back() -> None:
-        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
-
-    def let_through() -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
-
-    def restore() -> None:
-        while former:
-            number, handler = former.popitem()
-            if signal.getsignal(number) == own[number]:  # Else a function has set its own.
-                set_handler(number, handler)
-        let_through()
-
-    os.register_at_fork(before=hold_back, after_in_parent=let_through, after_in_child=restore)

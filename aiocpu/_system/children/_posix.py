@@ -22,6 +22,8 @@ CAN_FIND_MAPS = False  # If not, `open_mapped_file` can never tell.
 # Whether a process begins with its starter's priority, and can be pinned by its id.
 IS_LIKE_A_THREAD = False
 
+_SERVICE_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
 _starting_tracker = lock_between_forks()
 
 
@@ -73,6 +75,45 @@ def die_with(parent: int) -> None:
     fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
     if not process.is_alive():
         os._exit(1)
+
+
+def leave_signals_to_the_parent() -> Callable[[], None]:
+    """A service manager signals every process of a service, and the parent may then drain its work.
+
+    If the signal ends the parent, this process ends with it. Programs that it starts would inherit
+    SIG_IGN, and Python's own handler would break `_thread.interrupt_main`. So the handler is a
+    harmless C function. Python does not know of it, so the result is a function that sets it again.
+    """
+    libc = ctypes.PyDLL(None)
+    set_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int, ctypes.c_void_p)(
+        ("signal", libc)
+    )
+    numbers = {n for n in _SERVICE_SIGNALS if signal.getsignal(n) != signal.SIG_IGN}
+    former = {number: set_handler(number, libc.getpid) for number in numbers}
+    own = {number: signal.getsignal(number) for number in numbers}
+    forking = threading.local()
+
+    def renew() -> None:
+        for number in numbers:
+            if signal.getsignal(number) == own[number]:
+                set_handler(number, libc.getpid)
+
+    # A forked child, such as a pool's, must heed `terminate()`, however soon that comes.
+    def hold_back() -> None:
+        forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+
+    def let_through() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, forking.mask)
+
+    def restore() -> None:
+        while former:
+            number, handler = former.popitem()
+            if signal.getsignal(number) == own[number]:  # Else a function has set its own.
+                set_handler(number, handler)
+        let_through()
+
+    os.register_at_fork(before=hold_back, after_in_parent=let_through, after_in_child=restore)
+    return renew
 
 
 def start_tracker() -> int:

@@ -109,6 +109,11 @@ def die_with(parent: int) -> None:
     """Its job sees to that."""
 
 
+def leave_signals_to_the_parent() -> Callable[[], None]:
+    """A service's stop reaches only its main process."""
+    return lambda: None
+
+
 def start_tracker() -> None:
     """Windows needs none."""
 

@@ -61,7 +61,7 @@ class SecondPress:
 def cancelled_by_a_second_press() -> Iterator[SecondPress | None]:
     """For a task that waits although it has been cancelled. None unless a cell is stopping."""
     task = asyncio.current_task() if _is_kernels_thread() and is_stopping() else None
-    if task is None:
+    if task is None or not task.cancelling():
         yield None
         return
     if not isinstance(press := get_handler(signal.SIGINT), SecondPress):

@@ -113,7 +113,10 @@ class StoredOutput(Stored):
 
 def _zarr_place(array: Any) -> object:
     root = getattr(array.store, "root", None) or getattr(array.store, "path", None)
-    return os.path.realpath(os.path.join(root, array.path)) if root else (array.store, array.path)
+    if root:
+        return os.path.realpath(os.path.join(root, array.path))
+    # Stores in memory compare by their contents, and a read-only view is another store.
+    return id(getattr(array.store, "_store_dict", array.store)), array.path
 
 
 def writable(given: Any) -> NDArray[Any] | StoredOutput:

@@ -118,6 +118,11 @@ class Outputs:
                     wanted = slice(span.start - read.start, span.stop - read.start)
                     result = result[(*(_ALL,) * (self._axis % result.ndim), wanted)]
             if shape != result.shape or out.dtype != result.dtype:
+                if self._given is not None and shape == result.shape:
+                    raise ValueError(
+                        f"{name} returned {result.dtype}, where out calls for {out.dtype}, and "
+                        "nothing is cast. Give out that dtype, or have fn end with .astype."
+                    )
                 other = "another slice's result" if self._given is None else "out"
                 raise ValueError(
                     f"{name} returned {result.dtype} of shape {result.shape}, where {other} "

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
+from collections import deque
 from typing import Any
 
 DEFAULT_ITEMS = 64
@@ -15,8 +17,10 @@ DEFAULT_BYTES = 32 << 20
 
 _WEIGHTLESS = frozenset({int, float, bool, complex, type(None)})
 _TEXTS = (str, bytes, bytearray)
-_SEQUENCES = (tuple, list)
-_DEPTH, _PARTS = 3, 16  # how far it looks into an item
+_SEQUENCES = (tuple, list, deque)
+_MAX_LOOKS = 256  # at the parts of one item
+_MAX_FIELDS, _SAMPLE = 64, 8  # Of a longer collection, the first few parts stand for the rest.
+_CELL_BYTES = 8
 _PIXEL_BYTES = 3
 
 
@@ -47,34 +51,40 @@ class Scale:
         return self.capacity
 
 
-def size_of(item: Any, depth: int = _DEPTH) -> int:
-    """In bytes, or 0 if it does not say."""
-    if type(item) in _WEIGHTLESS:
-        return 0
-    try:
-        if isinstance(item, _TEXTS):
-            return len(item)
-        if isinstance(item, _SEQUENCES):
-            return _size_of_parts(item, depth)
-        if isinstance(item, dict):
-            return _size_of_parts(item.values(), depth)
-        if (size := getattr(item, "nbytes", None)) is not None:
-            return max(0, int(size))
-        if dataclasses.is_dataclass(item):
-            return _size_of_parts([getattr(item, f.name) for f in dataclasses.fields(item)], depth)
-        if hasattr(type(item), "width"):  # a picture of Pillow's or PyAV's
-            return max(0, int(item.width) * int(item.height) * _PIXEL_BYTES)
-    except Exception:  # It only looks like one of those.
-        pass
-    return 0
+def size_of(item: Any) -> int:
+    """In bytes: of the parts that say their size, as far as a short look finds them."""
+    size, seen, found = 0.0, set(), [(item, 1.0)]
+    for thing, times in itertools.islice(found, _MAX_LOOKS):  # The list grows meanwhile.
+        if type(thing) in _WEIGHTLESS:
+            continue
+        try:
+            if isinstance(own := _size_or_parts(thing), int):
+                size += times * max(0, own)
+            elif id(thing) not in seen:
+                seen.add(id(thing))
+                if len(own) > _MAX_FIELDS:
+                    own, times = itertools.islice(own, _SAMPLE), times * len(own) / _SAMPLE
+                found += [(part, times) for part in own if type(part) not in _WEIGHTLESS]
+        except Exception:  # It only looks like one of those kinds.
+            pass
+    return int(size)
 
 
-def _size_of_parts(parts: Any, depth: int) -> int:
-    """Of a long one, the first few stand for the rest."""
-    if not depth:
+def _size_or_parts(thing: Any) -> Any:
+    if isinstance(thing, _TEXTS):
+        return len(thing)
+    if isinstance(thing, _SEQUENCES):
+        return thing
+    if isinstance(thing, dict):
+        return thing.values()
+    if hasattr(type(thing), "columns"):  # a data frame
+        return math.prod(thing.shape) * _CELL_BYTES
+    if (size := getattr(thing, "nbytes", None)) is not None:
+        return int(size)
+    if hasattr(type(thing), "width") and not dataclasses.is_dataclass(thing):  # Pillow's, or PyAV's
+        return int(thing.width) * int(thing.height) * _PIXEL_BYTES
+    if callable(thing):  # A function or a model is shared by all the items.
         return 0
-    size = 0
-    for part in itertools.islice(parts, _PARTS):
-        if type(part) not in _WEIGHTLESS:
-            size += size_of(part, depth - 1)
-    return size if len(parts) <= _PARTS else size * len(parts) // _PARTS
+    if dataclasses.is_dataclass(thing):
+        return [getattr(thing, field.name) for field in dataclasses.fields(thing)]
+    return getattr(thing, "__dict__", {}).values()

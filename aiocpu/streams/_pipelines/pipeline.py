@@ -43,7 +43,8 @@ R = TypeVar("R")
 R2 = TypeVar("R2")
 R3 = TypeVar("R3")
 
-_Either = Callable[[T], Coroutine[Any, Any, R] | R]  # a function, plain or async
+_Async = Callable[[T], Coroutine[Any, Any, R]]
+_Plain = Callable[[T], R]
 
 
 class _Step(NamedTuple):
@@ -250,25 +251,48 @@ class Pipeline(Generic[T_co]):
         unbatch = partial(UnbatchStage, session=self._origin.session)
         return listed._then(f"{name} (items)", unbatch, spec.buffer)
 
+    # mypy cannot infer a result from a union of the two kinds of function.
+    # fmt: off
     @overload
-    def fork(
-        self, f: _Either[T_co, R], g: _Either[T_co, R2], /, **options: Unpack[_ForkOptions]
-    ) -> Pipeline[tuple[R, R2]]: ...
-
+    def fork(self, f: _Async[T_co, R], g: _Async[T_co, R2], /,
+             **options: Unpack[_ForkOptions]) -> Pipeline[tuple[R, R2]]: ...
     @overload
-    def fork(
-        self,
-        f: _Either[T_co, R],
-        g: _Either[T_co, R2],
-        h: _Either[T_co, R3],
-        /,
-        **options: Unpack[_ForkOptions],
-    ) -> Pipeline[tuple[R, R2, R3]]: ...
-
+    def fork(self, f: _Async[T_co, R], g: _Plain[T_co, R2], /,
+             **options: Unpack[_ForkOptions]) -> Pipeline[tuple[R, R2]]: ...
     @overload
-    def fork(
-        self, *fns: Callable[[T_co], object], **options: Unpack[_ForkOptions]
-    ) -> Pipeline[tuple[Any, ...]]: ...
+    def fork(self, f: _Plain[T_co, R], g: _Async[T_co, R2], /,
+             **options: Unpack[_ForkOptions]) -> Pipeline[tuple[R, R2]]: ...
+    @overload
+    def fork(self, f: _Plain[T_co, R], g: _Plain[T_co, R2], /,
+             **options: Unpack[_ForkOptions]) -> Pipeline[tuple[R, R2]]: ...
+    @overload
+    def fork(self, f: _Async[T_co, R], g: _Async[T_co, R2], h: _Async[T_co, R3], /,
+             **options: Unpack[_ForkOptions]) -> Pipeline[tuple[R, R2, R3]]: ...
+    @overload
+    def fork(self, f: _Async[T_co, R], g: _Async[T_co, R2], h: _Plain[T_co, R3], /,
+             **options: Unpack[_ForkOptions]) -> Pipeline[tuple[R, R2, R3]]: ...
+    @overload
+    def fork(self, f: _Async[T_co, R], g: _Plain[T_co, R2], h: _Async[T_co, R3], /,
+             **options: Unpack[_ForkOptions]) -> Pipeline[tuple[R, R2, R3]]: ...
+    @overload
+    def fork(self, f: _Async[T_co, R], g: _Plain[T_co, R2], h: _Plain[T_co, R3], /,
+             **options: Unpack[_ForkOptions]) -> Pipeline[tuple[R, R2, R3]]: ...
+    @overload
+    def fork(self, f: _Plain[T_co, R], g: _Async[T_co, R2], h: _Async[T_co, R3], /,
+             **options: Unpack[_ForkOptions]) -> Pipeline[tuple[R, R2, R3]]: ...
+    @overload
+    def fork(self, f: _Plain[T_co, R], g: _Async[T_co, R2], h: _Plain[T_co, R3], /,
+             **options: Unpack[_ForkOptions]) -> Pipeline[tuple[R, R2, R3]]: ...
+    @overload
+    def fork(self, f: _Plain[T_co, R], g: _Plain[T_co, R2], h: _Async[T_co, R3], /,
+             **options: Unpack[_ForkOptions]) -> Pipeline[tuple[R, R2, R3]]: ...
+    @overload
+    def fork(self, f: _Plain[T_co, R], g: _Plain[T_co, R2], h: _Plain[T_co, R3], /,
+             **options: Unpack[_ForkOptions]) -> Pipeline[tuple[R, R2, R3]]: ...
+    @overload
+    def fork(self, *fns: _Plain[T_co, object],
+             **options: Unpack[_ForkOptions]) -> Pipeline[tuple[Any, ...]]: ...
+    # fmt: on
 
     def fork(self, *fns: Callable[[T_co], Any], **options: Unpack[_ForkOptions]) -> Pipeline[Any]:
         """Give each item to all the functions at once, and pass on a tuple of their results.
@@ -414,6 +438,12 @@ class Pipeline(Generic[T_co]):
         lift_anchor()
         if self._run is not None:
             await self._run.leave(error is not None)
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "without await, a pipeline is iterated inside a block, so that leaving can stop its "
+            "work: `with runtime.blocking.iterate(pipeline) as results: for item in results: ...`"
+        )
 
     def __aiter__(self) -> NoReturn:
         raise TypeError(

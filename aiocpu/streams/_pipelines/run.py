@@ -138,6 +138,9 @@ class Run(Reader[T]):
                     log(UNHEARD, stage.name, error=error)
             stage.output.error = None
             stage.output.ready.clear()
+            if stage.is_latest:
+                stage.input.error = None
+                stage.input.ready.clear()
         # Both would make a reference cycle, and keep the source and the functions alive.
         self._delivered, self._channel.wake_reader = None, do_nothing
 

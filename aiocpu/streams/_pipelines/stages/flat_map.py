@@ -46,7 +46,7 @@ class FlatMapStage(GeneratorStage):
         self._collect()
         inbox = self._inbox
         idle = self.concurrency - (self._entered - self._passed)
-        taken = self.take(idle if self.is_latest else inbox.room())
+        taken = self.input.take(idle if self.is_latest else inbox.room())
         inbox.put_all(list(enumerate(taken, self._entered)))
         self._entered += len(taken)
         if has_ended := inbox.is_open and self.input.is_exhausted:

@@ -56,7 +56,7 @@ class SplitStage(Stage):
             room = self.output.room()
             if self.is_latest:
                 room = min(room, min(each.concurrency for each in self._branches) - self.unjoined)
-            self.put(items := self.take(room))
+            self.put(items := self.input.take(room))
             self.unjoined += len(items)
             for branch, tap in zip(self._branches, self._taps, strict=True):
                 branch.counters.dropped, tap.is_waiting = self.counters.dropped, True

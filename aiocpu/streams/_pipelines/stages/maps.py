@@ -70,7 +70,7 @@ class _MapStage(Stage):
         return max(0, room)
 
     def _take_inputs(self, most: int) -> list[Any]:
-        items = self.take(most)
+        items = self.input.take(most)
         if items and self._scale is not None:
             self._scale.weigh_all(items)
         return items
@@ -194,8 +194,6 @@ class AsyncStage(_MapStage):
                     )
                     self._tasks.add(task)
                     task.add_done_callback(self._on_task_end)
-                if self.is_latest:
-                    self.take(0)
                 await self.pause(self._idle_reason())
         finally:
             self._stopping = True

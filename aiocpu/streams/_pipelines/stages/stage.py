@@ -18,6 +18,7 @@ from ...._sched import Route, do_nothing
 from ..._channel.channel import Channel
 from ..._channel.scale import DEFAULT_ITEMS, Scale
 from ..stats import Counters, StageStats
+from .newest import Newest
 
 UNHEARD = "pipeline stage %r raised, and no consumer is waiting"
 CUT_SHORT = "the pipeline's tasks were cancelled or interrupted before its end."
@@ -74,6 +75,8 @@ class Stage(abc.ABC):
         if earlier:
             self.input = earlier[-1].output if self.input is _NO_INPUT else self.input
             self.input.wake_reader = self.changed.wake
+        if self.is_latest:
+            self.input = Newest(self.input, self.counters)
 
     def prepare(self, earlier: list[Stage], outbox: Outbox) -> None:  # noqa: B027
         """In the entering task, before any stage runs: take up the mode in force there."""
@@ -96,12 +99,6 @@ class Stage(abc.ABC):
     @property
     def is_orphan(self) -> bool:
         return is_orphan(self.changed.loop)
-
-    def take(self, room: int) -> list[Any]:
-        """Under ``latest``, call this even with no room, so that the earlier stages never wait."""
-        if self.is_latest:
-            self.counters.dropped += len(self.input.take(len(self.input.ready) - 1))
-        return self.input.take(room)
 
     def put(self, items: list[Any]) -> None:
         self.counters.items += len(items)
@@ -143,6 +140,8 @@ class Stage(abc.ABC):
         finally:
             self.changed.was_missed = False
             self.input.is_wanted = True
+            if type(self.input) is Newest:
+                self.input.pull()
             self.counters.note_idle(None)
 
     def busy_seconds(self) -> float:

@@ -22,7 +22,7 @@ class TransformStage(GeneratorStage):
             with contextlib.suppress(IndexError):  # The function may take it at any moment.
                 inbox.ready.popleft()
                 self.counters.dropped += 1
-        inbox.put_all(taken := self.take(1 if self.is_latest else inbox.room()))
+        inbox.put_all(taken := self.input.take(1 if self.is_latest else inbox.room()))
         if has_ended := inbox.is_open and self.input.is_exhausted:
             # Without the error, the function would take a failed input for a complete one.
             inbox.end(self.input.error)
