@@ -202,7 +202,8 @@ class RuntimeExecutor(concurrent.futures.ThreadPoolExecutor):
                 sys.exception(), KeyboardInterrupt | asyncio.CancelledError
             )
         bound = functools.partial(fn, **kwargs) if kwargs else fn
-        call = sink.call = Call(bound, args, route, sink, sink.future, self._runner)
+        runner = _FutureRunner(fn) if isinstance(fn, CallRunner) else self._runner  # from `map`
+        call = sink.call = Call(bound, args, route, sink, sink.future, runner)
         try:
             self._unfinished[sink] = None
             if self._is_shut_down:
@@ -227,11 +228,11 @@ class RuntimeExecutor(concurrent.futures.ThreadPoolExecutor):
         map_each: Callable[..., Iterator[R]] = functools.partial[Any](super().map, **options)
         if not self._runner.is_isolated or (size := whole_number("chunksize", chunksize)) == 1:
             return map_each(fn, *iterables)
-        from .._isolate.parent.chunked import map_in_chunks  # It imports cloudpickle.
+        from .._isolate.parent.chunked import ChunkedMap  # It imports cloudpickle.
 
         if callable(fn):
             require_sync(fn)
-        return map_in_chunks(map_each, fn, iterables, min(size, sys.maxsize))
+        return ChunkedMap(fn).map(map_each, iterables, min(size, sys.maxsize))
 
     def _interrupt(self, sinks: list[_FutureSink]) -> None:
         """After Ctrl-C. A process pool's children would have had the signal too."""

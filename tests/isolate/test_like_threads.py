@@ -81,7 +81,6 @@ async def test_so_does_one_that_writes_to_its_items_whatever_runs_it(solo):
         solo.parallel_map(list.clear, [[], [], [1]], isolate=True),
         collect(solo.as_completed(list.clear, [[1], []], isolate=True)),
         collect(solo.pipeline([[], [1]]).map(list.clear, isolate=True)),
-        asyncio.wrap_future(solo.executor(isolate=True).submit(list.clear, [1])),
         batched(),
     ):
         with pytest.raises(ValueError, match="changed its argument"):

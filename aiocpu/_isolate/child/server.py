@@ -83,7 +83,6 @@ class _Server:
                 continue
             request = Request(*unpack_result(parts))
             answer = self._answer(request)
-            self._ignore_signals()  # again, if the function has saved and restored a handler
             if request.is_broadcast:
                 folder.stay()
             folder.vacate()
@@ -92,6 +91,7 @@ class _Server:
                     output.flush()
             self._speaker.set_listening(False)
             wire.send(answer)
+            self._ignore_signals()  # again, if the function has saved and restored a handler
 
     def finish(self) -> None:
         with contextlib.suppress(OSError):

@@ -62,8 +62,8 @@ def size_of(item: Any) -> int:
                 size += times * max(0, own)
             elif id(thing) not in seen:
                 seen.add(id(thing))
-                if len(own) > _MAX_FIELDS:
-                    own, times = itertools.islice(own, _SAMPLE), times * len(own) / _SAMPLE
+                if (count := len(own)) > _MAX_FIELDS:
+                    own, times = itertools.islice(own, _SAMPLE), times * count / _SAMPLE
                 found += [(part, times) for part in own if type(part) not in _WEIGHTLESS]
         except Exception:  # It only looks like one of those kinds.
             pass
