@@ -51,7 +51,8 @@ def create_app(max_pending: int) -> FastAPI:
     bulk_places = asyncio.Semaphore(max(1, max_pending // 2))
 
     async def embed_in_bulk(text: str) -> bytes:
-        async with bulk_places:
+        # A wide session's threads are not low-priority, and interactive texts need them.
+        async with bulk_places, runtime.power(native_threads=1):
             while True:
                 with contextlib.suppress(aiocpu.Overloaded):
                     return await app.state.embed(text)

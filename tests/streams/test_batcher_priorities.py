@@ -270,3 +270,13 @@ async def test_an_abandoned_items_task_may_be_gone_when_its_batch_ends(solo, gat
         gc.collect()
         gate.open()
     assert not caplog.records
+
+
+@pytest.mark.parametrize(("own", "expected"), [(None, 1), (2, 2)])
+async def test_an_item_has_its_callers_cores_unless_the_batcher_says(runtime, own, expected):
+    def width(items):
+        return [aiocpu.current_worker().native_threads]
+
+    async with runtime.batcher(width, native_threads=own) as infer:
+        with runtime.power(native_threads=1):
+            assert await infer(1) == expected

@@ -193,6 +193,8 @@ class Batcher(Generic[T, R]):
             request = request._replace(priority=theirs.priority)
             if request.mode is None:
                 request = request._replace(mode=theirs.mode, shift=theirs.shift)
+        if request.native_threads is None:
+            request = request._replace(native_threads=theirs.native_threads)
         if theirs.max_queue_wait is not None:
             request = request._replace(max_queue_wait=theirs.max_queue_wait)
         return self._driver.scheduler.router.route(request)

@@ -14,6 +14,7 @@ from itertools import compress
 from typing import Any
 
 from ...._clock import perf_counter
+from ...._errors import RuntimeClosed
 from ...._isolate.terms import Isolation
 from ...._loop.outbox import Outbox
 from ...._loop.waiting import cancel_and_wait, wait_for_tasks
@@ -155,6 +156,9 @@ class ThreadedStage(_MapStage):
                     return
                 await self.pause(self._idle_reason())
         finally:
+            job.sink.scheduler.cancel(job)
+            if isinstance(job.error, RuntimeClosed):  # `feed` has raised one too, or nobody cares.
+                job.take_error()
             await cancel_and_wait(job, job.sink, abandon=False)
             self.counters.busy_seconds = job.busy_seconds
             self._log_unseen(job.take_news())
