@@ -10,6 +10,7 @@ import asyncio
 import contextvars
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -44,6 +45,7 @@ class MapSpec:
 
 
 SKIPPED = object()
+_HEAD_START_SECONDS = 0.001
 
 
 class _MapStage(Stage):
@@ -140,6 +142,8 @@ class ThreadedStage(_MapStage):
 
     async def run(self) -> None:
         job, upstream = self.job, self.input
+        if self.is_latest and job.route.is_auto:
+            self.output.wake_reader = partial(self._wake_after_next_call, self.output.wake_reader)
         try:
             while True:
                 self.counters.busy_seconds = job.busy_seconds
@@ -163,6 +167,14 @@ class ThreadedStage(_MapStage):
             self.counters.busy_seconds = job.busy_seconds
             self._log_unseen(job.take_news())
             self._inputs.clear()
+
+    def _wake_after_next_call(self, wake_reader: Callable[[], object]) -> None:
+        """That call borrows the cores that are idle as it begins. If a later stage began on the
+        last result first, however briefly, a model would have one core for the whole call."""
+        if self.input.ready and self.output.is_open:
+            self.changed.loop.call_later(_HEAD_START_SECONDS, wake_reader)
+        else:
+            wake_reader()
 
 
 class AsyncStage(_MapStage):
