@@ -93,7 +93,12 @@ async def compare_streams() -> None:
             expected, same = await contenders["to_thread"](), partial(np.allclose, atol=1e-5)
             seconds = await race(contenders, expected, 41 if count < 64 else 7, same, 0.02)
             control = seconds.pop("aiocpu again") / seconds["aiocpu"]
-            report(f"an LSTM on {count} streams", seconds, sum(map(len, sounds_of(count))), "µs")
+            report(
+                f"an LSTM's streams, {count} at once",
+                seconds,
+                sum(map(len, sounds_of(count))),
+                "µs",
+            )
             print(f"    aiocpu against itself: {control:.2f}x")
 
 

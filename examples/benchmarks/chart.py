@@ -31,8 +31,8 @@ ROWS = [
     "three no-op stages",
     "a stream of 5000, buffer=8",
     "labelling a video",
-    "an LSTM on 1 streams",
-    "an LSTM on 64 streams",
+    "an LSTM's streams, 1 at once",
+    "an LSTM's streams, 64 at once",
     "tokens for 1 at once",
     "tokens for 16 at once",
 ]
