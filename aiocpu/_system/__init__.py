@@ -40,6 +40,7 @@ has_children = _system.has_children
 library_stamp = _system.library_stamp
 look_at_limits_again = _system.look_at_limits_again  # those on what may be set, such as seccomp
 open_bell = _system.open_bell
+running_on_host = _system.running_on_host
 seconds_preempted = _system.seconds_preempted
 sleep_with_gil = _system.sleep_with_gil
 

@@ -24,6 +24,7 @@ is_running = _portable.is_running
 lift_mask = _portable.lift_mask
 look_at_limits_again = _portable.look_at_limits_again
 open_bell = _portable.open_bell
+running_on_host = _portable.running_on_host
 seconds_preempted = _portable.seconds_preempted
 set_mask = _portable.set_mask
 set_short_slice = _portable.set_short_slice

@@ -167,6 +167,11 @@ def is_running(thread_id: int) -> bool:
     return _read_with_gil(thread_id, b"stat").rpartition(b") ")[2].startswith(b"R")
 
 
+def running_on_host() -> int:
+    """How many threads of all processes are on a core, or wait for one; 0 if unknown."""
+    return lineage.number_in(_read_file_with_gil(b"/proc/loadavg").replace(b"/", b" "), 3) or 0
+
+
 def seconds_preempted(thread_id: int) -> float:
     """How long it has waited for a core, up to the last time that it got one; 0 if unknown."""
     return (lineage.number_in(_read_with_gil(thread_id, b"schedstat"), 1) or 0) / 1e9
@@ -181,9 +186,12 @@ def sleep_with_gil(seconds: float) -> None:
 
 
 def _read_with_gil(thread_id: int, name: bytes) -> bytes:
+    return _read_file_with_gil(b"/proc/%d/task/%d/%s" % (thread_id, thread_id, name))
+
+
+def _read_file_with_gil(path: bytes) -> bytes:
     """Giving the GIL up would change the states of threads, and getting it back can take 5 ms."""
     libc, buffer = _libc_with_gil(), ctypes.create_string_buffer(96)
-    path = b"/proc/%d/task/%d/%s" % (thread_id, thread_id, name)
     if (descriptor := libc.open(path, os.O_RDONLY | os.O_CLOEXEC)) < 0:
         return b""
     try:

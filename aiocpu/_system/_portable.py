@@ -57,6 +57,10 @@ def is_running(thread_id: int) -> bool:
     return True
 
 
+def running_on_host() -> int:
+    return 0
+
+
 def seconds_preempted(thread_id: int) -> float:
     return 0.0
 

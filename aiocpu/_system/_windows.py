@@ -58,6 +58,7 @@ has_children = _portable.has_children
 lift_mask = _portable.lift_mask
 look_at_limits_again = _portable.look_at_limits_again
 open_bell = _portable.open_bell
+running_on_host = _portable.running_on_host
 seconds_preempted = _portable.seconds_preempted
 set_short_slice = _portable.set_short_slice
 sleep_with_gil = _portable.sleep_with_gil

@@ -143,6 +143,20 @@ async def test_low_calls_that_compute_get_none(spilling, looks):
     await calls
 
 
+@needs_thread_states
+async def test_nor_do_those_that_were_starved_and_now_wait_for_the_gil(
+    spilling, looks, gate, monkeypatch
+):
+    """To the kernel they are asleep. Only their time in its queue gives them away."""
+    monkeypatch.setattr(readings, "seconds_preempted", lambda _: time.perf_counter())
+    calls = asyncio.gather(*(spilling.run(gate, mode="low") for _ in range(6)))
+    await until(lambda: looks and len(looks[-1].asleep) >= 2)
+    await look_for_a_while(looks, 2)
+    assert len(gate.arrived) == 2
+    gate.open()
+    await calls
+
+
 @linux_only
 async def test_calls_that_wait_for_subprocesses_get_no_more_than_asyncios(spilling, looks):
     def wait_for_a_child():
@@ -166,8 +180,13 @@ async def test_calls_that_wait_for_subprocesses_get_no_more_than_asyncios(spilli
 
 
 @linux_only
-async def test_nor_do_calls_that_wait_for_a_librarys_busy_threads(spilling, looks):
+@pytest.mark.parametrize("is_starved", [False, True])
+async def test_nor_do_calls_that_wait_for_a_librarys_busy_threads(
+    spilling, looks, monkeypatch, is_starved
+):
     has_begun, waiting, may_end = [], [], threading.Event()
+    if is_starved:  # Other processes have the cores, so this one's clock stands still.
+        monkeypatch.setattr(readings, "process_time", float)
 
     def compute_at_length():
         has_begun.append(1)
@@ -178,7 +197,7 @@ async def test_nor_do_calls_that_wait_for_a_librarys_busy_threads(spilling, look
         waiting.append(1)
         engine.submit(int).result()
 
-    threads = len(spilling.topology.allowed) + 1
+    threads = len(os.sched_getaffinity(0)) + 4  # At any moment a few may be waiting for the GIL.
     with concurrent.futures.ThreadPoolExecutor(threads) as engine:
         try:
             for _ in range(threads):

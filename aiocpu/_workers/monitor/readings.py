@@ -2,9 +2,9 @@
 
 A thread's CPU clock stands still while it sleeps. But it also does while the thread waits for a
 core or for the GIL, and more threads would only make either of those worse. So a slow clock is not
-enough. A thread that waits for a core is *running* to the kernel, so we ask that too. One that
-waits for the GIL is not, but it stirs every 5 ms to ask for the GIL again; and we know whether the
-GIL is in demand, since we had to wait for it ourselves.
+enough. A thread that waits for a core is *running* to the kernel, so we ask that too, and for how
+long it has waited. One that waits for the GIL is not, but it stirs every 5 ms to ask for the GIL
+again; and we know whether the GIL is in demand, since we had to wait for it ourselves.
 
 The control thread uses this, and others only while the monitor rests.
 """
@@ -25,6 +25,7 @@ from ..._system import (
     has_children,
     is_running,
     lineage,
+    running_on_host,
     seconds_preempted,
     sleep_with_gil,
 )
@@ -68,14 +69,16 @@ class Readings:
     """Each reading covers the *window* since the one before."""
 
     def __init__(self) -> None:
-        self.window_began = self._process_seconds = self._preempted = 0.0
+        self.window_began = self._process_seconds = 0.0
         self._clocks: dict[int, float] = {}  # by thread or process, when each was last read
         self._used: dict[int, float] = {}  # those that have been read for this window
+        self._waits: dict[int, float] = {}  # for a core, by thread, when each was last read
 
     def begin_window(self, now: float) -> None:
         self.window_began, self._process_seconds, self._used = now, process_time(), {}
         if len(self._clocks) > _MAX_CLOCKS:  # Most are of threads that have ended.
             self._clocks.clear()
+            self._waits.clear()
 
     def used_by(self, number: int, *, is_process: bool = False) -> float:
         """A thread's CPU seconds in this window.
@@ -95,8 +98,15 @@ class Readings:
 
     def wait_for_gil(self, lateness: float) -> float:
         """The part of this thread's lateness for a look that was not spent waiting for a core."""
-        before, self._preempted = self._preempted, seconds_preempted(threading.get_native_id())
-        return lateness - (self._preempted - before)
+        return lateness - self._waited_by(threading.get_native_id())
+
+    def _waited_by(self, thread_id: int) -> float:
+        """For a core, since this was last asked. A wait counts once it has ended."""
+        before, self._waits[thread_id] = (
+            self._waits.get(thread_id, 0.0),
+            seconds_preempted(thread_id),
+        )
+        return abs(self._waits[thread_id] - before)
 
     def look(
         self, busy: dict[Permit, PlacedThread], cpus: int, now: float, own_gil_wait: float
@@ -125,9 +135,9 @@ class Readings:
                 is_sure = state is _State.ASLEEP and not thread.is_setting_up
                 asleep[permit] = Sleep(began, since, is_sure)
         has_idle_cores = load < _FULL_LOAD * cpus
-        if has_idle_cores and asleep and load > _POLLING_LOAD * cpus:
-            # The sleepers may be waiting for a library's own threads. If other processes take a
-            # share of the cores from those, our load is low although no core is idle.
+        if has_idle_cores and asleep and (load > _POLLING_LOAD * cpus or running_on_host() > cpus):
+            # The sleepers may be waiting for a library's own threads. If other processes take the
+            # cores from those, our load is low, or even nothing, although no core is idle.
             has_idle_cores = _count_running({busy[permit].native_id for permit in asleep}) < cpus
         return Look((), asleep, has_idle_cores, load < _IDLE_LOAD, is_gil_wanted)
 
@@ -164,8 +174,10 @@ class Readings:
         # Our clock is read after each age, so if we are held up between, the child seems newer.
         is_new = (lineage.age_of(each) < perf_counter() - began for each in processes)
         has_child = thread.waits_for_companion() or any(is_new)
-        is_polling = used > _ASLEEP_LOAD * window
-        return _State.PROBABLY_ASLEEP if has_child or is_polling else _State.ASLEEP
+        # A thread that was starved of a core may have got one just now, and be waiting for the GIL
+        # that we hold. Like one that polls, it has been awake for a part of the window.
+        has_stirred = used + self._waited_by(thread_id) > _ASLEEP_LOAD * window
+        return _State.PROBABLY_ASLEEP if has_child or has_stirred else _State.ASLEEP
 
 
 def _may_sleep_unseen(thread: PlacedThread) -> bool:
