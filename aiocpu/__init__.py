@@ -12,7 +12,7 @@ from ._session.probing import probe
 from ._workers.functions.current import Worker, current_worker, unpinned
 from .power import Plan, PowerMode, plan
 from .runtime import Runtime
-from .topology import Cpu, Topology
+from .topology import Cpu, Device, Topology
 from .topology._model import _CpuTable as _CpuTable
 from .window import Window
 
@@ -28,6 +28,7 @@ __all__ = [
     "ChunkStats",
     "Completions",
     "Cpu",
+    "Device",
     "Installation",
     "KernelJob",
     "Overloaded",

@@ -9,6 +9,7 @@ from ._checks import brief, flag, optional_number, whole_number
 from ._cpulist import cpu_ids, format_cpu_list
 from ._system.quality import Quality
 from .topology import Topology
+from .topology._groups import Groups
 
 __all__ = ["Plan", "PowerMode", "plan"]
 
@@ -52,7 +53,7 @@ class Plan:
     mode: PowerMode
     """The mode in effect. It differs if the machine lacks that kind of core."""
     cpus: tuple[int, ...]
-    """The CPUs that a job may use, in order of use."""
+    """The CPUs that a job may use, in order of use: the fastest first, and group by group."""
     threads: int
     """How many chunks of one job run at once."""
     pin: str
@@ -101,9 +102,14 @@ def plan(
         notes.append(f"threads cut from {count} to {limit} by a quota of {topology.quota:g} CPUs")
         count = limit
 
+    groups = Groups(topology)
+    order = _group_by_group(
+        topology, groups, order, len(order) if effective in _ROTATING else count
+    )
     if effective in _ROTATING:
         shift %= len(order)
-        order = (order[shift:] + order[:shift])[:count]
+        order = order[shift:] + order[:shift]
+        order = list(next(each for each in groups.among(order, count) if order[0] in each)[:count])
     if topology.placement != "pins":
         notes.append(_why_unpinned(topology, requested))
     return Plan(
@@ -133,13 +139,29 @@ def _usable(topology: Topology, cpus: Iterable[int] | str | None) -> tuple[set[i
 
 def _in_order_of_use(topology: Topology, usable: set[int], smt: bool) -> list[int]:
     """Fastest tier first. A core's second CPU adds less than any idle core, so it comes later."""
+    runs = _runs_of(topology, (cpu for tier in topology.tiers for cpu in tier if cpu in usable))
+    return [cpu for (sibling, _), run in sorted(runs.items()) if smt or not sibling for cpu in run]
+
+
+def _runs_of(topology: Topology, cpus: Iterable[int]) -> dict[tuple[int, int], list[int]]:
+    """The equal CPUs among these: by how many of their core's came before them, and by tier."""
+    tier_of = {cpu: rank for rank, tier in enumerate(topology.tiers) for cpu in tier}
     taken: dict[tuple[int, ...], int] = {}
-    sibling = {}
-    for tier in topology.tiers:
-        for cpu in filter(usable.__contains__, tier):
-            core = topology.cpus[cpu].siblings
-            sibling[cpu] = taken[core] = taken.get(core, -1) + 1
-    return sorted((cpu for cpu in sibling if smt or not sibling[cpu]), key=sibling.__getitem__)
+    runs: dict[tuple[int, int], list[int]] = {}
+    for cpu in cpus:
+        core = topology.cpus[cpu].siblings
+        taken[core] = taken.get(core, -1) + 1
+        runs.setdefault((taken[core], tier_of[cpu]), []).append(cpu)
+    return runs
+
+
+def _group_by_group(topology: Topology, groups: Groups, cpus: list[int], count: int) -> list[int]:
+    """Reorder equal CPUs, so that the first ``count`` are as close together as they can be."""
+    order: list[int] = []
+    for run in _runs_of(topology, cpus).values() if groups else [cpus]:
+        wanted = count - len(order)
+        order += groups.team_first(groups.largest_first(run, order[:count]), wanted)
+    return order
 
 
 def _default_pin(topology: Topology, usable: set[int]) -> str:

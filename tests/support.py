@@ -59,6 +59,21 @@ def with_capacities(topology, slowness):
     return dataclasses.replace(topology, cpus=cpus)
 
 
+def server(nodes, caches=None, packages=None, first=0):
+    """A made-up machine. Each list has a number for each CPU. Their ids count from ``first``."""
+    flat = aiocpu.Topology.synthetic(big=range(first, first + len(nodes)))
+    cpus = {
+        i: dataclasses.replace(
+            each, numa_node=nodes[i - first], package=(packages or nodes)[i - first]
+        )
+        for i, each in flat.cpus.items()
+    }
+    groups = {}
+    for i, cache in enumerate(caches or (), first):
+        groups.setdefault(cache, []).append(i)
+    return dataclasses.replace(flat, cpus=cpus, cache_groups=tuple(map(tuple, groups.values())))
+
+
 def unavailable(reason):
     (pytest.fail if os.environ.get("AIOCPU_TEST_EXAMPLES") == "required" else pytest.skip)(reason)
 

@@ -8,11 +8,12 @@ from .._cpulist import format_cpu_list
 from .._placement.layout import Layout
 from .._placement.settings import Settings
 from ..power import PowerMode
-from ..topology import Cpu, Topology
+from ..topology import Cpu, Device, Topology
 
 _WIDTH = 96
 _LABEL_WIDTH = 10
 _MAX_RANGES = 12
+_MAX_DEVICES = 16
 _NOTABLE_FEATURES = (
     *("neon", "fma", "fp16", "dotprod", "bf16", "i8mm", "sve", "sve2", "sme", "sse4_2", "avx"),
     *("avx2", "avx512f", "avx512_bf16", "amx_tile", "aes", "sha2", "sha_ni", "vx"),
@@ -49,6 +50,11 @@ def describe_topology(topology: Topology) -> str:
         kind = "little" if tier[0] in topology.little else big
         rows.append((f"Tier {number}", f"{kind}: CPUs {_ids(tier)}"))
         rows += [("", line) for line in _tier_details([topology.cpus[i] for i in tier])]
+    for label, groups in (("Nodes", topology.nodes), ("Caches", topology.cache_groups)):
+        if len(groups) > 1:
+            rows.append((label, _some([_ids(group) for group in groups], "; ")))
+    devices = _some(list(map(_device, topology.devices)), "\n", _MAX_DEVICES).splitlines()
+    rows += [("" if number else "Devices", line) for number, line in enumerate(devices)]
     features = frozenset.intersection(*(cpu.features for cpu in online))
     rows += [
         ("Evidence", topology.evidence),
@@ -104,6 +110,17 @@ def _tier_details(cpus: list[Cpu]) -> list[str]:
     if sharing := _spread(map(str, sorted({cpu.l2_cores for cpu in cpus} - {1}))):
         caches.append(f"{sharing} cores to an L2")
     return [", ".join(filter(None, facts)), ", ".join(caches) or "cache sizes unknown"]
+
+
+def _device(device: Device) -> str:
+    node = "" if device.numa_node is None else f"node {device.numa_node}, "
+    name = " ".join(filter(None, (device.address, device.vendor, device.kind)))
+    return f"{as_text(name)}: {node}CPUs {_ids(device.cpus)}"
+
+
+def _some(parts: list[str], separator: str, most: int = 4) -> str:
+    more = [f"and {len(parts) - most} more in --json"] if len(parts) > most else []
+    return separator.join(parts[:most] + more)
 
 
 def _spread(ascending: Iterable[str]) -> str:

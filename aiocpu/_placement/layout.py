@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from .._cpulist import format_cpu_list
 from .._system import CAN_PIN, HAS_QUALITY
 from ..power import Plan, PowerMode, plan
 from ..topology import Cpu, Topology
+from ..topology._groups import Groups
 from .settings import Settings
 
 
@@ -19,10 +21,6 @@ class Place(NamedTuple):
     cpu: Cpu
     mask: frozenset[int]
     pinned: bool
-
-    def joined(self, others: Iterable["Place"]) -> "Place":
-        """The place of a call that has the others' cores as well."""
-        return self._replace(mask=self.mask.union(*(other.mask for other in others)))
 
 
 class Layout:
@@ -46,6 +44,7 @@ class Layout:
         # A made-up topology may name CPUs that we were not given; no mask may include those.
         self.given = frozenset(topology.allowed if process_mask is None else process_mask)
         self.tier_of = {cpu: rank for rank, tier in enumerate(topology.tiers) for cpu in tier}
+        self.groups = Groups(topology)
 
         cpus = settings.cpus
         if lenient and cpus and set(cpus).isdisjoint(topology.allowed):
@@ -151,7 +150,41 @@ class Layout:
         for cpu in filter(worker_for.__contains__, chosen.cpus):
             mask = self.given & {cpu} if is_held else masks[self.tier_of[cpu]]
             places[worker_for[cpu]] = Place(self.topology.cpus[cpu], mask, chosen.pin != "none")
+        if self.settings.threads and self._may_narrow(chosen):
+            self._keep_to_nodes(places, chosen.threads)
         return places
+
+    def _may_narrow(self, chosen: Plan) -> bool:
+        """Whether the masks are ours to choose, and a narrower one would keep threads closer."""
+        return bool(self.groups) and self._loosens and chosen.pin == "core"
+
+    def _keep_to_nodes(self, places: dict[int, Place], threads: int) -> None:
+        """A runtime with few threads is one of several, and each stays by its own memory."""
+        node_of = self.groups.node_of
+        sizes = Counter(node_of[place.cpu.id] for place in places.values())
+        masks: dict[object, frozenset[int]] = {}
+        for worker, (cpu, mask, _) in places.items():
+            if sizes[node := node_of[cpu.id]] >= threads:
+                if (node, mask) not in masks:
+                    masks[node, mask] = self.groups.on_node_of(cpu.id, mask) or mask
+                places[worker] = places[worker]._replace(mask=masks[node, mask])
+
+    def joined(self, chosen: Plan, team: Sequence[Place], *, is_whole: bool) -> Place:
+        """The place of a call that has all these cores. The first is its own thread's.
+
+        If its masks are loose, the kernel would spread the team as far apart as it could. So it is
+        held to its group; or only to its node, if it has fewer cores than it could use.
+        """
+        lead, cpus = team[0], [place.cpu.id for place in team]
+        mask = frozenset().union(*{place.mask for place in team})
+        if len(team) > 1 and self._may_narrow(chosen):
+            near = (
+                self.groups.around(cpus, mask)
+                if is_whole
+                else self.groups.on_node_of(cpus[0], mask)
+            )
+            mask = near or mask
+        return lead._replace(mask=mask)
 
     def homes(self) -> dict[int, Place]:
         """Where each worker waits for its first chunk."""

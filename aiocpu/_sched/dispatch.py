@@ -176,6 +176,8 @@ class Dispatcher:
         """Give a slot its first permits among ``bits``, or the calling thread's ``own``."""
         route = slot.route
         held: tuple[Permit, ...]
+        if route.homes:
+            bits = _near_home(slot, bits)
         if route.width > 1:
             # The first permit's thread runs the chunk. Libraries keep a team of threads for each
             # caller, so preferring the same one every time spares them starting a second team.
@@ -437,3 +439,19 @@ class Dispatcher:
 
     def permits_of(self, job: Job) -> list[Permit]:
         return [p for p in self.permits if p.slot is not None and p.slot.job is job]
+
+
+def _near_home(slot: Any, bits: int) -> int:
+    """Narrow the idle permits to one group, for a wide chunk or for the slots of a job."""
+    route, job = slot.route, slot.job
+    if route.width == 1 and not slot.is_parallel:
+        return bits
+    if route.width == 1 and job.running > 1:
+        home: int = job.home
+    else:
+        count = route.width if route.width > 1 else min(route.at_once, len(job.slots))
+        home = route.home_among(bits & ~route.lane.lent(), count)
+        home = route.home_among(bits, count) if home == -1 else home
+        if route.width == 1:
+            job.home = home
+    return bits & home if bits & home & route.bits else bits

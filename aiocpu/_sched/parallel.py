@@ -69,6 +69,7 @@ class ParallelJob(Job):
     goes_before: Sequence[ParallelJob] = ()  # when both wait for the same workers
     wakes_at_once: int | None = None  # how many slots one offer may start, if not all
     spares_slow_cores = True
+    home = -1  # the bits of the permits that its slots prefer, so as to be close together
 
     slots: Sequence[ParallelSlot]
     dormant: list[ParallelSlot]  # neither queued nor running

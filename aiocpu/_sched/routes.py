@@ -15,6 +15,7 @@ from .._placement.layout import Layout, Place
 from .._placement.settings import NativeThreads
 from ..power import _ROTATING, Plan, PowerMode
 from .permits import Permit
+from .teams import Teams
 
 T = TypeVar("T")
 
@@ -84,6 +85,7 @@ class Request(NamedTuple):
 class Route:
     __slots__ = (
         *("_joined", "_seats", "_subsets", "lone_loans", "unstaffed_cpus", "is_high", "is_low"),
+        *("homes", "teams"),
         *("at_once", "bits", "children", "express_key", "faster", "is_auto", "lane"),
         *("level", "line", "line_is_open", "max_wait", "permits", "places", "plan", "rank"),
         *("request", "rotates", "router", "seat", "sizes_libraries", "spread", "urgency", "width"),
@@ -100,9 +102,8 @@ class Route:
         is_split = request.is_map or request.native_threads == ONE_CORE_EACH
         places = layout.places(self.plan, request.cpus, is_split=is_split)
         self.places: dict[Permit, Place] = {by_cpu[cpu]: place for cpu, place in places.items()}
-        self.permits = self._wake_order()
-        self.bits = sum(permit.bit for permit in self.permits)
-        self.lane = self.permits[0].lane
+        self.bits = sum(permit.bit for permit in self.places)
+        self.lane = next(iter(self.places)).lane
         self.rank = 0 if request.priority == "high" else 1  # of its level, in its lane
         self.level = (self.lane.first, self.lane.second)[self.rank]
         self.urgency = PRIORITIES.index(request.priority)  # 0 is the most urgent
@@ -114,8 +115,15 @@ class Route:
         self.sizes_libraries = asked is not None
         self.is_auto = asked == "auto"
         # How many permits a chunk holds, and how many chunks of one job run at once.
-        self.width = min(asked, self.plan.threads, len(self.permits)) if type(asked) is int else 1
+        self.width = min(asked, self.plan.threads, len(self.places)) if type(asked) is int else 1
         self.at_once = self.plan.threads // self.width
+        rotates = self.plan.mode in _ROTATING
+        self.teams = Teams(layout, self.places, {} if rotates else router.ranks)
+        size = self.width if self.width > 1 else self.at_once
+        self.permits = (
+            tuple(self.places) if rotates else self.teams.wake_order(size, is_auto=self.is_auto)
+        )
+        self.homes = self.teams.homes(size)  # of a wide chunk, or else of a job's slots together
         # For each permit that is slower than others: those, with how many times as fast they are.
         self.faster = self._faster_permits() if self.width == 1 else {}
         ratios = (ratio for others in self.faster.values() for _, ratio in others)
@@ -135,39 +143,16 @@ class Route:
         self._joined: dict[object, tuple[Place, tuple[int, ...]]] = {}
         self.children: dict[object, Route] = {}
 
-    def _wake_order(self) -> tuple[Permit, ...]:
-        """The plan's order, with each run of equal cores in the order that the router prefers."""
-        if self.plan.mode in _ROTATING:
-            return tuple(self.places)
-        tier_of = self.router.layout.tier_of
-        seen: dict[tuple[int, ...], int] = {}
-        runs: dict[tuple[int, int], list[Permit]] = {}
-        for permit, place in self.places.items():
-            sibling = seen[place.cpu.siblings] = seen.get(place.cpu.siblings, -1) + 1
-            runs.setdefault((sibling, tier_of[place.cpu.id]), []).append(permit)
-        ranks = self.router.ranks
-        for run in runs.values():
-            run.sort(key=lambda permit: ranks.get(permit.cpu, 0))
-        return tuple(permit for run in runs.values() for permit in run)
-
     def _faster_permits(self) -> dict[Permit, tuple[tuple[Permit, float], ...]]:
-        cpus, tier_of = [place.cpu for place in self.places.values()], self.router.layout.tier_of
-        speeds = [cpu.capacity or 0 for cpu in cpus]
-        if not all(speeds) or len(set(speeds)) == 1:
-            # Clock rates understate how much faster a big core is, so a little one rests too seldom
-            # rather than too often.
-            speeds = [cpu.max_khz or 0 for cpu in cpus]
-        if not all(speeds):
-            return {}
-        kinds = [(tier_of[cpu.id], speed) for cpu, speed in zip(cpus, speeds, strict=True)]
-        kind_of = dict(zip(self.places, kinds, strict=True))
+        tier_of = self.router.layout.tier_of
+        kind_of = {p: (tier_of[self.places[p].cpu.id], s) for p, s in self.teams.speeds.items()}
         ahead = {
             (tier, speed): tuple(
                 (permit, its_speed / speed)
                 for permit, (its_tier, its_speed) in kind_of.items()
                 if its_tier < tier and its_speed > speed
             )
-            for tier, speed in set(kinds)
+            for tier, speed in set(kind_of.values())
         }
         return {permit: ahead[kind] for permit, kind in kind_of.items() if ahead[kind]}
 
@@ -192,13 +177,28 @@ class Route:
             remember(self._subsets, bits, known)
         return known[:count]
 
+    def home_among(self, bits: int, count: int) -> int:
+        """The bits of its best group that has ``count`` of ``bits``. All are set if none has."""
+        for home in self.homes:
+            if (home & bits).bit_count() >= count:
+                return home
+        return -1
+
+    def loan_for(self, permit: Permit, bits: int, count: int) -> tuple[Permit, ...]:
+        """Up to ``count`` of ``bits``, with which an "auto" chunk on this permit's core gains."""
+        if count <= 0:
+            return ()
+        return self.some_of(self.teams.worth_borrowing(permit.core, bits, count), count)
+
     def place_of(self, permit: Permit, extras: tuple[Permit, ...]) -> tuple[Place, tuple[int, ...]]:
         """Where a chunk runs that has these other permits' cores too, and its CPUs."""
         known = self._joined.get((permit, extras))
         if known is None:
-            place, others = self.places[permit], [self.places[extra] for extra in extras]
-            cpus = tuple(sorted(each.cpu.id for each in (place, *others)))
-            known = remember(self._joined, (permit, extras), (place.joined(others), cpus))
+            team = [self.places[each] for each in (permit, *extras)]
+            is_whole = not self.is_auto or len(team) == self.plan.threads
+            place = self.router.layout.joined(self.plan, team, is_whole=is_whole)
+            cpus = tuple(sorted(each.cpu.id for each in team))
+            known = remember(self._joined, (permit, extras), (place, cpus))
         return known
 
     def for_map(self, is_map: bool = True) -> Route:
@@ -223,7 +223,7 @@ class Route:
             permit = list(self.places)[seat % min(self.plan.threads, len(self.places))]
             narrowed.seat, narrowed.permits, narrowed.bits = seat, (permit,), permit.bit
             narrowed.line, narrowed.line_is_open, narrowed.width = deque(), False, 1
-            narrowed._subsets, narrowed.lone_loans = {}, {}
+            narrowed._subsets, narrowed.lone_loans, narrowed.homes = {}, {}, ()
             self._seats[seat] = narrowed
         return narrowed
 
@@ -245,7 +245,9 @@ class Router:
         self.layout = layout
         self.main = main  # by CPU
         self.low = low
-        self.ranks = ranks  # by CPU: among equal cores, the lowest is woken first
+        # By CPU: among equal cores, the lowest is woken first. Those that this runtime has claimed
+        # from the host's others are below 0.
+        self.ranks = ranks
         self._routes: dict[Request, Route] = {}
         self.default = self.route(Request())
 

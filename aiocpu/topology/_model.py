@@ -8,6 +8,7 @@ from typing import Any
 from .._checks import brief, whole_number
 from .._cpulist import cpu_ids, format_cpu_list
 from ._cpu import Cpu
+from ._device import Device
 from ._facts import Placement
 
 
@@ -60,6 +61,10 @@ class Topology:
     """The CPUs among which the kernel balances no load."""
     placement: Placement = "pins"
     """How its system lets a thread be placed: by "pins", by "qos" class (macOS), or "none"."""
+    cache_groups: tuple[tuple[int, ...], ...] = ()
+    """The CPUs of each last-level cache, as far as they are known."""
+    devices: tuple[Device, ...] = ()
+    """Its GPUs and other accelerators, in order of PCI address. Only Linux lists them."""
     online: tuple[int, ...] = field(init=False)
     """The CPUs that are online."""
     big: tuple[int, ...] = field(init=False)
@@ -79,6 +84,15 @@ class Topology:
         object.__setattr__(self, "online", online)
         object.__setattr__(self, "big", tuple(sorted(set(cpus).difference(self.little))))
         object.__setattr__(self, "physical_cores", len({cpus[i].siblings for i in online}))
+
+    @property
+    def nodes(self) -> tuple[tuple[int, ...], ...]:
+        """The CPUs of each NUMA node that has any. A machine that names no node is one."""
+        members: dict[int, list[int]] = {}
+        for cpu in self.cpus.values():
+            if cpu.numa_node is not None:
+                members.setdefault(cpu.numa_node, []).append(cpu.id)
+        return tuple(tuple(members[node]) for node in sorted(members)) or (tuple(self.cpus),)
 
     @classmethod
     def read(cls, root: str | os.PathLike[str] = "/") -> "Topology":

@@ -5,14 +5,17 @@ defaults. So earlier releases still open what this one writes.
 """
 
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any, get_args
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, get_args
 
 from .._checks import brief
 from .._errors import TopologyError
 from . import _typed
 from ._cpu import Cpu
-from ._facts import MachineFacts, Placement
+from ._device import Device, DeviceKind
+from ._facts import MachineFacts, Placement, partition
+
+T = TypeVar("T")
 
 VERSION = 1
 
@@ -27,6 +30,8 @@ _CPU_NUMBERS = (
 
 def to_dict(fields: Mapping[str, Any]) -> dict[str, Any]:
     """From a topology's fields by name, the derived ones included."""
+    caches = [list(group) for group in fields["cache_groups"]]
+    devices = [vars(device) | {"cpus": list(device.cpus)} for device in fields["devices"]]
     return {
         "version": VERSION,
         "online": list(fields["online"]),
@@ -41,6 +46,8 @@ def to_dict(fields: Mapping[str, Any]) -> dict[str, Any]:
         "evidence": fields["evidence"],
         **({"isolated": list(fields["isolated"])} if fields["isolated"] else {}),
         **({"placement": fields["placement"]} if fields["placement"] != "pins" else {}),
+        **({"cache_groups": caches} if caches else {}),
+        **({"devices": devices} if devices else {}),
         "cpus": [
             {
                 "id": cpu.id,
@@ -106,12 +113,23 @@ def _from_version_1(stored: Mapping[str, Any]) -> MachineFacts:
             **numbers,
         )
 
+    def read_device(entry: Mapping[str, Any]) -> Device:
+        if entry["kind"] not in get_args(DeviceKind):
+            raise ValueError(f"kind={brief(entry['kind'])} is none of {get_args(DeviceKind)}")
+        return Device(
+            address=_typed.text("address", entry["address"]),
+            kind=entry["kind"],
+            vendor=_typed.optional_text("vendor", entry["vendor"]),
+            numa_node=_typed.optional_count("numa_node", entry["numa_node"]),
+            cpus=ids("cpus", entry["cpus"]),
+        )
+
+    def lists_of_ids(name: str, value: Any) -> tuple[tuple[int, ...], ...]:
+        lists = enumerate(_typed.items(name, value))
+        return tuple(ids(f"{name}[{position}]", each) for position, each in lists)
+
     cpus: dict[int, Cpu] = {}
-    for position, each in enumerate(_typed.items("cpus", stored["cpus"])):
-        try:
-            cpu = read_cpu(_typed.mapping("the entry", each))
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"in cpus[{position}], {_cause(error)}") from error
+    for cpu in _entries("cpus", stored["cpus"], read_cpu):
         if cpus.setdefault(cpu.id, cpu) is not cpu:
             raise ValueError(f"it describes CPU {cpu.id} twice")
     # These are derived again, so an edit elsewhere may leave them stale.
@@ -120,13 +138,12 @@ def _from_version_1(stored: Mapping[str, Any]) -> MachineFacts:
     _typed.count("physical_cores", stored.get("physical_cores", 0))
     if (placement := stored.get("placement", "pins")) not in get_args(Placement):
         raise ValueError(f"placement={brief(placement)} is none of {get_args(Placement)}")
+    # Whoever cuts CPUs out of a stored machine need not know of this key.
+    caches = lists_of_ids("cache_groups", stored.get("cache_groups", ()))
     return MachineFacts(
         cpus=cpus,
         allowed=ids("allowed", stored["allowed"]),
-        tiers=tuple(
-            ids(f"tiers[{rank}]", tier)
-            for rank, tier in enumerate(_typed.items("tiers", stored["tiers"]))
-        ),
+        tiers=lists_of_ids("tiers", stored["tiers"]),
         little=ids("little", stored["little"]),
         quota=_typed.quota(stored["quota"]),
         memory=_typed.optional_count("memory", stored["memory"]),
@@ -134,7 +151,17 @@ def _from_version_1(stored: Mapping[str, Any]) -> MachineFacts:
         evidence=_typed.text("evidence", stored["evidence"]),
         isolated=ids("isolated", stored.get("isolated", ())),
         placement=placement,
+        cache_groups=partition(caches, cpus),
+        devices=tuple(_entries("devices", stored.get("devices", ()), read_device)),
     )
+
+
+def _entries(name: str, value: Any, read: Callable[[Mapping[str, Any]], T]) -> Iterator[T]:
+    for position, each in enumerate(_typed.items(name, value)):
+        try:
+            yield read(_typed.mapping("the entry", each))
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"in {name}[{position}], {_cause(error)}") from error
 
 
 def _check_consistent(facts: MachineFacts) -> None:

@@ -14,7 +14,7 @@ import pytest
 import aiocpu
 from aiocpu._system import claims
 
-from ..support import PATIENCE, child, cpu, keeps_the_gil, linux_only, run_script, script
+from ..support import PATIENCE, child, cpu, keeps_the_gil, linux_only, run_script, script, server
 
 pytestmark = [
     pytest.mark.skipif(sys.platform not in ("linux", "win32"), reason="needs names to claim"),
@@ -139,6 +139,42 @@ def test_siblings_are_one_core(start):
     smt = dataclasses.replace(machine(), cpus=cpus)
     odd, even = start(smt, cpus=ids(1, 8, 2), threads=2), start(smt, threads=2)
     assert len({pairs[i] for i in cores_of(odd) + cores_of(even)}) == 4
+
+
+SERVERS = {
+    "consecutive": [0] * 4 + [1] * 4 + [2] * 4,
+    "alternating": [0, 1, 2] * 4,
+}
+
+
+def nodes_of(runtime, cpus):
+    return {runtime.topology.cpus[each].numa_node for each in cpus}
+
+
+def team(runtime, **options):
+    return runtime.blocking.run(lambda: aiocpu.current_worker().cpus, **options)
+
+
+@pytest.mark.parametrize("nodes", SERVERS.values(), ids=SERVERS)
+@pytest.mark.parametrize("threads", [0, 2, 3, 4])
+@pytest.mark.parametrize("host", ["a", "b", "c"])
+def test_each_takes_a_node_of_its_own(start, monkeypatch, nodes, threads, host):
+    monkeypatch.setattr("socket.gethostname", lambda: host)
+    runtimes = [start(server(nodes, first=FIRST), threads=threads) for _ in range(3)]
+    for cores in (team, lambda each: cores_of(each, threads=threads or 4)):
+        assert sorted(tuple(nodes_of(each, cores(each))) for each in runtimes) == [(0,), (1,), (2,)]
+
+
+def test_one_spans_nodes_rather_than_share_a_core(start):
+    machine = server([0] * 4 + [1] * 4, first=FIRST)
+    assert loads(*(start(machine, threads=n) for n in (3, 3, 2))) == [1] * 8
+
+
+def test_they_take_a_cache_each_and_spread_over_the_nodes(start):
+    machine = server([0] * 8 + [1] * 8, [i // 4 for i in range(16)], first=FIRST)
+    used = [cores_of(start(machine, threads=4)) for _ in range(4)]
+    assert sorted(map(tuple, used)) == sorted(machine.cache_groups)
+    assert len({machine.cpus[cores[0]].numa_node for cores in used[:2]}) == 2
 
 
 def test_large_shares_keep_apart_too(start):

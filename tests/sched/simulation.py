@@ -359,8 +359,8 @@ class World:
     def relieved(self):
         return [permit for permit in self.holders if permit.is_relief and permit.slot is not None]
 
-    def configure(self, topology, **settings):
-        router = self.scheduler.draft(Layout(topology, Settings(**settings), None), {})
+    def configure(self, topology, ranks=None, **settings):
+        router = self.scheduler.draft(Layout(topology, Settings(**settings), None), ranks or {})
         for permit in (*router.main.values(), *router.low.values()):
             self.holders[permit] = self.holders.get(permit) or Holder(self, permit)
         self.scheduler.install(router)

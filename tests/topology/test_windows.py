@@ -63,6 +63,15 @@ def test_ids_count_on_from_group_to_group(tmp_path):
     assert plan(topology, "full").pin == "core"
 
 
+def test_a_plan_keeps_to_a_cache_and_a_node(tmp_path):
+    caches = [cache(3, 1024, bits) for bits in (0x05, 0x0A, 0x50, 0xA0)]
+    cores = [core(1 << cpu) + cache(2, 512, 1 << cpu) for cpu in range(8)]
+    topology = pc(tmp_path, *cores, *caches, node(0, 0x55), node(1, 0xAA), groups(8))
+    assert topology.nodes == ((0, 2, 4, 6), (1, 3, 5, 7))
+    assert topology.cache_groups == ((0, 2), (1, 3), (4, 6), (5, 7))
+    assert plan(topology, "full").cpus == (0, 2, 4, 6, 1, 3, 5, 7)
+
+
 def test_older_windows_gives_no_count_for_a_lone_mask(tmp_path):
     old = bytearray(cache(2, 512, 0x1))
     old[38:40] = bytes(2)

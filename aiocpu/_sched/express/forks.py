@@ -36,6 +36,11 @@ class ForkPath:
         lane, woken = route.lane, 0
         if route.router is not lane.open_to or ops.line_route is not None or lane.loans:
             return False
+        if route.homes:
+            team = route.permits[: route.at_once]
+            if not all(lane.idle & permit.bit or permit.is_late() for permit in team):
+                return False  # Another group may have room for all of it.
+            job.home = sum(permit.bit for permit in team)
         self._dispatcher.splits[job] = None  # First, so that a repair after Ctrl-C finds the job.
         lane.forks.add(job)
         for permit in route.permits:

@@ -77,12 +77,13 @@ def _sleeping_cores(borrower: Permit) -> int:
 
 def _even_share(permit: Permit, main: Lane) -> tuple[Permit, ...]:
     """Its share of the cores, among the chunks that are awake."""
-    lane, route, naps = permit.lane, permit.slot.route, permit.lane.naps
+    route: Route = permit.slot.route
+    lane, naps = permit.lane, permit.lane.naps
     if naps is None or permit.slot.is_parallel or (lane is not main and main.busy):
         return ()
     newcomers = max(0, lane.busy + len(lane.relief) - naps.running)
     count = route.plan.threads // max(1, naps.awake + int(newcomers * naps.share)) - 1
-    return route.some_of(route.bits & ~permit.core.bit, count) if count > 0 else ()
+    return route.loan_for(permit, route.bits & ~permit.core.bit, count)
 
 
 def _lend(permit: Permit, main: Lane, unused: int) -> tuple[Permit, ...]:
@@ -113,7 +114,7 @@ def _lend(permit: Permit, main: Lane, unused: int) -> tuple[Permit, ...]:
         coming = route.some_of(bits, siblings - slot.job.running)  # They would get these.
         bits, room = bits & ~sum(other.bit for other in coming), room - len(coming)
     count = min(route.plan.threads // siblings - 1, room - lent.bit_count())
-    loan: tuple[Permit, ...] = route.some_of(bits, count) if count > 0 else ()
+    loan: tuple[Permit, ...] = route.loan_for(permit, bits & route.bits, count)
     if loan:
         lane.loans[permit] = loan
         is_alone = lane.busy == 1 and lane is main and permit.bit and not (lent or lane.kept)

@@ -6,6 +6,8 @@ Within each run of equal cores, a pool makes two kinds of claim:
   uses all the machine's cores of a kind weighs on each alike, and so claims none of them.
 - On the one that it wakes *first*. Those of several pools lie far apart, since a job with fewer
   threads than the plan takes the cores that follow it.
+
+Either way it prefers a NUMA node, and then a cache, that others have left alone.
 """
 
 from __future__ import annotations
@@ -14,14 +16,15 @@ import functools
 import os
 import socket
 import zlib
+from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
-from math import inf
 from typing import NamedTuple
 
 from ..._placement.layout import Layout
 from ..._system import claims
 from ...power import _ROTATING
+from ...topology._groups import Groups
 
 _BLOCK = 8  # This many neighbours take one claim between them, since each costs a descriptor.
 _MAX_CLAIMS = 40  # on the cores in use of one run
@@ -45,8 +48,8 @@ class WakeOrder:
         self._chance = int.from_bytes(os.urandom(2))
 
     def choose(self, layout: Layout) -> dict[int, int]:
-        """Return each worker's rank. Other things being equal, the last choice stands."""
-        runs, ranks = _runs(layout), dict[int, int]()
+        """Return `Router.ranks`. Other things being equal, the last choice stands."""
+        runs, ranks, total = _runs(layout), dict[int, int](), len(layout.worker_cpus)
         with claims.counting_alone() if any(run.used for run in runs) else nullcontext():
             self._claims.close()
             can_claim = claims.can_claim()
@@ -57,18 +60,20 @@ class WakeOrder:
                 cores = _rotated(list(run.workers), origin)
                 if all(worker in self._ranks for worker in run.workers.values()):
                     cores.sort(key=lambda core: self._ranks[run.workers[core]])
-                for core in self._claim(run, cores) if can_claim else cores:
-                    ranks[run.workers[core]] = len(ranks)
+                cores = self._claim(run, cores, layout.groups) if can_claim else cores
+                for position, core in enumerate(cores):
+                    is_claimed = can_claim and position < run.used
+                    ranks[run.workers[core]] = len(ranks) - total * is_claimed
         self._ranks = ranks
         return ranks
 
-    def _claim(self, run: _Run, cores: list[int]) -> list[int]:
+    def _claim(self, run: _Run, cores: list[int], groups: Groups) -> list[int]:
         """Return the cores in the order of waking."""
-        used = _least_used(run, cores) if 0 < run.used < len(cores) else cores
+        used = _least_used(run, cores, groups) if 0 < run.used < len(cores) else cores
         for thing in _things(run, set(used))[:_MAX_CLAIMS] if run.used else ():
             self._claims.take([thing])
         if len(run.blocks) > 1 and not run.are_siblings:
-            starts = _far_apart(len(used))
+            starts = _node_by_node(_far_apart(len(used)), used, run, groups)
             used = _rotated(used, starts[self._claims.take([f"first-{used[i]}" for i in starts])])
         return list(dict.fromkeys([*used, *cores]))
 
@@ -100,20 +105,37 @@ def _runs(layout: Layout) -> list[_Run]:
     return runs
 
 
-def _least_used(run: _Run, cores: list[int]) -> list[int]:
-    """If it can be, one of them is a core that nobody else wakes first."""
+def _least_used(run: _Run, cores: list[int], groups: Groups) -> list[int]:
+    """As close together as they can be, without sharing a core more often than they must.
+
+    If it can be, one of them is a core that nobody else wakes first.
+    """
     holders_of: Callable[[str], int] = functools.cache(claims.holders_of)
-    users: dict[int, int] = {}
-    lead, least, unused = cores[0], (inf, inf), 0
-    for core in cores:
-        count = users[core] = holders_of(f"core-{core}") + holders_of(_name_of(run.blocks[core]))
-        if (count, 0) < least and (load := (count, holders_of(f"first-{core}"))) < least:
-            lead, least = core, load
-        unused += not count
-        if unused >= run.used and least == (0, 0):
-            break
-    chosen = set(sorted(users, key=lambda core: (users[core], core != lead))[: run.used])
+    users = {c: holders_of(f"core-{c}") + holders_of(_name_of(run.blocks[c])) for c in cores}
+    users_of = {run.workers[core]: count for core, count in users.items()}  # by CPU
+    # Among CPUs that are as quiet as the last one needed, those in the quietest groups come first.
+    most = sorted(users.values())[run.used - 1]
+    around: dict[int, list[float]] = {cpu: [] for cpu in users_of}  # the widest group first
+    for group in groups.among(list(users_of)):
+        crowding = sum(map(users_of.__getitem__, group)) / len(group)
+        for cpu in group:
+            around[cpu].insert(0, crowding)
+    quiet = sorted((cpu for cpu in users_of if users_of[cpu] <= most), key=around.__getitem__)
+    near = set(next(groups.among(quiet, run.used)))
+    cores = [core for core in cores if run.workers[core] in near]
+    lead = min(cores, key=lambda core: (users[core], holders_of(f"first-{core}")))
+    chosen = set(sorted(cores, key=lambda core: (users[core], core != lead))[: run.used])
     return [core for core in cores if core in chosen]
+
+
+def _node_by_node(positions: list[int], cores: list[int], run: _Run, groups: Groups) -> list[int]:
+    """Reorder positions in ``cores``, so that no node comes twice before each has come once."""
+    taken = Counter[object]()
+    rounds = {}
+    for position in positions:
+        rounds[position] = taken[node := groups.node_of[run.workers[cores[position]]]]
+        taken[node] += 1
+    return sorted(positions, key=rounds.__getitem__)
 
 
 def _things(run: _Run, cores: Collection[int]) -> list[str]:

@@ -20,6 +20,7 @@ from .cpuinfo import CpuInfo, parse_cpuinfo, with_real_numbers
 from .features import hwcap_features, listed_features, with_portable_names
 from .files import Tree
 from .kinds import classify
+from .pci import read_devices
 from .socs import KnownSoc, chip_descriptions, look_up, name_soc
 from .speeds import Speeds, read_speeds
 from .uarch import (
@@ -109,6 +110,8 @@ def read_tree(tree: Tree, affinity: Collection[int] | None = None) -> MachineFac
         evidence=kinds.evidence,
         isolated=tuple(sorted(isolated.intersection(present))),
         placement="none" if tree.live and not CAN_PIN else "pins",
+        cache_groups=sysfs.read_cache_groups(tree, cache_folders),
+        devices=read_devices(tree, online, allowed),
     )
 
 

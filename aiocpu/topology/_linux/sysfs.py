@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection, Iterable
 from typing import TypeVar
 
+from .._facts import partition
 from .cpuinfo import CpuInfo
 from .files import Tree, to_number
 
@@ -151,6 +152,13 @@ def read_caches(
         facts["l2_cores"] = cores_among(sharers(tree, folders.get("l2")))
         known[cpu] = {name: value for name, value in facts.items() if value}
     return known
+
+
+def read_cache_groups(tree: Tree, caches: dict[int, CacheFolders]) -> tuple[tuple[int, ...], ...]:
+    """The CPUs of each last-level cache. Some kernels list only an L1, which says nothing."""
+    shared = (sharers(tree, each.get("l3") or each.get("l2")) for each in caches.values())
+    # Equal lists are one object, so each is gone through once.
+    return partition({id(cpus): cpus for cpus in shared}.values(), caches)
 
 
 def read_numa_nodes(tree: Tree) -> dict[int, int]:

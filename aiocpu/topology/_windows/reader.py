@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .._cpu import Cpu
-from .._facts import MachineFacts
+from .._facts import MachineFacts, partition
 from .._tiers import Kinds, with_low_power_tier
 from .records import Core, Ids, Processors
 
@@ -72,6 +72,10 @@ def assemble(machine: Processors, extras: Extras) -> MachineFacts:
         memory=extras.memory,
         soc=extras.soc,
         evidence=kinds.evidence,
+        cache_groups=partition(
+            (cache.cpus for level in (3, 2) for cache in machine.caches if cache.level == level),
+            facts,
+        ),
     )
 
 
