@@ -7,7 +7,7 @@ EXAMPLES ?= yes
 LIBRARIES ?= no
 # How many processes share the tests. With 0 they run in pytest's own, where a debugger works.
 JOBS ?= 2
-BENCHMARKS ?= core drop_in inference priorities nice arrays compiled pipelines video streams batches tokens serving pure_python isolation probing start_up installed
+BENCHMARKS ?= core drop_in inference priorities nice arrays compiled pipelines video streams actors large batches tokens serving pure_python isolation probing start_up installed
 
 RUN := $(VENV)/bin/python
 

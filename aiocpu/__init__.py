@@ -19,6 +19,8 @@ from .window import Window
 __version__ = "0.1.0"
 
 __all__ = [
+    "Actor",
+    "ActorStats",
     "AiocpuError",
     "AiocpuWarning",
     "Batcher",
@@ -66,6 +68,8 @@ __all__ = [
 
 # A single call needs none of these, so each is imported when it is first named.
 _HOMES = {
+    "Actor": ".streams",
+    "ActorStats": "._workers.observing.stats",
     "Batcher": ".streams",
     "BatcherStats": "._workers.observing.stats",
     "Blocking": "._blocking",
@@ -106,8 +110,8 @@ if TYPE_CHECKING:
     from ._workers.functions.instances import PerWorker, per_worker
     from ._workers.functions.instances import _receive as _receive
     from ._workers.observing.callbacks import ChunkStats
-    from ._workers.observing.stats import BatcherStats, QueueStats, Stats, WorkerStats
-    from .streams import Batcher, Completions, Pipeline, PipelineStats, StageStats, Stream
+    from ._workers.observing.stats import ActorStats, BatcherStats, QueueStats, Stats, WorkerStats
+    from .streams import Actor, Batcher, Completions, Pipeline, PipelineStats, StageStats, Stream
 else:
     __getattr__, __dir__ = _on_demand(globals(), _HOMES)
 

@@ -1,5 +1,6 @@
 """Argument checks whose errors name the value, the cause and the cure."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -161,3 +162,22 @@ def require_sync(fn: Any, name: str = "fn") -> None:
             f"{name}={name_of(fn)} is an async function, and nothing here would await it. "
             "Await it yourself, or pass a plain function."
         )
+
+
+def require_factory(factory: Any, cure: str = "") -> None:
+    require_sync(factory, "factory")
+    with contextlib.suppress(ValueError):  # Some built-in types have no signature.
+        try:
+            inspect.signature(factory).bind()
+        except TypeError as error:
+            raise TypeError(
+                f"factory={name_of(factory)} will be called with no arguments ({error}). Bind them "
+                f"with functools.partial{cure}."
+            ) from None
+
+
+def name_or(name: object, fn: Any) -> str:
+    """What to call a block in stats and errors."""
+    if not isinstance(name, str | None):
+        raise TypeError(f"name={brief(name)} is not text. Pass a str, or omit it.")
+    return as_text(name) if name else name_of(fn)

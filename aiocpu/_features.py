@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ._exports import on_demand
 
 _HOMES = {
+    "Actor": ".streams._actors.actor",
     "Batcher": ".streams._batchers.batcher",
     "Blocking": "._blocking",
     "ChunkStats": "._workers.observing.callbacks",
@@ -62,6 +63,7 @@ if TYPE_CHECKING:
     from ._workers.observing.callbacks import ChunkStats as ChunkStats
     from ._workers.observing.callbacks import observing as observing
     from ._workers.observing.trace import tracing as tracing
+    from .streams._actors.actor import Actor as Actor
     from .streams._batchers.batcher import Batcher as Batcher
     from .streams._completions import Completions as Completions
     from .streams._pipelines.pipeline import Pipeline as Pipeline

@@ -248,7 +248,7 @@ class Runtime:
         return self._modes.plan_of(self._modes.in_force())
 
     def stats(self) -> features.stats.Stats:
-        """A snapshot of each worker, each priority's queue and each open batcher."""
+        """A snapshot of each worker, each priority's queue, and each open batcher and actor."""
         self._start_if_never_started()
         batchers = [read() for read in self._session.batchers.copy().values()]
         return features.stats.snapshot(self._session.pool(), list(filter(None, batchers)))
@@ -634,7 +634,7 @@ class Runtime:
             await self._session.start(for_a_call=True)
         return await tiles.run(*self._session.locate(power), abandon)
 
-    # Streams and executors
+    # Streams, batchers, actors and executors
 
     @overload
     def stream(
@@ -842,6 +842,63 @@ class Runtime:
             sort_key=sort_key,
             max_pending=max_pending,
             item_errors=item_errors,
+        )
+
+    @overload
+    def actor(
+        self,
+        factory: Callable[[], Iterator[T]],
+        /,
+        *,
+        copies: int = 1,
+        idle_timeout: float | None = None,
+        cpus: Iterable[int] | str | None = None,
+        max_pending: int | None = None,
+        name: str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> features.Actor[T]: ...
+
+    @overload
+    def actor(
+        self,
+        factory: Callable[[], T],
+        /,
+        *,
+        copies: int = 1,
+        idle_timeout: float | None = None,
+        cpus: Iterable[int] | str | None = None,
+        max_pending: int | None = None,
+        name: str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> features.Actor[T]: ...
+
+    def actor(
+        self,
+        factory: Callable[[], Any],
+        /,
+        *,
+        copies: int = 1,
+        idle_timeout: float | None = None,
+        cpus: Iterable[int] | str | None = None,
+        max_pending: int | None = None,
+        name: str | None = None,
+        **options: Unpack[JobOptions],
+    ) -> features.Actor[Any]:
+        """A block that owns ``copies`` objects from ``factory``, each used by one call at a time.
+
+        Each is made, used and cleaned up on one thread or, with ``isolate``, in one process. A
+        generator function yields the object, and cleans up afterwards. A copy that has been idle
+        for ``idle_timeout`` seconds, or has crashed, is made again by the next call that needs it.
+        """
+        return features.Actor(
+            factory,
+            options,
+            self._session,
+            copies=copies,
+            idle_timeout=idle_timeout,
+            cpus=cpus,
+            max_pending=max_pending,
+            name=name,
         )
 
     def executor(

@@ -13,9 +13,11 @@ from .pending import Deadlines
 from .permits import NestedPermit, Permit, ReliefPermit, Sleep, do_nothing
 from .routes import ONE_CORE_EACH, PRIORITIES, ReplacedPool, Request, Route, remember
 from .rules import deadlocks
+from .rules.actors import Copy, Mailbox
 from .rules.admission import MAX_STREAMS
 from .rules.relief import IDLE_SECONDS, mark_context
 from .rules.slow_cores import is_quicker_to_leave, lead_over
+from .rules.turns import PATIENCE
 from .scheduler import Scheduler
 from .split import SplitJob, SplitSlot
 
@@ -24,16 +26,19 @@ __all__ = [
     "IDLE_SECONDS",
     "MAX_STREAMS",
     "ONE_CORE_EACH",
+    "PATIENCE",
     "PRIORITIES",
     "SOON_SECONDS",
     "Admission",
     "Call",
     "Census",
+    "Copy",
     "Deadlines",
     "ForkJob",
     "ForkSlot",
     "Job",
     "Look",
+    "Mailbox",
     "NestedPermit",
     "Permit",
     "PhasedJob",

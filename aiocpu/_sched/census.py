@@ -6,6 +6,7 @@ from .dispatch import Dispatcher
 from .job import Admission
 from .permits import Lane, Permit
 from .routes import Route
+from .rules.actors import Mailbox
 
 
 class PermitCounts(NamedTuple):
@@ -45,6 +46,10 @@ class Census:
         self.pending -= sum(  # They are among the queues' calls, and have started.
             job.admission is not Admission.BOUNDED and job.route.level.holds(job) for job in streams
         )
+        self.mailboxes: list[Mailbox] = list(dispatcher.mailboxes)
+        for mailbox in self.mailboxes:
+            jobs = (job for copy in mailbox.copies if (job := copy.job) and job.has_started)
+            self.pending -= sum(job.route.level.holds(job) for job in jobs)
         self.levels = {
             "high": self._count_level(dispatcher.main, 0),
             "normal": self._count_level(dispatcher.main, 1),
@@ -57,6 +62,9 @@ class Census:
         calls = sum(len(queue.calls) for queue in queues)
         if self._lined is not None and self._lined.level is level:
             calls += len(self._lined.line)
+        if self.mailboxes:
+            urgency = list(self._dispatcher.levels.values()).index(level)
+            calls += sum(len(mailbox.waiting[urgency]) for mailbox in self.mailboxes)
         self.pending += calls
         splits = {slot.job for queue in queues for slot in queue.split_slots()}
         permits = [permit for permit in self._dispatcher.permits if permit.lane is lane]

@@ -43,6 +43,8 @@ class Dispatcher:
         self.in_hand: Job | None = None  # out of its queue and not yet on a permit, for `repair`
         self.splits: dict[ParallelJob, None] = {}  # those with items queued or running
         self.streams: dict[StreamJob, None] = {}  # those that are open
+        self.mailboxes: dict[Any, None] = {}  # of the actors that are open
+        self.unsettled: dict[Any, None] = {}  # those in which a job may be due a copy
         self.pending = Pending()
 
     # Offering slots
@@ -413,7 +415,11 @@ class Dispatcher:
             self.finish_if_ended(job)
         elif not job.running:
             job.route.level.remove(job, job.route.bits)
-            job.finished = True
+            if job.mailbox is None:
+                job.finished = True
+            else:
+                self.unsettled[job.mailbox] = None
+                job.mailbox.drop(job, effects)
         if job.finished:
             effects.append(job.delivery())
         else:
@@ -424,7 +430,13 @@ class Dispatcher:
     def live_jobs(self) -> list[Job]:
         slots = [permit.slot for permit in self.busy_permits()]
         slots += [slot for level in self.levels.values() for slot in level.slots()]
-        return list(dict.fromkeys([*self.splits, *self.streams, *(slot.job for slot in slots)]))
+        threaded = self.threaded_jobs()
+        return list(dict.fromkeys([*self.splits, *threaded, *(slot.job for slot in slots)]))
+
+    def threaded_jobs(self) -> list[StreamJob]:
+        """The open streams, and the jobs of actors. It needs no lock."""
+        of_actors = (job for mailbox in list(self.mailboxes) for job in mailbox.jobs())
+        return [*self.streams.copy(), *of_actors]
 
     def has_queues(self) -> bool:
         return bool(self.main.second.queues or self.main.first.queues or self.low.second.queues)

@@ -86,6 +86,7 @@ class Job:
 
     admission = Admission.BOUNDED
     has_own_thread = False
+    mailbox: Any = None  # its actor's
 
     fn: Callable[..., Any]
     context: Context
@@ -193,6 +194,12 @@ class StreamJob(Call):
 
     has_own_thread = True
     is_open = has_started = False
+    is_endless = True  # Nothing says that it will end, so closing waits for it only for a while.
+
+    # An actor's job is one of these too, but `rules/actors.py` opens and closes it.
+    copy: Any = None  # that it has, or last had
+    first_copy: Any = None  # If set, it only makes this copy's object, as the actor opens.
+    arrived_at = 0.0
 
     def is_cancelled(self) -> bool:
         return self.stopped

@@ -119,6 +119,8 @@ class Operations:
     def open_lanes(self, effects: Effects) -> None:
         """With the lock held, as the last step of an operation: put right what it has left."""
         dispatcher = self.dispatcher
+        if dispatcher.unsettled:
+            self._settle_mailboxes(effects)
         if dispatcher.has_wide_slots:
             dispatcher.settle(effects)
         if dispatcher.nested:
@@ -140,6 +142,11 @@ class Operations:
                 dispatcher.set_allowances(lane)
             lane.open_to = dispatcher.router if not is_wanted and self.refusal is None else None
 
+    def _settle_mailboxes(self, effects: Effects) -> None:
+        for mailbox in self.dispatcher.unsettled:
+            mailbox.settle(self.dispatcher, effects)
+        self.dispatcher.unsettled = {}
+
     def relieve_line(self, now: float, effects: Effects, own: Permit | None = None) -> None:
         """With the lock held, when the rule may have room for more: give it to calls in line."""
         while (route := self.line_route) is not None and self.relief.has_room(route, now):
@@ -160,7 +167,7 @@ class Operations:
 
     def is_keen(self) -> bool:
         """Whether waiting work could gain from a look that comes sooner than a deadlock's."""
-        return self.relief.spills or bool(self.dispatcher.streams)
+        return self.relief.spills or bool(self.dispatcher.streams or self.dispatcher.mailboxes)
 
     # The way in
 
@@ -191,6 +198,11 @@ class Operations:
             dispatcher.fill_urgent_jobs(job.route.lane, effects)
         if (refusal := self.admission.admit(job, self.refusal)) is not None:
             return refusal
+        if (mailbox := job.mailbox) is not None:
+            dispatcher.mailboxes[mailbox] = dispatcher.unsettled[mailbox] = None
+            mailbox.add(job)
+            self.ask_for_patrols(effects)
+            return None
         if job.has_own_thread:
             job.is_open, dispatcher.streams[job] = True, None
             if job.admission is not Admission.BOUNDED:
@@ -277,6 +289,7 @@ class Operations:
         upkeep.repair(self.dispatcher, [job for job in casualties if isinstance(job, Job)], effects)
         # A permit may have been freed, and not yet given the work that waits for it.
         self.admission.expire(effects)
+        self._settle_mailboxes(effects)
         self.dispatcher.settle(effects)
         for chore in (self.services.start_patrols, self.services.look):
             effects.append(functools.partial(self.services.post, chore))

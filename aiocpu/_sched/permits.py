@@ -44,6 +44,12 @@ class Tally:
         self.chunks = 0  # that have ended
         self.waited = self.longest_wait = 0.0  # in a queue or the line
 
+    def count(self, waited: float) -> None:
+        self.chunks += 1
+        self.waited += waited
+        if waited > self.longest_wait:
+            self.longest_wait = waited
+
     def add(self, other: Tally) -> None:
         self.chunks += other.chunks
         self.waited += other.waited

@@ -1,7 +1,7 @@
 """The scheduler, as the rest of the package sees it.
 
 It is made of collaborators. `Operations` has the lock, and the general way to submit, finish and
-cancel a job. The three paths in `express/` are short cuts past that. This class has the rarer
+cancel a job. The paths in `express/` are short cuts past that. This class has the rarer
 operations.
 """
 
@@ -15,6 +15,7 @@ from .._errors import RuntimeClosed
 from .._placement.layout import Layout
 from . import upkeep
 from .census import Census
+from .express.actors import ActorPath
 from .express.calls import CallPath
 from .express.forks import ForkPath
 from .express.streams import StreamPath
@@ -61,6 +62,9 @@ class Scheduler:
         self.stop_standing_by = forks.stop_standing_by
         self.open_stream, self.close_stream = streams.open, streams.close
         self.begin_stream_chunk, self.end_stream_chunk = streams.begin_chunk, streams.end_chunk
+        actors = ActorPath(ops)
+        self.submit_actor_job, self.finish_actor_job = actors.submit, actors.finish
+        self.send_copy_away, self.bring_copy_back = actors.send_away, actors.bring_back
         self.borrow, self.end_loan = loans.borrow, loans.end
         self.is_held_here = ops.guard.is_held_here
 
@@ -339,7 +343,8 @@ class Scheduler:
         return jobs
 
     def open_streams(self) -> list[StreamJob]:
-        return list(self._dispatcher.streams.copy())
+        """Those of actors too."""
+        return [job for job in self._dispatcher.threaded_jobs() if job.is_endless]
 
     def census(self) -> Census:
         def count(*_: object) -> Census:

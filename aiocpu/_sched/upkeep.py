@@ -174,6 +174,9 @@ def repair(dispatcher: Dispatcher, casualties: list[Job], effects: Effects) -> N
             fork.route.lane.short_handed[fork] = True
         elif not running:
             fork.route.lane.forks.discard(fork)
+    for mailbox in dispatcher.mailboxes:
+        mailbox.repair(dispatcher)
+        dispatcher.unsettled[mailbox] = None
     for job in casualties:
         for slot in job.slots if isinstance(job, ParallelJob) else ():
             if slot not in queued:

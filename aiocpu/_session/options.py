@@ -51,6 +51,11 @@ class JobOptions(StreamOptions, IsolationOptions, total=False):
     pass
 
 
+class ActorCallOptions(StreamOptions, total=False):
+    timeout: float | None
+    kill_on_cancel: bool
+
+
 class MapOptions(JobOptions, total=False):
     chunk_size: int | None
     progress: Callable[[int], object] | None
@@ -81,6 +86,9 @@ _KEYWORDS: dict[str, frozenset[str]] = {
     "map_array": ArrayOptions.__optional_keys__ - IsolationOptions.__optional_keys__ | {"out"},
     "stream": StreamOptions.__optional_keys__ | {"buffer"},
     "batcher": _JOB | _BATCH | {"concurrency", "name"},
+    "actor": _JOB | {"copies", "idle_timeout", "cpus", "max_pending", "name"},
+    "actor.run": ActorCallOptions.__optional_keys__,
+    "actor.stream": ActorCallOptions.__optional_keys__ | {"buffer"},
     **dict.fromkeys(["map", "filter", "flat_map"], _EACH),
     "fork": _EACH - {"ordered", "name"},
     "transform": _STAGE | _FLOW | {"name"},
@@ -88,6 +96,8 @@ _KEYWORDS: dict[str, frozenset[str]] = {
 _ACCEPTED = dict(_KEYWORDS)  # with those that it refuses itself, in words of its own
 for _name in ("parallel_for", "schedule", "run_steps", "map_array"):
     _ACCEPTED[_name] |= IsolationOptions.__optional_keys__
+for _name in ("actor.run", "actor.stream"):
+    _ACCEPTED[_name] |= {"isolate"}
 for _name in ("run", "parallel_map", "parallel_for", "run_steps", "map_array"):
     _KEYWORDS[f"blocking.{_name}"] = _KEYWORDS[_name] - {"abandon_on_cancel"}
     _ACCEPTED[f"blocking.{_name}"] = _ACCEPTED[_name]

@@ -1,4 +1,4 @@
-"""Counts that outlast a batcher's close and a runtime's restart, for systems that scrape them."""
+"""Counts that outlast the close of a batcher, an actor or a pool, for systems that scrape them."""
 
 from __future__ import annotations
 
@@ -9,24 +9,29 @@ from typing import TYPE_CHECKING
 from .._system.locking import call_locked
 
 if TYPE_CHECKING:
-    from .._workers.observing.stats import BatcherStats, Stats
+    from .._workers.observing.stats import ActorStats, BatcherStats, Stats
     from .._workers.pool import Pool
 
-Counts = Counter[tuple[str, str]]  # by what is counted, and by priority or batcher
+Counts = Counter[tuple[str, str]]  # by what is counted, and by priority or name
 
 _MAX_COUNTS = 3000  # Functions can be made with endless names.
+_FIELDS = {
+    "batcher": ("rejected", "batches", "items", "wait_seconds"),
+    "actor": ("rejected", "calls", "starts", "wait_seconds"),
+}
 
 
 def counts_in(stats: Stats) -> Counts:
     counts = Counts({("rejected", name): queue.rejected for name, queue in stats.queues.items()})
     for batcher in stats.batchers:
-        counts.update(_counts_of(batcher, batcher.name))
+        counts.update(_counts_of("batcher", batcher, batcher.name))
+    for actor in stats.actors:
+        counts.update(_counts_of("actor", actor, actor.name))
     return counts
 
 
-def _counts_of(batcher: BatcherStats, name: str) -> Counts:
-    fields = ("rejected", "batches", "items", "wait_seconds")
-    return Counts({(f"batcher_{field}", name): getattr(batcher, field) for field in fields})
+def _counts_of(kind: str, stats: BatcherStats | ActorStats, name: str) -> Counts:
+    return Counts({(f"{kind}_{field}", name): getattr(stats, field) for field in _FIELDS[kind]})
 
 
 class Totals:
@@ -40,9 +45,9 @@ class Totals:
         levels = pool.scheduler.census().levels
         self.add(Counts({("rejected", name): level.rejected for name, level in levels.items()}))
 
-    def add_batcher(self, batcher: BatcherStats) -> None:
-        has_room = len(self.counts) < _MAX_COUNTS or ("batcher_items", batcher.name) in self.counts
-        self.add(_counts_of(batcher, batcher.name if has_room else "other"))
+    def add_closed(self, kind: str, stats: BatcherStats | ActorStats) -> None:
+        has_room = len(self.counts) < _MAX_COUNTS or (f"{kind}_rejected", stats.name) in self.counts
+        self.add(_counts_of(kind, stats, stats.name if has_room else "other"))
 
     def add(self, counts: Counts) -> None:
         def replace() -> None:

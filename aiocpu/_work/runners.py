@@ -8,6 +8,7 @@ from .._isolate.terms import Isolation
 from .._workers.functions.runners import CALL_HERE, CallRunner, ItemRunner
 
 if TYPE_CHECKING:
+    from .._isolate.parent.actors import IsolatedTenant
     from .._isolate.parent.batches import IsolatedBatches
 
 
@@ -36,6 +37,13 @@ def isolated_batches(fn: Any, isolate: Isolation) -> "IsolatedBatches":
     from .._isolate.parent.batches import IsolatedBatches
 
     return IsolatedBatches(fn, isolate)
+
+
+def isolated_tenant(factory: Any, *, is_low: bool, is_lifted: bool) -> "IsolatedTenant":
+    """For one of an actor's copies."""
+    from .._isolate.parent.actors import IsolatedTenant
+
+    return IsolatedTenant(factory, is_low=is_low, is_lifted=is_lifted)
 
 
 @functools.cache

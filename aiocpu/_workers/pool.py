@@ -85,7 +85,7 @@ class Pool:
         self.shared.observers = [] if observers is None else observers
         self.shared.trouble, self.shared.max_companion_items = self.trouble, max_companion_items
         self._stream_pool = StreamPool(self.shared)
-        self.hire = self._stream_pool.hire
+        self.hire, self.start_stream_thread = self._stream_pool.hire, self._stream_pool.start
         if diagnose:
             self.diagnose()
 

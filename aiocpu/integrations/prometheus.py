@@ -1,4 +1,4 @@
-"""Publish runtimes' waits, run times, refusals, workers and batchers with prometheus_client."""
+"""Publish runtimes' queues, workers, batchers and actors with prometheus_client."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ __all__ = ["instrument"]
 _PRIORITIES = ("high", "normal", "low")
 _KINDS = ("main", "low", "relief")
 _BUCKETS = (*(step * 10.0**power for power in range(-4, 2) for step in (1, 2.5, 5)), 100.0)
-_MAX_BATCHER_NAMES = 32
+_MAX_NAMES = 32  # of batchers and actors
 
 # Each name has its label, the label's values if they are fixed, and its help.
 _GAUGES = {
@@ -29,6 +29,8 @@ _GAUGES = {
     "longest_running_seconds": ("kind", _KINDS, "The age of the oldest running chunk."),
     "batcher_pending": ("batcher", (), "Items waiting in open batchers."),
     "batcher_max_wait_seconds": ("batcher", (), "The longest wait of an open batcher's items."),
+    "actor_pending": ("actor", (), "Calls waiting for open actors."),
+    "actor_busy_copies": ("actor", (), "Copies that a call or a stream is using."),
 }
 _COUNTERS = {
     "rejected": ("priority", _PRIORITIES, "Jobs, and items of batchers, that raised Overloaded."),
@@ -36,6 +38,10 @@ _COUNTERS = {
     "batcher_batches": ("batcher", (), "Batches that have run."),
     "batcher_items": ("batcher", (), "Items in the batches that have run."),
     "batcher_wait_seconds": ("batcher", (), "Those items' time from their call to their start."),
+    "actor_rejected": ("actor", (), "Calls of actors that raised Overloaded."),
+    "actor_calls": ("actor", (), "Calls and streams of actors that have started."),
+    "actor_starts": ("actor", (), "Objects that actors have made."),
+    "actor_wait_seconds": ("actor", (), "Those calls' wait for a copy and a core."),
 }
 _MAXIMA = ("longest_running_seconds", "batcher_max_wait_seconds")  # The other gauges are sums.
 
@@ -71,7 +77,7 @@ class _Collector:
         self._runtimes: dict[Runtime, contextlib.ExitStack] = {}
         self._last_counts: dict[Runtime, _Values] = {}
         self._totals: _Values = {}
-        self._batcher_names: set[str] = set()
+        self._names: set[str] = set()
 
     def add(self, runtime: Runtime) -> contextlib.ExitStack:
         if runtime not in self._runtimes:
@@ -109,17 +115,17 @@ class _Collector:
         for (name, label), count in runtime._counts_so_far().items():
             if (gained := count - before.get((name, label), 0)) >= 0:
                 before[name, label] = count
-                key = name, self._batcher_label(label) if name.startswith("batcher") else label
+                key = name, label if name == "rejected" else self._label(label)
                 self._totals[key] = self._totals.get(key, 0) + gained
         try:
             return self._gauges_of(runtime.stats())
         except RuntimeClosed:  # It has not started.
             return {}
 
-    def _batcher_label(self, name: str) -> str:
-        if len(self._batcher_names) < _MAX_BATCHER_NAMES:
-            self._batcher_names.add(name)
-        return name if name in self._batcher_names else "other"
+    def _label(self, name: str) -> str:
+        if len(self._names) < _MAX_NAMES:
+            self._names.add(name)
+        return name if name in self._names else "other"
 
     def _gauges_of(self, stats: Stats) -> _Values:
         sums: Counter[tuple[str, str]] = Counter()
@@ -133,10 +139,13 @@ class _Collector:
             key = "longest_running_seconds", kind
             longest[key] = max(longest.get(key, 0.0), worker.running_seconds)
         for batcher in stats.batchers:
-            label = self._batcher_label(batcher.name)
+            label = self._label(batcher.name)
             sums["batcher_pending", label] += batcher.pending
             key = "batcher_max_wait_seconds", label
             longest[key] = max(longest.get(key, 0.0), batcher.max_wait_seconds)
+        for actor in stats.actors:
+            sums["actor_pending", self._label(actor.name)] += actor.pending
+            sums["actor_busy_copies", self._label(actor.name)] += actor.busy
         return {**sums, **longest}
 
     def _families(self, values: _Values) -> Iterator[Metric]:

@@ -1,12 +1,13 @@
-"""Streams, pipelines and batchers: flows of items, run as jobs on the one scheduler."""
+"""Streams, pipelines, batchers and actors: blocks whose work runs as jobs on the one scheduler."""
 
 from typing import TYPE_CHECKING
 
 from .._exports import on_demand
 
-__all__ = ["Batcher", "Completions", "Pipeline", "PipelineStats", "StageStats", "Stream"]
+__all__ = ["Actor", "Batcher", "Completions", "Pipeline", "PipelineStats", "StageStats", "Stream"]
 
 _HOMES = {
+    "Actor": "._actors.actor",
     "Batcher": "._batchers.batcher",
     "Completions": "._completions",
     "Pipeline": "._pipelines.pipeline",
@@ -16,6 +17,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from ._actors.actor import Actor
     from ._batchers.batcher import Batcher
     from ._completions import Completions
     from ._pipelines.pipeline import Pipeline

@@ -13,10 +13,10 @@ from .._exports import export
 from .._loop.outbox import Outbox
 from .._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from .._loop.waiting import is_orphan, report_unheard, wait_shielded
-from .._sched import Route, do_nothing
+from .._sched import do_nothing
 from .._session.options import Options
 from .._session.session import Session
-from .._workers.pool import Pool
+from ._channel.listener import Listener
 from ._channel.producer import Producer
 from ._channel.reader import Reader
 
@@ -26,7 +26,7 @@ T_co = TypeVar("T_co", covariant=True)
 
 @export
 class Stream(Generic[T_co]):
-    """From `Runtime.stream`. It runs once, inside ``async with stream as items``.
+    """From `Runtime.stream` or `Actor.stream`. It runs once, inside ``async with stream as items``.
 
     Leaving that block by any route waits for the step that is running, and then for the function to
     unwind on its thread. A read that is cancelled loses no item.
@@ -46,7 +46,7 @@ class Stream(Generic[T_co]):
         self._options = options
         self._session = session
         self._was_entered = False
-        self._reader: _StreamReader[T_co] | None = None
+        self._reader: StreamReader[T_co] | None = None
         self._lift_anchor: Callable[[], object] = do_nothing
 
     async def __aenter__(self) -> AsyncIterator[T_co]:
@@ -62,17 +62,22 @@ class Stream(Generic[T_co]):
                 await session.start(for_a_call=True)
             if in_cancelled_scope():
                 await raise_if_cancelled()
-            route, outbox = session.locate(self._options.power)
-            reader = self._reader = _StreamReader(
-                self._fn, self._args, route, session.pool(), outbox, self._buffer
-            )
-            self._lift_anchor = outbox.anchor(self, reader)
+            reader = self._reader = self._new_reader()
+            self._lift_anchor = reader.outbox.anchor(self, reader)
             await reader.enter()
         except BaseException as error:
             self._was_entered = not isinstance(error, Overloaded)  # It may be tried again.
             await self.__aexit__(None, None, None)
             raise
         return reader
+
+    def _new_reader(self) -> StreamReader[T_co]:
+        session, body = self._session, partial(pour_from, self._args)
+        route, outbox = session.locate(self._options.power)
+        pool = session.pool()
+        return StreamReader(
+            outbox, lambda to: Producer(self._fn, body, route, pool, to, self._buffer)
+        )
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         reader, self._reader = self._reader, None
@@ -88,7 +93,7 @@ class Stream(Generic[T_co]):
         )
 
 
-def _call(args: tuple[Any, ...], producer: Producer) -> None:
+def pour_from(args: tuple[Any, ...], producer: Producer) -> None:
     """Call the function, and pour out what it returns, unless it has given its items to `emit`.
 
     A plain result from a function that never looked for `emit` is most likely meant for `run`.
@@ -108,18 +113,10 @@ def _call(args: tuple[Any, ...], producer: Producer) -> None:
         )
 
 
-class _StreamReader(Reader[T]):
-    def __init__(
-        self,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        route: Route,
-        pool: Pool,
-        outbox: Outbox,
-        buffer: int,
-    ) -> None:
+class StreamReader(Reader[T]):
+    def __init__(self, outbox: Outbox, new_job: Callable[[Listener], Producer]) -> None:
         super().__init__(outbox)
-        self._job = Producer(fn, partial(_call, args), route, pool, self, buffer)
+        self._job = new_job(self)
         self._read_from(self._job)
 
     async def enter(self) -> None:
@@ -135,6 +132,9 @@ class _StreamReader(Reader[T]):
         job = self._job
         has_enough = job.thread is not None and job.route.max_wait is None
         return has_enough or job.has_started or not job.is_open
+
+    def is_read_out(self) -> bool:
+        return not (self._job.is_open or self._job.ready)
 
     def _has_ended(self) -> bool:
         return not self._job.is_open

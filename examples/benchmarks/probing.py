@@ -47,6 +47,16 @@ def write_server(root: Path, count: int) -> None:
     )
 
 
+def write_functions(root: Path, count: int) -> None:
+    """Eight GPUs, among the bridges and controllers that a large server lists."""
+    for number in range(count):
+        folder = root / f"sys/bus/pci/devices/0000:{number // 8:02x}:00.{number % 8}"
+        folder.mkdir(parents=True)
+        code = 0x030200 if number < 8 else (0x088000, 0x060400)[number % 2]
+        for name, text in {"class": hex(code), "vendor": "0x8086", "local_cpulist": "0-7"}.items():
+            (folder / name).write_text(text)
+
+
 def measure(label: str, root: str) -> None:
     times = []
     for _ in range(9):
@@ -65,3 +75,6 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             write_server(Path(folder), size)
             measure("a made-up server", folder)
+            if size < 2048:
+                write_functions(Path(folder), 500)
+                measure("the same with 500 PCI functions", folder)

@@ -11,6 +11,7 @@ from aiocpu._sched import (
     Admission,
     Call,
     Look,
+    Mailbox,
     NestedPermit,
     PhasedJob,
     Request,
@@ -128,9 +129,68 @@ class Stream(StreamJob):
             yield 0.0 if self.wants_turn else 0.001
         for permit, holder in world.holders.items():
             holder.seen = None if permit.slot is self else holder.seen
-        world.scheduler.close_stream(self)
+        self._close()
         self.is_awake = False
         yield 0.0
+
+    def _close(self):
+        self.world.scheduler.close_stream(self)
+
+
+class ActorJob(Stream):
+    """A call of an actor has one item, and a stream has more. It sleeps until a copy begins it."""
+
+    def __init__(self, world, total, route, caller, actor):
+        super().__init__(world, total, route, caller)
+        self.mailbox, self.is_endless, self.is_awake = actor.mailbox, total > 1, False
+        self.actor = actor
+
+    def pass_permit(self, permit):
+        if self.has_started:
+            super().pass_permit(permit)
+        elif permit is not None:
+            self.copy.ring(permit)
+
+    def _close(self):
+        permit = self.world.scheduler.finish_actor_job(self)
+        self.actor.threads[self.copy.number].job = None
+        self.copy.ring(permit or True)
+        self.sink.deliver(None)
+
+
+class CopyThread:
+    """Between jobs. It times out whenever it is told to, and takes a step to clean up."""
+
+    def __init__(self, world, mailbox, copy):
+        self.world, self.mailbox, self.copy = world, mailbox, copy
+        self.bell, self.busy_until, self.job = deque(), 0.0, None
+        self.is_cleaning = False
+        copy.ring = self.bell.append
+
+    @property
+    def is_awake(self):
+        return self.job is None and bool(self.bell or self.is_cleaning)
+
+    def time_out(self):
+        if self.job is None and self.copy.is_made and not self.is_cleaning:
+            send_away = self.world.scheduler.send_copy_away
+            self.is_cleaning = send_away(self.mailbox, self.copy, for_good=False)
+
+    def step(self):
+        if self.is_cleaning:
+            assert self.copy.job is None, "a copy was given a job as it cleaned up"
+            self.is_cleaning = self.copy.is_made = False
+            self.world.scheduler.bring_copy_back(self.mailbox, self.copy)
+        elif (ring := self.bell.popleft()) is not True:
+            self.job = self.copy.begin(ring, self.world.now)
+            if self.job is not None:
+                self.job.is_awake = self.copy.is_made = True
+
+
+class Actor:
+    def __init__(self, world, copies, max_pending):
+        self.mailbox = Mailbox("model", copies, max_pending)
+        self.threads = [CopyThread(world, self.mailbox, copy) for copy in self.mailbox.copies]
 
 
 class Caller:
@@ -305,7 +365,7 @@ class World:
         self.chores = deque()
         self.callers = []
         self.holders = {}
-        self.streams = []
+        self.streams, self.actors, self.actor_jobs = [], [], []
         self.wants_patrols = self.is_drained = False
         self._next_patrol = 0.0
         services = Services(
@@ -398,9 +458,30 @@ class World:
         caller.job = Stream(self, total, route or self.route(), caller)
         return caller
 
+    def open_actor(self, copies=1, max_pending=None):
+        self.actors.append(actor := Actor(self, copies, max_pending))
+        for copy in actor.mailbox.copies:
+            caller = self.new_actor_job(actor)
+            caller.job.first_copy, caller.job.admission = copy, Admission.UNBOUNDED
+            self.submit(caller)
+        while self.step():
+            self.check()
+        return actor
+
+    def new_actor_job(self, actor, total=1, cost=0.001, route=None, load=1.0):
+        caller = Caller(cost)
+        caller.load, caller.job = load, ActorJob(self, total, route or self.route(), caller, actor)
+        return caller
+
+    def ask(self, *args, **options):
+        return self.submit(self.new_actor_job(*args, **options))
+
     def submit(self, caller):
         caller.submitted_at = self.now
-        if isinstance(caller.job, Fork):
+        if isinstance(caller.job, ActorJob):
+            self.actor_jobs.append(caller.job)
+            self.scheduler.submit_actor_job(caller.job)
+        elif isinstance(caller.job, Fork):
             self.scheduler.submit_fork(caller.job)
         elif isinstance(caller.job, Stream):
             self.scheduler.open_stream(caller.job)
@@ -439,7 +520,14 @@ class World:
     def step(self):
         """Let the next thing happen. Return False if nothing can."""
         self.do_chores()
-        awake = [each for each in (*self.holders.values(), *self.streams) if each.is_awake]
+        copies = [thread for actor in self.actors for thread in actor.threads]
+        threads = (
+            *self.holders.values(),
+            *self.streams,
+            *copies,
+            *(c.job for c in copies if c.job),
+        )
+        awake = [each for each in threads if each.is_awake]
         if not awake:
             return False
         holder = min(awake, key=lambda holder: holder.busy_until)
@@ -475,7 +563,7 @@ class World:
         successor = self.scheduler.router.successor
         for caller in self.callers:
             job = caller.job
-            if job.finished or job.stopped:
+            if job.finished or job.stopped or self._lacks_a_copy(job):
                 continue
             if isinstance(job, Call):
                 is_waiting = job not in running and getattr(job, "wants_turn", True)
@@ -492,6 +580,10 @@ class World:
                 ]
             if routes:
                 yield caller, routes
+
+    @staticmethod
+    def _lacks_a_copy(job):
+        return job.mailbox is not None and all(c.job is not job for c in job.mailbox.copies)
 
     def check(self):
         self.do_chores()
@@ -515,6 +607,7 @@ class World:
             slot = permit.slot
             if slot is not None and holder.seen is None:
                 is_awake = holder.is_awake or (slot.has_own_thread and slot.is_awake)
+                is_awake |= slot.job.mailbox is not None and permit in self._bell_of(slot)
                 assert is_awake, "a worker sleeps on its work"
                 self._check_start(slot.job.sink)
             if slot is not None and holder.seen is None and permit.is_relief:
@@ -543,6 +636,7 @@ class World:
         live = [c.job for c in self.callers if not (c.job.finished or c.job.stopped)]
         pending = {c.job for c, _ in waiting} | {job for job in live if isinstance(job, Fork)}
         pending |= {job for job in live if job in job.route.lane.short_handed}
+        pending |= set(filter(self._lacks_a_copy, live))
         assert census.pending == sum(
             not (isinstance(job, Feed) or getattr(job, "has_started", False)) for job in pending
         )
@@ -554,13 +648,31 @@ class World:
         unstarted = Counter(
             job.route.urgency
             for job in pending
-            if not (isinstance(job, Feed) or getattr(job, "has_started", False))
+            if not (isinstance(job, Feed | ActorJob) or getattr(job, "has_started", False))
         )
         assert limit is None or max(unstarted.values(), default=0) <= limit + self._most_late
         self._check_guests(waiting)
+        for actor in self.actors:
+            self._check_actor(actor, [job for job in live if job.mailbox is actor.mailbox])
         for caller in self.callers:
             assert caller.is_done == caller.job.finished, "a job finished and was not delivered"
         assert census.streams == sum(not stream.has_closed() for stream in self.streams)
+
+    @staticmethod
+    def _bell_of(job):
+        return job.actor.threads[job.copy.number].bell
+
+    def _check_actor(self, actor, live):
+        copies = actor.mailbox.copies
+        holders = [copy.job for copy in copies if copy.job is not None]
+        assert len(set(holders)) == len(holders), "a job has two copies"
+        assert not any(job.finished for job in actor.mailbox.jobs()), "a job was not let go"
+        assert all(thread.job in (None, thread.copy.job) for thread in actor.threads)
+        for job in filter(self._lacks_a_copy, live):
+            assert not (job.running or job.route.level.holds(job)), "a caller holds a core"
+            assert all(copy.job or copy.is_away for copy in copies), "a copy is idle"
+            queued = [other for other in holders if not (other.running or other.has_started)]
+            assert all(other.route.urgency <= job.route.urgency for other in queued), "passed"
 
     def _check_start(self, caller):
         limit = caller.job.route.max_wait

@@ -7,11 +7,13 @@ import sys
 import pytest
 
 import aiocpu
+from aiocpu._sched import PRIORITIES
 
 from ..support import EXHAUSTIVE, Intrusion, interrupted_at
 from .simulation import Chain, Feed, Fork, World, machine
 
 STREAMS_FROM = 75  # The worlds of earlier seeds have none.
+ACTORS_FROM = 150
 
 
 class Chaos:
@@ -37,6 +39,10 @@ class Chaos:
             self.operations += [self.fork] * 3 + [self.collect] * 6 + [self.step] * 40
         if seed >= STREAMS_FROM:
             self.operations += [self.stream] * 3 + [self.step] * 30
+        if seed >= ACTORS_FROM:
+            for _ in range(rng.randint(1, 2)):
+                self.world.open_actor(rng.randint(1, 3), rng.choice([None, None, 0, 2]))
+            self.operations += [self.ask] * 9 + [self.time_out] + [self.step] * 40
         if seed % 7 % 3 == 2:
             self.operations += [self.nest] * 2 + [self.step] * 10
         if spill_after is not None:
@@ -76,6 +82,17 @@ class Chaos:
 
     def stream(self):
         self.submit(self.world.new_stream(self.rng.choice([1, 4, 9]), self.cost(), self.route()))
+
+    def new_actor_job(self):
+        actor, total = self.rng.choice(self.world.actors), self.rng.choice([1, 1, 1, 5])
+        route = self.rng.choice([self.route(), self.world.route(self.rng.choice(PRIORITIES))])
+        return self.world.new_actor_job(actor, total, self.cost(), route)
+
+    def ask(self):
+        self.submit(self.new_actor_job())
+
+    def time_out(self):
+        self.rng.choice(self.rng.choice(self.world.actors).threads).time_out()
 
     def block(self):
         self.submit(self.world.new_call(self.rng.choice([0.003, 0.05]), self.route(), load=0.0))
@@ -184,7 +201,8 @@ class Chaos:
             world.call()
         while world.step():
             world.check()
-            is_busy = any(p.slot for p in world.holders) or any(s.is_open for s in world.streams)
+            threaded = (*world.streams, *world.actor_jobs)
+            is_busy = any(p.slot for p in world.holders) or any(job.is_open for job in threaded)
             assert world.is_drained != is_busy
         assert world.is_drained
         for caller in self.feeds:
@@ -194,7 +212,7 @@ class Chaos:
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(first, first + 15) for first in range(0, 150, 15)], ids=str
+    "seeds", [range(first, first + 15) for first in range(0, 195, 15)], ids=str
 )
 def test_random_operations_keep_every_invariant(seeds):
     for seed in seeds:
@@ -214,6 +232,7 @@ def interrupted_at_line(point):
             raise KeyboardInterrupt
         is_bookkeeping = frame.f_code.co_filename.endswith(
             (
+                "actors.py",
                 "dispatch.py",
                 "pending.py",
                 "queues.py",
@@ -236,15 +255,23 @@ def interrupted_at_line(point):
     [
         *itertools.product([interrupted_at], ["call", "map", "fork", "cancel", "resume"]),
         *itertools.product([interrupted_at_line], ["map", "fork", "cancel"]),
+        *itertools.product([interrupted_at, interrupted_at_line], ["ask", "withdraw"]),
     ],
 )
 def test_an_interrupt_anywhere_harms_no_other_job(interrupted_at, operation):
     for seed in (0, 1, 2, 3, 5, 13) if EXHAUSTIVE else (1, 5):
         for point in itertools.count():
-            chaos = Chaos(seed)
+            chaos = Chaos(seed + ACTORS_FROM * (operation in ("ask", "withdraw")))
             chaos.play(25)
             world, scheduler = chaos.world, chaos.world.scheduler
-            if operation == "fork":
+            if operation == "ask":
+                victim = world.new_actor_job(world.actors[0], route=world.route("high"))
+            elif operation == "withdraw":
+                jobs = world.actors[0].mailbox.jobs()
+                victim = jobs[0].sink if jobs else world.ask(world.actors[0])
+                chaos.submit(world.new_actor_job(world.actors[0]))
+                world.check()
+            elif operation == "fork":
                 victim = chaos.new_fork()
             elif operation in ("call", "map"):
                 victim = world.new_call(route=chaos.route())
@@ -257,7 +284,7 @@ def test_an_interrupt_anywhere_harms_no_other_job(interrupted_at, operation):
                 victim.job.total += 5
             spared = [c for c in world.callers if c is not victim and not c.job.stopped]
             with interrupted_at(point) as interrupt:
-                world.cancel(victim) if operation == "cancel" else chaos.submit(victim)
+                (world.cancel if operation in ("cancel", "withdraw") else chaos.submit)(victim)
             if not interrupt.happened:
                 break
             world.callers += [victim] * (victim not in world.callers)
@@ -365,3 +392,26 @@ def test_a_map_whose_loop_has_closed_is_dropped_with_an_error():
     world.run(0.1)
     assert caller.is_done
     assert "loop was closed" in str(caller.job.error)
+
+
+def test_an_urgent_call_takes_the_copy_from_one_that_waits_for_a_core():
+    world = World(machine())
+    actor = world.open_actor()
+    for _ in range(100):
+        world.call(0.01)
+    normal, urgent = world.ask(actor), world.ask(actor, route=world.route("high"))
+    began = world.now
+    world.run(until=lambda: urgent.is_done)
+    assert world.now - began == pytest.approx(0.012)
+    assert not normal.ran
+
+
+@pytest.mark.parametrize(("priority", "turns"), [("normal", 8), ("low", 46)])
+def test_urgent_callers_of_an_actor_do_not_starve_the_others(priority, turns):
+    """Low work waits half a second, and each of these takes 11 ms with its stream's pause."""
+    world = World(machine())
+    actor = world.open_actor()
+    urgent = [world.ask(actor, cost=0.01, route=world.route("high")) for _ in range(200)]
+    other = world.ask(actor, route=world.route(priority))
+    world.run(until=lambda: other.is_done)
+    assert turns <= sum(each.is_done for each in urgent) <= turns + 1

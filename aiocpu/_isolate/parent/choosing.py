@@ -74,9 +74,15 @@ def _peers_of(companion: Companion) -> list[Companion]:
         return [each for each in _living if each.kind == companion.kind and not each.is_closed]
 
 
-def _launch(worker: LocalWorker) -> Companion:
-    companion = Companion(worker.shared, is_low=worker.grant.permit.lane.name == "low")
+def launch_for(worker: LocalWorker, *, is_low: bool) -> Companion:
+    """One that no other worker knows of."""
+    companion = Companion(worker.shared, is_low=is_low)
     worker.launched[:] = [*(each for each in worker.launched if not each.is_closed), companion]
+    return companion
+
+
+def _launch(worker: LocalWorker) -> Companion:
+    companion = launch_for(worker, is_low=worker.grant.permit.lane.name == "low")
     with _choosing:
         _living.add(companion)
     return companion

@@ -145,7 +145,8 @@ class Exchange:
     ) -> int | None:
         """None means that the companion died before any item began, and another may do better."""
         worker, aftermath, first = self._worker, self._shipment.aftermath, len(self._out)
-        companion = take_companion(
+        take_own = self._shipment.take_companion
+        companion = (take_own and take_own(worker)) or take_companion(
             worker,
             self._shipment.home,
             is_broadcast=self._slot.route.seat is not None,

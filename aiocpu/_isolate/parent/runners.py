@@ -17,7 +17,7 @@ from ..pickles.pickling import can_pack
 from ..protocol.request import Style
 from ..terms import Isolation
 from .exchange import YIELD_SECONDS, Exchange, MustGoAlone, Undelivered
-from .shipment import Shipment, unpicklable
+from .shipment import Shipment, TakeCompanion, unpicklable
 
 _LONG_SECONDS = 0.06
 _LATE_SECONDS = 0.09
@@ -37,31 +37,48 @@ class IsolatedCallRunner(CallRunner):
         """Return 1 if the call has an outcome, and 0 if it was stopped first."""
         if call.is_cancelled():
             return 0
-        fn, args = _with_generators_as_arguments(call.fn, call.args)
-        shipment = Shipment(fn, is_reused=False)
-        shipment.aftermath.has_results = self._terms.expects_copies  # Then nothing is watched.
-        out: list[Any] = []
+        answer = call_in_companion(worker, call, call.fn, call.args, self._terms)
+        if answer:
+            call.result = answer[0]
+        return len(answer)
 
-        def fail(error: BaseException) -> bool:
-            worker.fail(call, error)
-            return False
 
-        def name_arguments() -> str:
-            return glimpse(call.args).removeprefix(": ").strip("(,)")
+def call_in_companion(
+    worker: LocalWorker,
+    call: Call,
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    terms: Isolation,
+    take_companion: TakeCompanion | None = None,
+) -> list[Any]:
+    """Return ``[fn(*args)]``, or an empty list if ``call`` was stopped before it had an outcome."""
+    sent_fn, sent_args = _with_generators_as_arguments(fn, args)
+    shipment = Shipment(sent_fn, is_reused=False)
+    shipment.take_companion = take_companion
+    shipment.aftermath.has_results = terms.expects_copies  # Then nothing is watched.
+    out: list[Any] = []
+    errors: list[BaseException] = []
 
-        exchange = Exchange(worker, call, shipment, self._terms, out, fail, name_arguments)
-        try:
-            while not (exchange.run([args], Style.ARGUMENTS) or exchange.is_cut):
-                pass  # A cut that was meant for the worker's last chunk has stopped it.
-        except Undelivered as undelivered:
-            exchange.fail(_blame_argument(call, undelivered.error))
-        finally:
-            shipment.release()
-        if out and (error := shipment.aftermath.final_error()):
-            raise error
-        if out:
-            call.result = out[0]
-        return int(bool(out) or exchange.is_over)
+    def fail(error: BaseException) -> bool:
+        errors.append(error)
+        return False
+
+    def name_arguments() -> str:
+        return glimpse(call.args).removeprefix(": ").strip("(,)")
+
+    exchange = Exchange(worker, call, shipment, terms, out, fail, name_arguments)
+    try:
+        while not (exchange.run([sent_args], Style.ARGUMENTS) or exchange.is_cut):
+            pass  # A cut that was meant for the worker's last chunk has stopped it.
+    except Undelivered as undelivered:
+        errors.append(_blame_argument(call, undelivered.error))
+    finally:
+        shipment.release()
+    if errors:
+        raise errors.pop()
+    if out and (error := shipment.aftermath.final_error()):
+        raise error
+    return out
 
 
 def _with_generators_as_arguments(fn: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._checks import name_of
+from ..._workers.threads.local import LocalWorker
 from ..errors import Unpicklable
 from ..kept import token_of
 from ..memory.shared_memory import NotShareable
@@ -16,6 +17,9 @@ from ..pickles.draws import Repeats
 from ..pickles.pickling import Parcel, can_pack, pack
 from ..protocol.aftermath import Aftermath
 from .choosing import Home
+from .companion import Companion
+
+TakeCompanion = Callable[[LocalWorker], Companion]  # whose `in_use` lock the caller then holds
 
 
 class _Lease:
@@ -34,6 +38,7 @@ class Shipment:
         self.token = 0 if self.lease is None else token_of(self.lease)
         self.aftermath = Aftermath(self.name, keeps_state=keeps_state)
         self.home = Home(self.name, self.aftermath) if keeps_state else None
+        self.take_companion: TakeCompanion | None = None  # if it has one of its own
         self._parcel: Parcel | None = None
         self._lock = threading.Lock()
 

@@ -3,8 +3,9 @@
 from ..._errors import AiocpuError, Overloaded, RuntimeClosed
 from ..dispatch import Dispatcher
 from ..guard import Effects
-from ..job import Admission, Call, Job, Reservation, Slot
+from ..job import Admission, Call, Job, Reservation, Slot, StreamJob
 from ..parallel import ParallelJob
+from .actors import Mailbox
 from .relief import Relief
 
 MAX_STREAMS = 1024  # by default; docs/limits.md states it
@@ -35,6 +36,8 @@ class AdmissionControl:
         """
         if refusal is not None and (self.is_sealed or job.admission not in _OUTLAST_CLOSING):
             return RuntimeClosed(refusal)
+        if isinstance(job, StreamJob) and job.mailbox is not None:
+            return self._admit_to_mailbox(job, job.mailbox)
         is_new_stream = job.has_own_thread and job.admission is not Admission.CONTINUED
         if is_new_stream and self._is_at_max_streams(job.route.urgency):
             job.route.level.rejected += 1
@@ -64,6 +67,32 @@ class AdmissionControl:
         if route.max_wait is not None and not is_relieved:
             pending.set_deadline(job, self._dispatcher.clock() + route.max_wait)
         return None
+
+    def _admit_to_mailbox(self, job: StreamJob, mailbox: Mailbox) -> AiocpuError | None:
+        """Each actor counts its own callers, so that they get no other work refused."""
+        if mailbox.refusal is not None:
+            return RuntimeClosed(mailbox.refusal)
+        if job.admission in _NEVER_OVERLOADED:
+            return None
+        route, limit = job.route, mailbox.max_pending
+        if limit is not None and (ahead := mailbox.count_waiting(route.urgency)) >= limit:
+            has_core = self._dispatcher.can_start(job) or self._is_relieved_at_once(job)
+            if not (has_core and mailbox.free_copy()):
+                self._count_refusal(job)
+                return Overloaded(
+                    f"the actor {mailbox.name} is busy and {ahead} calls of this priority or a "
+                    f"higher one are waiting, which is max_pending={limit}. Retry later, or raise "
+                    "max_pending or copies."
+                )
+        if route.max_wait is not None:
+            self._dispatcher.pending.set_deadline(job, self._dispatcher.clock() + route.max_wait)
+        return None
+
+    @staticmethod
+    def _count_refusal(job: Job) -> None:
+        job.route.level.rejected += 1
+        if job.mailbox is not None:
+            job.mailbox.rejected += 1
 
     def _is_at_max_streams(self, urgency: int) -> bool:
         streams = self._dispatcher.streams
@@ -99,7 +128,7 @@ class AdmissionControl:
         while (job := dispatcher.pending.first_overdue(now)) is not None:
             dispatcher.in_hand = job
             if not job.stopped:
-                job.route.level.rejected += 1
+                self._count_refusal(job)
                 job.error = Overloaded(
                     f"no worker was free within max_queue_wait={job.route.max_wait} seconds, so "
                     "this job was dropped before it began. Retry later, or raise max_queue_wait."
@@ -110,6 +139,6 @@ class AdmissionControl:
     def is_drained(self) -> bool:
         """Whether no accepted work is left."""
         dispatcher = self._dispatcher
-        if dispatcher.streams or dispatcher.busy_permits():
+        if dispatcher.busy_permits() or dispatcher.threaded_jobs():
             return False
         return self.is_sealed or not any(r.is_outstanding() for r in self.reservations)

@@ -7,7 +7,8 @@ second too, it is allowed another. That has no bound, since a chain of calls tha
 other can be longer than any bound.
 
 A stream that has begun is not kept waiting so long. It pauses in the middle of its function, where
-it may hold the very lock for which those chunks wait, and it brings its own thread.
+it may hold the very lock for which those chunks wait, and it brings its own thread. Nor is
+a job that holds an actor's copy.
 
 Everything here runs under the lock.
 """
@@ -67,7 +68,8 @@ class Deadlocks:
     def stalled_stream(self, now: float) -> StreamJob | None:
         """The stream that has waited longest for cores on which everything sleeps, if any."""
         dispatcher = self._dispatcher
-        if not (dispatcher.streams and (dispatcher.main.asleep or dispatcher.low.asleep)):
+        has_threads = dispatcher.streams or dispatcher.mailboxes
+        if not (has_threads and (dispatcher.main.asleep or dispatcher.low.asleep)):
             return None
         stalled = {
             (route.level, route.bits)
@@ -75,10 +77,11 @@ class Deadlocks:
             if self._waits_for_sleepers(route, STREAM_SECONDS, now)
             if sum(not p.present_sleep() for p in route.lane.relief) < len(route.permits)
         }
+        with_copies = (copy.job for each in dispatcher.mailboxes for copy in each.copies)
         streams = (
             job
-            for job in (dispatcher.streams if stalled else ())
-            if job.has_started and (job.route.level, job.route.bits) in stalled
+            for job in (filter(None, (*dispatcher.streams, *with_copies)) if stalled else ())
+            if (job.has_started or job.mailbox) and (job.route.level, job.route.bits) in stalled
             if job.route.level.holds(job)
         )
         return min(streams, key=lambda job: job.queued_at, default=None)

@@ -13,6 +13,9 @@ from . import slow_cores
 # this long. Low work needs no such rule: it has its own lane, and the OS shares time out.
 PATIENCE_TURNS = 8
 _PATIENCE_SECONDS = 0.02
+# The same by urgency, where all three share one model: that of an actor or of a batcher. Low work
+# then holds up fewer than one urgent turn in twenty, and so stays out of their p95.
+PATIENCE = {1: (PATIENCE_TURNS, _PATIENCE_SECONDS), 2: (32, 0.5)}
 
 
 def whose_turn(lane: Lane, bits: int, now: float) -> tuple[Any, bool]:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-import inspect
 import sys
 import threading
 import uuid
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from ..._checks import is_generator, name_of, require_sync
+from ..._checks import is_generator, name_of, require_factory
 from ..._exports import export
 from ..threads.local import LocalWorker
 from .current import outside_a_call, this_thread
@@ -80,19 +78,11 @@ def per_worker(factory: Callable[[], T]) -> PerWorker[T]:
     tries again. An instance is dropped when its thread or process ends, or with the last reference
     to the returned function.
     """
-    require_sync(factory, "factory")
+    require_factory(factory, "; for a method, call per_worker(self.method) in __init__")
     if is_generator(factory):
         raise TypeError(
             f"factory={name_of(factory)} is a generator function. Have it return the instance."
         )
-    with contextlib.suppress(ValueError):  # Some built-in types have no signature.
-        try:
-            inspect.signature(factory).bind()
-        except TypeError as error:
-            raise TypeError(
-                f"factory={name_of(factory)} will be called with no arguments ({error}). Bind them "
-                "with functools.partial; for a method, call per_worker(self.method) in __init__."
-            ) from None
     caller = sys._getframe(1)
     is_top_level = caller.f_code.co_name == "<module>"
     return PerWorker(factory, caller.f_globals.get("__name__") if is_top_level else None)

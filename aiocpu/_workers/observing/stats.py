@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..._checks import name_of
 from ..._exports import export
-from ..._sched import Permit
+from ..._sched import Mailbox, Permit
 from ..pool import Pool
 
 
@@ -86,6 +86,49 @@ class BatcherStats:
 
 @export
 @dataclass(frozen=True, kw_only=True)
+class ActorStats:
+    """One actor's state, and its counters since it was entered."""
+
+    name: str
+    """Its ``name``, or else its factory's."""
+    copies: int
+    """How many objects it may have."""
+    live: int
+    """How many it has now. One that has timed out or crashed is made again by a call."""
+    busy: int
+    """Copies that a call or a stream is using now."""
+    pending: int
+    """Calls and streams that have not started."""
+    starts: int
+    """How often an object has been made."""
+    calls: int
+    """Calls and streams that have started."""
+    rejected: int
+    """Those that were refused with `Overloaded`."""
+    wait_seconds: float
+    """The started ones' total wait for a copy and a core. Divide by `calls` for the mean."""
+    max_wait_seconds: float
+    """The longest time that one of them waited."""
+
+
+def stats_of(mailbox: Mailbox) -> ActorStats:
+    copies = mailbox.copies
+    return ActorStats(
+        name=mailbox.name,
+        copies=len(copies),
+        live=sum(copy.is_made for copy in copies),
+        busy=sum((job := copy.job) is not None and job.has_started for copy in copies),
+        pending=mailbox.count_waiting(),
+        starts=sum(copy.starts for copy in copies),
+        calls=sum(copy.tally.chunks for copy in copies),
+        rejected=mailbox.rejected,
+        wait_seconds=sum(copy.tally.waited for copy in copies),
+        max_wait_seconds=max(copy.tally.longest_wait for copy in copies),
+    )
+
+
+@export
+@dataclass(frozen=True, kw_only=True)
 class Stats:
     """From `Runtime.stats`: a snapshot of a runtime. Later releases may add fields."""
 
@@ -105,6 +148,8 @@ class Stats:
     """The ``time.time()`` from which the counters run."""
     streams: int = 0
     """Open streams, and pipeline stages' threads: the number that ``max_streams`` limits."""
+    actors: tuple[ActorStats, ...] = ()
+    """Each open actor."""
 
 
 def snapshot(pool: Pool, batchers: list[tuple[BatcherStats, int]]) -> Stats:
@@ -139,6 +184,7 @@ def snapshot(pool: Pool, batchers: list[tuple[BatcherStats, int]]) -> Stats:
         batchers=tuple(each for each, _ in batchers),
         started_at=pool.started_at,
         streams=census.streams,
+        actors=tuple(map(stats_of, census.mailboxes)),
     )
 
 

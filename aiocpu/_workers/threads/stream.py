@@ -16,7 +16,7 @@ from typing import Any
 from ..._clock import perf_counter
 from ..._placement.layout import Place
 from ..._reporting import log
-from ..._sched import CHUNK_SECONDS, IDLE_SECONDS, Permit, Route, Sink, StreamJob
+from ..._sched import CHUNK_SECONDS, IDLE_SECONDS, Permit, Route, Sink, StreamJob, do_nothing
 from ..cores.pinning import Pin
 from ..functions.current import this_thread
 from ..functions.runners import CALL_HERE
@@ -40,13 +40,9 @@ class ThreadedJob(StreamJob):
         """On its thread, in its context, from its first chunk on."""
         raise NotImplementedError
 
-    def emit_from_fn(self, item: Any) -> None:
-        """`Worker.emit`."""
-        raise NotImplementedError
-
     def has_waiting_threads(self) -> bool:
         """Whether another thread of its function waits for the loop."""
-        raise NotImplementedError
+        return False
 
     def stop(self) -> None:
         self.stopped = True
@@ -55,25 +51,30 @@ class ThreadedJob(StreamJob):
             thread.on_job_cancelled(self)
 
     def pass_permit(self, permit: Permit) -> None:
+        if self.copy is not None and not self.has_started:
+            self.copy.ring(permit)
+            return
         if (thread := self.thread) is not None:
             thread.move_if_queued(permit, self)
         self.bell.put(permit)
 
 
 class StreamThread(PlacedThread):
+    _kind = "stream"
+
     def __init__(
         self,
         shared: Shared,
         route: Route,
-        keep: Callable[[StreamThread], object],
-        let_go: Callable[[StreamThread], bool],
+        keep: Callable[[StreamThread], object] = do_nothing,
+        let_go: Callable[[StreamThread], bool] = bool,
     ) -> None:
         """``keep`` offers it for another stream, and ``let_go`` takes that offer back if it can."""
         layout, permit = route.router.layout, route.permits[0]
         home = Place(route.places[permit].cpu, layout.unpinned, False)
         pin = Pin(home, layout.unpinned, shared.trouble)
-        super().__init__(shared, permit, pin, f"aiocpu-stream-{next(_numbers)}")
-        self.jobs: queue.SimpleQueue[ThreadedJob | bool] = queue.SimpleQueue()  # False: to leave
+        super().__init__(shared, permit, pin, f"aiocpu-{self._kind}-{next(_numbers)}")
+        self.jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()  # or True to look, False to leave
         self.items = 0  # in this chunk
         self.chunk_ends = inf
         self._job: ThreadedJob | None = None
@@ -164,10 +165,14 @@ class StreamThread(PlacedThread):
         )
         if permit is None:
             permit = self._wait_for_permit(job)
-        self.current = job
         if permit is None:  # It has been stopped. Its clean-up must not wait for a core.
-            self.chunk_ends = inf
+            self.current, self.chunk_ends = job, inf
             return False
+        return self._use(job, permit)
+
+    def _use(self, job: ThreadedJob, permit: Permit) -> bool:
+        """Move to the permit's cores. Return whether the job is still wanted."""
+        self.current = job
         with self._permit_lock:
             if permit is not self.permit or not permit.bit or permit.helpers:
                 self.permit = self.grant.permit = permit

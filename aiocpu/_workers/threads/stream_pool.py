@@ -59,8 +59,7 @@ class StreamPool:
             try:
                 thread = StreamThread(self._shared, job.route, self._keep, self._let_go)
                 thread.jobs.put(job)  # first, since a thread that finds no job in time leaves
-                thread.thread = start_thread(thread.main, thread.name)
-                self.threads.add(thread)
+                self.start(thread)
                 return
             except Exception as error:
                 refusal = f"no thread can be started for this stream ({error}). Retry later."
@@ -85,6 +84,10 @@ class StreamPool:
 
     # On the control thread
 
+    def start(self, thread: StreamThread) -> None:
+        thread.thread = start_thread(thread.main, thread.name)
+        self.threads.add(thread)
+
     def begin_closing(self) -> None:
         self._shared.control.set_alarm(CLOSING_SECONDS, self._stop_streams)
 
@@ -96,7 +99,7 @@ class StreamPool:
                 "seconds later. Read it to its end, or leave it, before closing."
             )
             scheduler.cancel(job, error)
-            if isinstance(job, ThreadedJob):
+            if isinstance(job, ThreadedJob) and job.mailbox is None:
                 self._hire_on_control(job)  # If it has no thread, nothing else would close it.
         self.begin_closing()  # A pipeline that is still running may open another.
 

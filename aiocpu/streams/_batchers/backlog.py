@@ -13,15 +13,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ..._sched import PATIENCE
 from .._limits import BatchLimits
 from .batch import Batch
 from .ticket import Ticket
 from .waiting_room import WaitingRoom
 
-# A priority is owed a batch once this many have passed it, and its oldest item is this old. Normal
-# work has the scheduler's figures. Low work holds up fewer than one urgent batch in twenty, and so
-# stays out of their p95.
-_PATIENCE = {1: (8, 0.02), 2: (32, 0.5)}
 _LOW = 2
 _LOW_SURCHARGE = 1.25  # Low items may make a more urgent batch cost this many times as much.
 
@@ -63,7 +60,7 @@ class Backlog:
     def is_owed(self, leader: Ticket, now: float) -> bool:
         if not self._passed[leader.urgency]:
             return False
-        batches, seconds = _PATIENCE[leader.urgency]
+        batches, seconds = PATIENCE[leader.urgency]
         return self._passed[leader.urgency] >= batches and now - leader.arrived > seconds
 
     def has_room_for(self, leader: Ticket, at_once: int) -> bool:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, Self, TypeVar
 
-from ..._checks import as_text, brief, flag, name_of, optional_number, require_sync
+from ..._checks import brief, flag, name_or, optional_number, require_sync
 from ..._errors import Overloaded, RuntimeClosed
 from ..._exports import export
 from ..._loop.scopes import in_cancelled_scope, raise_if_cancelled
@@ -62,9 +62,7 @@ class Batcher(Generic[T, R]):
         item_errors: bool,
     ) -> None:
         require_sync(fn)
-        if not isinstance(name, str | None):
-            raise TypeError(f"name={brief(name)} is not text. Pass a str, or omit it.")
-        self._name = as_text(name) if name else name_of(fn)
+        self._name = name_or(name, fn)
         limits = BatchLimits("max_size", max_size, _seconds(max_wait), max_cost, cost)
         backlog = self._backlog = Backlog(limits, sort_key)
         backlog.shared_allowance = optional_number("concurrency", concurrency)
@@ -132,7 +130,7 @@ class Batcher(Generic[T, R]):
             closed = RuntimeClosed("the batcher's block was cancelled before this item's result.")
             driver.scheduler.unreserve(self._reservation)
             if self._session.batchers.pop(self._reservation, None):
-                self._session.totals.add_batcher(self.stats())
+                self._session.totals.add_closed("batcher", self.stats())
             for batch in list(batches):
                 driver.scheduler.cancel(batch, closed)
             if not is_orphan(driver.loop):

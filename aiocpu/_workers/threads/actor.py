@@ -1,0 +1,155 @@
+"""The thread of one of an actor's copies. It is a stream's thread that serves only that copy.
+
+Between jobs it sleeps on `jobs`. A ring there is a permit that its copy's job may have been given,
+True to look again, or False to leave once the mailbox is empty.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+from typing import Any, Protocol
+
+from ..._clock import perf_counter
+from ..._reporting import log
+from ..._sched import Copy, Mailbox, Permit, Route
+from ..._system.promise import Promise
+from .local import Shared
+from .stream import StreamThread, ThreadedJob
+
+
+class Tenant(Protocol):
+    """The copy's object, whether that is on this thread or in a companion."""
+
+    @property
+    def is_made(self) -> bool: ...
+
+    def make(self, thread: ActorThread, job: Any) -> None: ...
+
+    def clean_up(self, thread: ActorThread) -> None: ...
+
+
+class ActorThread(StreamThread):
+    _kind = "actor"
+
+    def __init__(
+        self,
+        shared: Shared,
+        route: Route,
+        mailbox: Mailbox,
+        copy: Copy,
+        tenant: Tenant,
+        idle_timeout: float | None,
+    ) -> None:
+        super().__init__(shared, route)
+        self.tenant: Any = tenant
+        self.left = Promise[None]()  # with the error of its last clean-up, if that `is_awaited`
+        self.is_awaited = False
+        self._mailbox, self._copy, self._idle_timeout = mailbox, copy, idle_timeout
+        self._is_leaving = False
+        self._idle_since = 0.0
+        self._last_error: BaseException | None = None
+        copy.ring = self.jobs.put
+
+    def main(self) -> None:
+        try:
+            super().main()
+        finally:
+            error, self._last_error = self._last_error, None
+            self.left.settle(error=error)
+
+    def _has_served_to_the_end(self) -> bool:
+        scheduler, copy = self.shared.scheduler, self._copy
+        job: Any = None
+        try:
+            permit = None
+            while permit := permit or self._wait_for_a_job():
+                job, given, permit = copy.begin(permit, now := perf_counter()), permit, None
+                if job is not None:
+                    self._serve_job(job, given, now)
+                    permit = scheduler.finish_actor_job(job)
+                    # Without our reference, the job's objects are freed when its caller drops them.
+                    sink, receipt, job = job.sink, job.receipt, None
+                    sink.deliver(receipt)
+                    del sink, receipt
+        except BaseException as error:
+            self._job, self._has_permit, self._permit_lock = None, False, threading.Lock()
+            self._drop_chunk()
+            job = copy.job if copy.job is not None and copy.job.has_started else job
+            scheduler.repair(job)
+            if job is not None:
+                scheduler.finish_actor_job(job)
+                job.delivery()()
+            if not copy.has_left:
+                scheduler.bring_copy_back(self._mailbox, copy)
+            log("%s was interrupted outside a function, and goes on", self.name, error=error)
+            return False
+        return True
+
+    def _serve_job(self, job: ThreadedJob, permit: Permit, now: float) -> None:
+        copy = self._copy
+        self._job, job.thread = job, self
+        job.index, job.count = copy.number, len(self._mailbox.copies)
+        try:
+            if job.is_endless:  # Its reader waits to hear that it cannot be refused any more.
+                job.sink.deliver(None)
+            if self._use(job, permit) and not job.is_cancelled():
+                if not self.tenant.is_made:
+                    self.make_copy(job)
+                if job.first_copy is None and not job.is_cancelled():
+                    copy.tally.count(now - job.arrived_at)
+                    job.context.run(job.run, self)
+        except BaseException as error:
+            self.fail(job, error)
+        if self.hooks is not None:
+            self.drop_hooks()
+        self._end_chunk(job, goes_on=False)
+        self._job = job.thread = None
+        copy.is_made, self._idle_since = self.tenant.is_made, perf_counter()
+        if job.is_endless:
+            job.release()
+
+    def make_copy(self, job: ThreadedJob) -> None:
+        """Within this job's chunk."""
+        self.tenant.make(self, job)
+        self._copy.is_made = self.tenant.is_made
+        self._copy.starts += self._copy.is_made
+
+    def _wait_for_a_job(self) -> Permit | None:
+        """None means that it has cleaned up, and is to leave."""
+        scheduler, mailbox, copy = self.shared.scheduler, self._mailbox, self._copy
+        while True:
+            if self._is_leaving and scheduler.send_copy_away(mailbox, copy, for_good=True):
+                self._clean_up(is_last=True)
+                return None
+            if self.prepared_for is None or self.grant.keeps_demand:
+                self._rest()
+            try:
+                ring = self.jobs.get(True, self._seconds_to_live())
+            except queue.Empty:
+                self._idle_since = perf_counter()
+                if scheduler.send_copy_away(mailbox, copy, for_good=False):
+                    self._clean_up(is_last=False)
+                    scheduler.bring_copy_back(mailbox, copy)
+                continue
+            if isinstance(ring, Permit):
+                return ring
+            self._is_leaving |= not ring
+
+    def _seconds_to_live(self) -> float | None:
+        # A job that has the copy and only waits for a core will ring, whether it starts or not.
+        if self._idle_timeout is None or not self._copy.is_made or self._copy.job is not None:
+            return None
+        seconds = self._idle_since + self._idle_timeout - perf_counter()
+        return min(max(0.0, seconds), threading.TIMEOUT_MAX)
+
+    def _clean_up(self, *, is_last: bool) -> None:
+        """It takes no core: like a stream's, its clean-up must not wait for one."""
+        try:
+            self.tenant.clean_up(self)
+        except BaseException as error:
+            if is_last and self.is_awaited:
+                self._last_error = error
+            else:
+                log("a copy of the actor %s failed to clean up", self._mailbox.name, error=error)
+        self._copy.is_made = False

@@ -1,0 +1,87 @@
+"""An actor's calls and streams as jobs, and the object that they use if that is on a thread."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ..._isolate.terms import Isolation
+from ..._sched import Call
+from ..._workers.functions.owned import Owned
+from ..._workers.functions.setting_up import present_set_up_lock
+from ..._workers.threads.actor import ActorThread
+from ..._workers.threads.stream import StreamThread, ThreadedJob
+from .._channel.producer import Producer
+from .._stream import pour_from
+
+
+class ActorCall(ThreadedJob):
+    is_endless = False
+    terms: Isolation | None = None
+    receipt: asyncio.Future[None]
+
+    is_cancelled = Call.is_cancelled
+
+    def run(self, thread: StreamThread) -> None:
+        assert isinstance(thread, ActorThread)
+        thread.items = 1
+        self.result = thread.tenant.call(thread, self)
+
+
+class ActorProducer(Producer):
+    """It waits in its actor's mailbox, where a plain stream would hire a thread."""
+
+    terms: Isolation | None = None
+
+    def open(self) -> None:
+        self._pool.scheduler.submit_actor_job(self)
+
+    def start(self) -> None:
+        pass
+
+    def close(self) -> None:
+        if not self._pool.forked:
+            self._pool.scheduler.cancel(self)
+
+
+def pour_from_copy(producer: Producer) -> None:
+    thread = producer.thread
+    assert isinstance(thread, ActorThread)
+    if isinstance(thread.tenant, LocalTenant):
+        pour_from((thread.tenant.instance, *producer.args), producer)
+    else:
+        producer.pour(thread.tenant.items(thread, producer))
+
+
+class LocalTenant:
+    def __init__(self, factory: Callable[[], Any], *, is_lifted: bool) -> None:
+        """The factory runs in the context in force here, whichever call has need of it."""
+        self._factory, self._is_lifted = factory, is_lifted
+        self._context = contextvars.copy_context()
+        self._owned: Any = None
+        self.is_made = False
+
+    @property
+    def instance(self) -> Any:
+        return self._owned.instance
+
+    def make(self, thread: ActorThread, job: object) -> None:
+        """As for `per_worker`: beside no other factory, and free to start threads anywhere."""
+
+        def set_up() -> Owned:
+            return present_set_up_lock().run(partial(Owned, self._factory), thread.shared.scheduler)
+
+        with thread.lift_pin() if self._is_lifted else contextlib.nullcontext():
+            self._owned, self.is_made = self._context.copy().run(set_up), True
+
+    def call(self, thread: ActorThread, job: ActorCall) -> Any:
+        return self._owned.call(job.fn, job.args)
+
+    def clean_up(self, thread: ActorThread) -> None:
+        owned, self._owned, self.is_made = self._owned, None, False
+        if owned is not None:
+            owned.clean_up()
