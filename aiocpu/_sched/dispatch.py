@@ -39,7 +39,7 @@ class Dispatcher:
         self.lanes = (self.main, self.low)
         self.permits: tuple[Permit, ...] = ()  # guests too, and retired ones that have a slot
         self.nested: list[NestedPermit] = []  # some of those
-        self.has_wide_slots = False  # whether any may be queued
+        self.must_settle = False  # whether a queued slot may fit idle permits, as a wide one may
         self.in_hand: Job | None = None  # out of its queue and not yet on a permit, for `repair`
         self.splits: dict[ParallelJob, None] = {}  # those with items queued or running
         self.streams: dict[StreamJob, None] = {}  # those that are open
@@ -67,7 +67,7 @@ class Dispatcher:
 
     def _enqueue_call(self, call: Call, now: float) -> None:
         call.queued_at = now
-        self.has_wide_slots |= call.route.width > 1
+        self.must_settle |= call.route.width > 1
         call.route.level.add_call(call, call.route.bits)
 
     def offer_parallel(self, job: ParallelJob, effects: Effects) -> None:
@@ -148,7 +148,7 @@ class Dispatcher:
         turn = shares.next_turn(slot.account, now)
         slot.queued_at = now
         if slot.route.width > 1:
-            self.has_wide_slots = True
+            self.must_settle = True
         for job in slot.job.goes_before:
             for other in job.slots:
                 # A pipeline's later stage goes before its earlier ones, since that makes room. The
@@ -219,7 +219,7 @@ class Dispatcher:
         """Dispatch in both lanes, as after a wide slot that kept permits has come or gone."""
         for lane in self.lanes:
             self.dispatch(lane, self.clock(), effects, None)
-        self.has_wide_slots = any(level.queues for level in self.levels.values())
+        self.must_settle = any(level.queues for level in self.levels.values())
 
     def _start(self, slot: Any, is_contested: bool, now: float) -> None:
         """Take the slot whose turn it is out of its queue."""

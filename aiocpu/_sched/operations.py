@@ -113,6 +113,7 @@ class Operations:
             self.relief.note_waiting(call)
         if self.admission.max_pending is not None:
             dispatcher.pending.counted[route.urgency].update(calls)
+        dispatcher.must_settle |= route.has_idle_permit()  # They were waiting for a scout.
         calls.clear()
         self.line_route = None
 
@@ -121,7 +122,7 @@ class Operations:
         dispatcher = self.dispatcher
         if dispatcher.unsettled:
             self._settle_mailboxes(effects)
-        if dispatcher.has_wide_slots:
+        if dispatcher.must_settle:
             dispatcher.settle(effects)
         if dispatcher.nested:
             dispatcher.serve_nested(effects)
@@ -129,7 +130,7 @@ class Operations:
             self.relief.serve(dispatcher.clock(), effects)
             if self.is_keen() and dispatcher.has_queues():
                 self.pace.hurry()
-        if dispatcher.has_wide_slots:  # One that kept idle permits may have gone to a guest.
+        if dispatcher.must_settle:  # One that kept idle permits may have gone to a guest.
             dispatcher.settle(effects)
         if self.on_work:
             if not dispatcher.busy_permits():
@@ -150,6 +151,8 @@ class Operations:
     def relieve_line(self, now: float, effects: Effects, own: Permit | None = None) -> None:
         """With the lock held, when the rule may have room for more: give it to calls in line."""
         while (route := self.line_route) is not None and self.relief.has_room(route, now):
+            if route.has_idle_permit():  # A scout is on its way.
+                return
             # A caller may be joining the line without the lock, and would not see the room. It
             # joins, and then looks whether the line is open. So we shut it, and then look in it.
             route.line_is_open = False

@@ -6,7 +6,7 @@ Permits are taken and freed here, under the scheduler's lock. Only the path of a
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from math import inf
 from typing import Any, NamedTuple
 
@@ -56,6 +56,16 @@ class Tally:
         self.longest_wait = max(self.longest_wait, other.longest_wait)
 
 
+class Team(tuple["Permit", ...]):
+    """Some permits, with their bits at hand: on a large machine, adding those up takes long."""
+
+    def __init__(self, permits: Iterable[Permit]) -> None:
+        self.bits = sum([permit.bit for permit in self])
+
+
+NO_TEAM = Team(())
+
+
 class Lane:
     """The permits of one OS priority, one per core, and the two levels that they serve."""
 
@@ -77,7 +87,7 @@ class Lane:
         self.open_to: object = None  # the router whose jobs may take the express paths
         # What waiting wide slots keep from new work of each level: idle bits, and room in `limit`.
         self.kept: list[tuple[int, int]] | None = None
-        self.loans: dict[Permit, tuple[Permit, ...]] = {}  # idle ones, by the "auto" borrower's
+        self.loans: dict[Permit, Team] = {}  # idle ones, by the "auto" borrower's
         self.forks: set[Any] = set()  # the fork jobs that are unfinished, or have a late slot
         self.allowance: float | None = inf  # for their running chunks; None: to be told again
         # Jobs with dormant slots that they could use. True: those are held back, not yet to come.
@@ -91,7 +101,10 @@ class Lane:
         self.brisk = -1  # the bits of permits whose chunks are so short that waiting is quicker
 
     def lent(self) -> int:
-        return sum({permit.bit for loan in self.loans.copy().values() for permit in loan})
+        bits = 0
+        for loan in self.loans.copy().values():
+            bits |= loan.bits
+        return bits
 
     def open_for(self, rank: int) -> tuple[int, int]:
         """The bits that new work of this level may take, and how many of them."""
@@ -105,7 +118,7 @@ class Permit:
     __slots__ = (
         *("bit", "busy_seconds", "busy_since", "core", "cpu", "guests", "has_moved", "helpers"),
         *("lane", "on_cancel", "retired", "run_seconds", "sleep", "slot", "stands_by"),
-        *("surplus_items", "tallies", "took_at", "wake"),
+        *("is_scout", "surplus_items", "tallies", "took_at", "wake"),
     )
 
     is_relief = False
@@ -126,6 +139,7 @@ class Permit:
         self.sleep: Sleep | None = None
         self.helpers: tuple[Permit, ...] = ()  # held for its wide slot: busy, with no slot
         self.retired = False
+        self.is_scout = False  # whether its holder must call `follow_up` before it runs its call
         self.stands_by = False  # whether its slot may be replaced, once that job has finished
         self.busy_since = 0.0  # of the present run of chunks, which `busy_seconds` lacks
         self.busy_seconds = 0.0

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from .._placement.layout import Layout, Place
 from .._placement.settings import NativeThreads
 from ..power import _ROTATING, Plan, PowerMode
-from .permits import Permit
+from .permits import NO_TEAM, Permit, Team
 from .teams import Teams
 
 T = TypeVar("T")
@@ -138,8 +138,8 @@ class Route:
         self.line_is_open = False
         self.seat: int | None = None
         self._seats: dict[int, Route] = {}
-        self._subsets: dict[int, tuple[Permit, ...]] = {}
-        self.lone_loans: dict[Permit, tuple[Permit, ...]] = {}  # what `lend` gave the only busy one
+        self._subsets: dict[tuple[int, int], Team] = {}
+        self.lone_loans: dict[Permit, Team] = {}  # what `lend` gave the only busy one
         self._joined: dict[object, tuple[Place, tuple[int, ...]]] = {}
         self.children: dict[object, Route] = {}
 
@@ -160,6 +160,9 @@ class Route:
         """Whether a chunk can start on permits among ``bits``, taking at most ``room`` of them."""
         return self.width <= room and self.width <= (bits & self.bits).bit_count()
 
+    def has_idle_permit(self) -> bool:
+        return bool(self.lane.idle & self.bits) and self.lane.busy < self.lane.limit
+
     def first_of(self, bits: int) -> Permit:
         """Its first permit among ``bits``, which must have one. Those on loan come last."""
         if self.lane.loans:
@@ -169,13 +172,13 @@ class Route:
                 break
         return permit
 
-    def some_of(self, bits: int, count: int) -> tuple[Permit, ...]:
+    def some_of(self, bits: int, count: int) -> Team:
         """Its first ``count`` permits among ``bits``, or all of those if they are fewer."""
-        known = self._subsets.get(bits)
+        known = self._subsets.get((bits, count))
         if known is None:
-            known = tuple([permit for permit in self.permits if bits & permit.bit])
-            remember(self._subsets, bits, known)
-        return known[:count]
+            members = [permit for permit in self.permits if bits & permit.bit][:count]
+            known = remember(self._subsets, (bits, count), Team(members))
+        return known
 
     def home_among(self, bits: int, count: int) -> int:
         """The bits of its best group that has ``count`` of ``bits``. All are set if none has."""
@@ -184,11 +187,10 @@ class Route:
                 return home
         return -1
 
-    def loan_for(self, permit: Permit, bits: int, count: int) -> tuple[Permit, ...]:
+    def loan_for(self, permit: Permit, bits: int, count: int) -> Team:
         """Up to ``count`` of ``bits``, with which an "auto" chunk on this permit's core gains."""
-        if count <= 0:
-            return ()
-        return self.some_of(self.teams.worth_borrowing(permit.core, bits, count), count)
+        bits = self.teams.worth_borrowing(permit.core, bits, count) if count > 0 else 0
+        return self.some_of(bits, min(count, bits.bit_count())) if bits else NO_TEAM
 
     def place_of(self, permit: Permit, extras: tuple[Permit, ...]) -> tuple[Place, tuple[int, ...]]:
         """Where a chunk runs that has these other permits' cores too, and its CPUs."""

@@ -58,6 +58,7 @@ class Scheduler:
         self.submit, self.cancel = ops.submit, ops.cancel
         self.submit_call, self.finish_guest_chunk = calls.submit, calls.finish_guest_chunk
         self.finish_chunk, calls.finish_fork_chunk = calls.finish_chunk, forks.finish_chunk
+        self.follow_up = calls.follow_up
         self.submit_fork, self.collect = forks.submit, forks.collect
         self.stop_standing_by = forks.stop_standing_by
         self.open_stream, self.close_stream = streams.open, streams.close

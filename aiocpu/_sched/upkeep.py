@@ -83,7 +83,7 @@ def install(dispatcher: Dispatcher, router: Router, effects: Effects) -> None:
         level.queues.clear()
         for slot in queued:
             slot.route = router.successor(slot.route)
-            dispatcher.has_wide_slots |= slot.route.width > 1
+            dispatcher.must_settle |= slot.route.width > 1
             if slot.is_parallel and slot.entry is not None:
                 level.add_split(slot, slot.route.bits, slot.entry[0])
             else:

@@ -306,6 +306,8 @@ class Holder:
                 self.is_waking = True
                 yield self.world.waking_seconds
                 self.is_waking = False
+            if self.permit.is_scout:
+                self.world.scheduler.follow_up(self.permit)
             caller, done, began = slot.job.sink, 0, self.world.now
             is_nested = type(self.permit) is NestedPermit
             extras = self.borrow() if slot.route.is_auto and not is_nested else self.permit.helpers
@@ -598,7 +600,8 @@ class World:
             kept = [idle[i] for i, other in enumerate(routes) if i != index and other.width > 1]
             kept = set().union(*kept)
             room = at_once - busy[route.lane] - sum(p.lane is route.lane for p in kept)
-            assert min(room, len(idle[index] - kept)) < route.width, "an idle worker"
+            has_scout = route.line and any(p.is_scout and p.slot for p in route.permits)
+            assert has_scout or min(room, len(idle[index] - kept)) < route.width, "an idle worker"
         assert held or not waiting, "work waits, and nothing runs"
         urgent = [
             route for _, routes in waiting for route in routes if route.request.priority == "high"
@@ -692,7 +695,8 @@ class World:
             assert self._next_look <= self.now + 0.25 + 1e-9, "chunks run, and nobody looks"
         for caller, routes in waiting:
             route = routes[0]
-            if scheduler.spills and route.seat is None and not self.may_lack_relief:
+            may_wait = self.may_lack_relief or (route.line and route.has_idle_permit())
+            if scheduler.spills and route.seat is None and not may_wait:
                 self._check_the_rule(route, [p for p in relieved if p.lane is route.lane])
             if route.max_wait is not None and not (caller.grants or isinstance(caller.job, Feed)):
                 assert self.wants_patrols, "a deadline would pass unseen"

@@ -221,6 +221,27 @@ def test_random_operations_keep_every_invariant(seeds):
         chaos.close()
 
 
+@pytest.mark.parametrize("busy", [1, 2])
+def test_so_do_they_with_scouts(busy, monkeypatch):
+    monkeypatch.setattr("aiocpu._sched.express.calls.BUSY_BEFORE_SCOUTS", busy)
+    for seed in range(busy * 3, 195, 6 if EXHAUSTIVE else 18):
+        chaos = Chaos(seed)
+        chaos.play(250)
+        chaos.close()
+
+
+@pytest.mark.parametrize(("cost", "wakes"), [(0, range(8, 17)), (1, [100])])
+def test_a_burst_wakes_as_many_workers_as_it_needs(cost, wakes):
+    world = World(machine(128))
+    world.waking_seconds = 1e-4
+    world.call()
+    world.run()
+    before, began, callers = world.wakes, world.now, [world.call(cost) for _ in range(100)]
+    world.run(until=lambda: all(each.ran for each in callers))
+    assert world.wakes - before in wakes
+    assert world.now - began < 20 * world.waking_seconds
+
+
 @contextlib.contextmanager
 def interrupted_at_line(point):
     """Stricter than any signal: before each line of the code that keeps the scheduler's books."""

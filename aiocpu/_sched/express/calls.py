@@ -4,6 +4,11 @@ A call takes an idle permit, or a relief permit if the rule allows one. Otherwis
 route's *line*: a deque to which callers append, and from which a worker that ends a call of that
 route pops, both without the lock. Only one route has a line at a time, the `line_route`.
 
+A large machine has idle permits for a whole burst of calls. But waking a thread for each takes
+several times as long as running tiny calls in a row. So once several permits are busy, the next
+worker is woken as a *scout*, and further calls join the line although there are idle permits. If
+they are still there when the scout wakes, it gives permits to some more, of which one is a scout.
+
 An open lane's `open_to` is the present router, and so is a route's `express_key`, unless the route
 is stale or wide. So one comparison says whether a call may come this way.
 
@@ -28,7 +33,9 @@ from ..rules.relief import has_running_submitter, running_job
 # asleep, and will take about as long to wake as we take to finish the call: we start waking it
 # first. After a longer time the loop may be busy, and waking it early would only make it take the
 # GIL.
-_EARLY_WAKE_SECONDS = 100e-6
+EARLY_WAKE_SECONDS = 100e-6
+
+BUSY_BEFORE_SCOUTS = 8
 
 
 class CallPath:
@@ -78,6 +85,8 @@ class CallPath:
                     lane.busy += 1
                     job.running = 1
                     permit.busy_since = job.queued_at
+                    if lane.busy >= BUSY_BEFORE_SCOUTS and self._ops.line_route is None:
+                        self._send_as_scout(permit, route)
                     permit.slot = job
                 elif self._ops.line_route is None and self._relief.has_room(route, job.queued_at):
                     permit = self._relief.permit_for(route)
@@ -103,6 +112,45 @@ class CallPath:
             self._ops.services.post(functools.partial(self._guard.repeat, effects))
             raise
         return self._ops.submit(job)
+
+    def _send_as_scout(self, permit: Permit, route: Route) -> None:
+        """With the lock held. A low thread may be slow to wake, and a line keeps no limit."""
+        ops = self._ops
+        is_limited = ops.admission.max_pending is not None or route.max_wait is not None
+        if route.has_idle_permit() and not (route.is_low or is_limited or route.lane.forks):
+            ops.line_route, permit.is_scout, route.line_is_open = route, True, True
+
+    def follow_up(self, scout: Permit) -> None:
+        """On its holder. Each round wakes about as many workers as all the rounds before it."""
+        ops, scout.is_scout = self._ops, False
+        effects: Effects = []
+        with self._guard.lock:
+            if (route := ops.line_route) is None:
+                return
+            # As in `become_idle`: shut the line first, and look in it second.
+            route.line_is_open, lane, now = False, route.lane, self._clock()
+            for to_go in reversed(range(max(1, lane.busy - BUSY_BEFORE_SCOUTS + 1))):
+                if not route.has_idle_permit():
+                    break
+                try:
+                    call = route.line.popleft()
+                except IndexError:
+                    ops.line_route = None
+                    break
+                (permit := route.first_of(lane.idle)).take(now)
+                permit.count_wait(route.rank, now - call.queued_at)
+                if not to_go and route.has_idle_permit():
+                    permit.is_scout = route.line_is_open = True
+                call.running, permit.slot = 1, call
+                effects.append(permit.wake)
+            if (
+                ops.line_route is not None and not route.line_is_open
+            ):  # The rest wait for busy cores.
+                ops.relieve_line(now, effects)
+                if ops.is_keen():
+                    ops.pace.hurry()
+        for effect in effects:
+            effect()
 
     def _join_line(self, call: Call) -> bool:
         """With the lock held. Return False if the call must wait in a queue instead."""
@@ -140,7 +188,7 @@ class CallPath:
                 call = permit.slot = route.line.popleft()
             except IndexError:  # Another worker was quicker.
                 pass
-        elif self._clock() - done.queued_at < _EARLY_WAKE_SECONDS:
+        elif self._clock() - done.queued_at < EARLY_WAKE_SECONDS:
             done.sink.expect()
         tally = permit.tallies[route.rank]
         tally.chunks += 1
@@ -177,7 +225,7 @@ class CallPath:
         """The same for a guest, which takes from the line only as far as the rule allows."""
         done = guest.slot
         route = done.route
-        if self._clock() - done.queued_at < _EARLY_WAKE_SECONDS and not done.is_parallel:
+        if self._clock() - done.queued_at < EARLY_WAKE_SECONDS and not done.is_parallel:
             done.sink.expect()
         guest.count_chunk(route.rank, items)
         effects: Effects = []

@@ -14,7 +14,7 @@ import math
 from ..fork import ForkSlot
 from ..guard import Guard
 from ..look import Look
-from ..permits import Lane, Naps, Permit
+from ..permits import NO_TEAM, Lane, Naps, Permit, Team
 from ..routes import Route
 
 # A chunk is also awake while it arrives, and while the lock is passed to it. So one at a time shows
@@ -52,11 +52,10 @@ class Loans:
         if lane.naps and (loan := _even_share(permit, self._main)):
             lane.loans[permit] = loan  # Others may count on these cores too, so it takes no lock.
             return loan
-        has_sleepers = lane.asleep and not route.line
-        if not (lane.idle & route.bits or lane.forks or has_sleepers):
+        if route.line or not (lane.idle & route.bits or lane.forks or lane.asleep):
             return ()
         with self._guard.lock:
-            return _lend(permit, self._main, _sleeping_cores(permit) if has_sleepers else 0)
+            return _lend(permit, self._main, _sleeping_cores(permit) if lane.asleep else 0)
 
     def end(self, permit: Permit) -> None:
         """From any thread, without the lock."""
@@ -75,12 +74,12 @@ def _sleeping_cores(borrower: Permit) -> int:
     return bits
 
 
-def _even_share(permit: Permit, main: Lane) -> tuple[Permit, ...]:
+def _even_share(permit: Permit, main: Lane) -> Team:
     """Its share of the cores, among the chunks that are awake."""
     route: Route = permit.slot.route
     lane, naps = permit.lane, permit.lane.naps
     if naps is None or permit.slot.is_parallel or (lane is not main and main.busy):
-        return ()
+        return NO_TEAM
     newcomers = max(0, lane.busy + len(lane.relief) - naps.running)
     count = route.plan.threads // max(1, naps.awake + int(newcomers * naps.share)) - 1
     return route.loan_for(permit, route.bits & ~permit.core.bit, count)
@@ -112,9 +111,9 @@ def _lend(permit: Permit, main: Lane, unused: int) -> tuple[Permit, ...]:
         taken, count = slot.job.pieces() or (0, slot.count)
         siblings = max(siblings, min(slot.count, count - taken))
         coming = route.some_of(bits, siblings - slot.job.running)  # They would get these.
-        bits, room = bits & ~sum(other.bit for other in coming), room - len(coming)
+        bits, room = bits & ~coming.bits, room - len(coming)
     count = min(route.plan.threads // siblings - 1, room - lent.bit_count())
-    loan: tuple[Permit, ...] = route.loan_for(permit, bits & route.bits, count)
+    loan: Team = route.loan_for(permit, bits & route.bits, count)
     if loan:
         lane.loans[permit] = loan
         is_alone = lane.busy == 1 and lane is main and permit.bit and not (lent or lane.kept)

@@ -114,6 +114,8 @@ class WorkerThread(PlacedThread):
                 self._bell.get()
                 continue
             self._last_slot = ref(slot)
+            if permit.is_scout:
+                self.shared.scheduler.follow_up(permit)
             began = perf_counter() if observers else 0.0
             try:
                 self.current = slot
