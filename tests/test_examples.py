@@ -54,6 +54,15 @@ def test_example(name, needs):
     assert "matches" in done.stdout
 
 
+def test_device_queues():
+    require("pyopencl")
+    done = python("device_queues.py", "--frames", "30")
+    if "OpenCL has no device" in done.stderr:
+        unavailable("needs an OpenCL driver, such as PoCL")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("30 frames through 3 queues")
+
+
 @pytest.fixture(scope="module")
 def direct():
     """The embeddings of TEXTS from the model alone, one at a time and so without padding."""

@@ -23,6 +23,7 @@ from .support import PROJECT, require, run_script
 
 # Users get these from the runtime, so their constructors are private.
 NOT_CONSTRUCTED = {
+    "Actor",
     "Installation",
     *(
         "Batcher",
@@ -303,6 +304,17 @@ async def streams(runtime: aiocpu.Runtime, texts: list[str | None]) -> None:
     assert_type(batcher, aiocpu.Batcher[int, float])
     assert_type(runtime.batcher(invert), aiocpu.Batcher[int, float | ValueError])
     assert_type(aiocpu.per_worker(Model)(), Model)
+
+def load() -> Iterator[str]: yield ""
+
+async def actors(runtime: aiocpu.Runtime) -> None:
+    assert_type(runtime.actor(Model, copies=2, isolate=True), aiocpu.Actor[Model])
+    async with runtime.actor(load, cpus=runtime.topology.devices[0].cpus) as actor:
+        assert_type(await actor.run(repeat, 2, mode="high"), str)
+        await actor.run(repeat, "2")  # type: ignore[arg-type]
+        await actor.run(area)  # type: ignore[arg-type]
+        async with actor.stream(words, buffer=1) as items:
+            assert_type(await anext(items), str)
 
 async def main() -> None:
     async with aiocpu.Runtime() as runtime, runtime.power("high") as plan:

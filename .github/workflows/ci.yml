@@ -21,6 +21,7 @@ jobs:
             3.14t
             3.15
             3.11
+      - run: sudo apt-get update && sudo apt-get install --yes pocl-opencl-icd
       - run: bash .ci/run
 
   desktops:

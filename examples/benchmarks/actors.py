@@ -10,8 +10,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-import torch
-from harness import Contender, percentile, race, report, run, sized
+from harness import LOOPS, Contender, percentile, race, report, run, sized
 
 import aiocpu
 
@@ -19,17 +18,18 @@ Ask = Callable[[], Awaitable[Any]]
 
 
 class Model:
-    """Four layers of MiniLM's shape. Like many engines it keeps its input in a buffer of its own."""
+    """Four layers of MiniLM's shape. Like many engines, it has one buffer for its input."""
 
     def __init__(self) -> None:
+        import torch  # Only now: while it is loaded, its size is looked at after every call.
+
         torch.manual_seed(0)
         layer = torch.nn.TransformerEncoderLayer(384, 12, 1536, batch_first=True)
-        self._layers = torch.nn.TransformerEncoder(layer, 4).eval()
-        self._input = torch.zeros(1, 64, 384)
+        self._layers = torch.nn.TransformerEncoder(layer, 4).eval().requires_grad_(False)
+        self._input, self._ramp = torch.zeros(1, 64, 384), torch.linspace(0, 1, 384)
 
-    @torch.inference_mode()
     def score(self, value: float) -> float:
-        self._input.copy_(torch.linspace(0, value, 384))
+        self._input.copy_(self._ramp * value)
         return float(self._layers(self._input)[0, 0, 0])
 
 
@@ -44,7 +44,7 @@ async def clients(ask: Callable[[int], Awaitable[Any]], count: int, each: int) -
     return await asyncio.gather(*map(client, range(count)))
 
 
-async def no_ops(runtime: aiocpu.Runtime) -> None:
+async def no_ops(runtime: aiocpu.Runtime, loop_name: str) -> None:
     loop = asyncio.get_running_loop()
     with ThreadPoolExecutor(1) as pool:
         async with runtime.actor(object) as actor, runtime.actor(object) as control:
@@ -58,7 +58,7 @@ async def no_ops(runtime: aiocpu.Runtime) -> None:
                 contenders = {name: partial(clients, a, count, each) for name, a in asks.items()}
                 seconds = await race(dict(contenders), expected, 21)
                 report_with_control(
-                    f"an actor's no-op, {count} at once", seconds, count * each, "µs"
+                    f"an actor's no-op, {count} at once ({loop_name})", seconds, count * each, "µs"
                 )
 
 
@@ -129,11 +129,13 @@ async def one_model(runtime: aiocpu.Runtime) -> None:
             await beside_clients("to_thread", score, score, partial(asyncio.to_thread, int))
 
 
-async def main() -> None:
+async def main(loop_name: str) -> None:
     async with aiocpu.Runtime() as runtime:
-        await no_ops(runtime)
-        await one_model(runtime)
+        await no_ops(runtime, loop_name)
+        if loop_name == LOOPS[0]:
+            await one_model(runtime)
 
 
 if __name__ == "__main__":
-    run(main())
+    for name in reversed(LOOPS):
+        run(main(name), name)

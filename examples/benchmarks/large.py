@@ -36,7 +36,8 @@ async def compare(shape: str, native_threads: int | str) -> None:
             large, small, control = (seconds[name] / count / each * 1e6 for name in offloads)
             print(
                 f"{shape}, native_threads={native_threads}, {count} at once: {large / small:.2f} "
-                f"times the cost ({large:.3g} against {small:.3g} µs; control {control / small:.2f})"
+                f"times the cost ({large:.3g} against {small:.3g} µs; "
+                f"control {control / small:.2f})"
             )
 
 

@@ -112,6 +112,23 @@ async def test_batchers_are_published_under_a_bounded_number_of_names(instrument
     assert sum(scrape("batcher_batches_total").values()) == 40
 
 
+async def test_an_actors_counts_outlast_its_block(instrument, scrape, solo, gate):
+    instrument(solo)
+    async with solo.actor(list, name="model") as actor:
+        calls = asyncio.gather(*(actor.run(gate) for _ in range(3)))
+        await gate.reached()
+        assert (scrape("actor_pending"), scrape("actor_busy_copies")) == (
+            {"model": 2},
+            {"model": 1},
+        )
+        gate.open()
+        await calls
+    assert (scrape("actor_calls_total"), scrape("actor_starts_total")) == (
+        {"model": 3},
+        {"model": 1},
+    )
+
+
 async def test_a_batchers_waits_are_published_under_its_name(instrument, scrape, solo):
     instrument(solo)
     async with solo.batcher(same, max_wait=0.02, name="ranker") as call:

@@ -110,6 +110,7 @@ class Stream(StreamJob):
 
     def _serve(self):
         world, caller, permit, has_permit = self.world, self.sink, None, False
+        last = None  # An actor's job gives its last permit back as it finishes.
         for item in range(self.total):
             if not has_permit:
                 permit = yield from self._take_turn(permit)
@@ -125,15 +126,18 @@ class Stream(StreamJob):
             holder.seen, holder.loan = None, ()
             world.scheduler.end_loan(permit)
             self.wants_turn = item % 3 != 2 and item + 1 < self.total
+            if self.mailbox is not None and item + 1 == self.total:
+                last = permit
+                break
             has_permit = world.scheduler.end_stream_chunk(permit, 1, goes_on=self.wants_turn)
             yield 0.0 if self.wants_turn else 0.001
         for permit, holder in world.holders.items():
             holder.seen = None if permit.slot is self else holder.seen
-        self._close()
+        self._close(last)
         self.is_awake = False
         yield 0.0
 
-    def _close(self):
+    def _close(self, last):
         self.world.scheduler.close_stream(self)
 
 
@@ -151,8 +155,8 @@ class ActorJob(Stream):
         elif permit is not None:
             self.copy.ring(permit)
 
-    def _close(self):
-        permit = self.world.scheduler.finish_actor_job(self)
+    def _close(self, last):
+        permit = self.world.scheduler.finish_actor_job(self, last, 1)
         self.actor.threads[self.copy.number].job = None
         self.copy.ring(permit or True)
         self.sink.deliver(None)

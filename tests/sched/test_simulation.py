@@ -230,16 +230,23 @@ def test_so_do_they_with_scouts(busy, monkeypatch):
         chaos.close()
 
 
-@pytest.mark.parametrize(("cost", "wakes"), [(0, range(8, 17)), (1, [100])])
-def test_a_burst_wakes_as_many_workers_as_it_needs(cost, wakes):
+def test_a_burst_that_one_worker_gets_through_wakes_only_a_few():
+    world = World(machine(128))
+    callers = [world.call(0) for _ in range(100)]
+    first = next(holder for holder in world.holders.values() if holder.is_awake)
+    while first.is_awake:
+        first.step()
+    world.run()
+    assert all(each.is_done for each in callers)
+    assert world.wakes == 8
+
+
+def test_a_burst_of_long_calls_soon_has_a_core_each():
     world = World(machine(128))
     world.waking_seconds = 1e-4
-    world.call()
-    world.run()
-    before, began, callers = world.wakes, world.now, [world.call(cost) for _ in range(100)]
+    callers = [world.call(1.0) for _ in range(100)]
     world.run(until=lambda: all(each.ran for each in callers))
-    assert world.wakes - before in wakes
-    assert world.now - began < 20 * world.waking_seconds
+    assert world.now < 10 * world.waking_seconds
 
 
 @contextlib.contextmanager

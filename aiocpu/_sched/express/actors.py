@@ -14,6 +14,7 @@ from ..operations import Operations
 from ..permits import Permit
 from ..rules.actors import Copy, Mailbox
 from ..rules.relief import mark_context
+from .streams import tell_next_holder
 
 
 class ActorPath:
@@ -38,8 +39,10 @@ class ActorPath:
                 return False
             effects.append(functools.partial(job.pass_permit, permit))
         else:
-            is_limited = route.max_wait is not None or mailbox.max_pending is not None
-            if is_limited or any(map(Copy.unstarted_job, mailbox.copies)):
+            if route.max_wait is not None or mailbox.max_pending is not None:
+                return False
+            # Only the other lane can have a queued job, which this one might outrank.
+            if self._dispatcher.has_queues():
                 return False
             mailbox.add(job)
         return True
@@ -61,36 +64,45 @@ class ActorPath:
         permit.slot = job
         return permit
 
-    def finish(self, job: StreamJob) -> Permit | None:
-        """On its copy's thread: its function has ended. The caller then delivers it.
+    def finish(self, job: StreamJob, permit: Permit | None = None, items: int = 0) -> Permit | None:
+        """On its copy's thread: its function has ended, and so has its chunk, if it has a permit.
 
-        Return a permit if the copy's next job has been given one, of which no ring will tell.
+        The caller then delivers it. Return the permit if that has gone straight to the copy's next
+        job, of which no ring will tell.
         """
-        mailbox, copy, ops = job.mailbox, job.copy, self._ops
-        assert copy is not None
-        with self._guard.lock:
-            if not (job.running or job.stopped or ops.refusal or self._guard.casualties):
-                following, is_owed = mailbox.next_in_turn(self._clock())
-                if following is None:
-                    mailbox.remove(job)
-                    return None
-                route = following.route
-                is_open = route.express_key is route.lane.open_to and route.max_wait is None
-                if is_open and not is_owed and (permit := self._start(following, copy)):
-                    mailbox.remove(job)
-                    return permit
-        ops.run(self._finish, job)
+        route, mailbox = job.route, job.mailbox
+        if permit is not None:
+            with self._guard.lock:
+                now = self._clock()
+                permit.run_seconds += now - permit.chunk_began()
+                permit.count_chunk(route.rank, items)
+                is_open = route.express_key is route.lane.open_to and self._ops.line_route is None
+                if is_open and permit.bit:
+                    following, is_owed = mailbox.next_in_turn(now)
+                    if following is None:
+                        mailbox.remove(job)
+                        permit.free(now)
+                        return None
+                    if following.route is route and route.max_wait is None and not is_owed:
+                        mailbox.remove(job)
+                        mailbox.assign(following, job.copy)
+                        following.running, permit.took_at, permit.slot = 1, now, following
+                        return permit
+        self._ops.run(self._finish, job)
         return None
 
     def _finish(self, job: StreamJob, effects: Effects) -> None:
-        """If it was stopped between two chunks, it may have a permit that it has not seen."""
+        """The next job is offered first, so that it has its turn at the permit that comes free.
+
+        One that was stopped between two chunks may have a permit that its thread has not seen.
+        """
         dispatcher = self._dispatcher
         job.route.level.remove(job, job.route.bits)
+        job.mailbox.remove(job)
+        job.mailbox.settle(dispatcher, effects)
         for permit in dispatcher.permits_of(job) if job.running else ():
             dispatcher.end_stream_chunk(permit, False, effects)
-            effects.append(permit.wake)
-        job.mailbox.remove(job)
-        dispatcher.unsettled[job.mailbox] = None
+            effects.append(functools.partial(tell_next_holder, permit))
         self._ops.check_drained(effects)
 
     def send_away(self, mailbox: Mailbox, copy: Copy, *, for_good: bool) -> bool:

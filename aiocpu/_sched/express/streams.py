@@ -81,15 +81,10 @@ class StreamPath:
             self._dispatcher.end_stream_chunk(permit, goes_on and not job.stopped, effects)
 
         self._ops.run(end, job)
-        # At a boundary the dispatcher wakes nobody for the permit, as it takes the holder to be the
-        # one who is calling. Here that is asleep. A guest's is also woken to find that it may
-        # leave.
-        slot = permit.slot
-        if slot is not job and slot is not None and slot.has_own_thread:
-            slot.pass_permit(permit)
-        elif slot is not job and (slot is not None or permit.retired or not permit.bit):
-            permit.wake()
-        return slot is job
+        if permit.slot is job:
+            return True
+        tell_next_holder(permit)
+        return False
 
     def close(self, job: StreamJob) -> None:
         """Its function has ended, or will never run. It may have a permit that it has not seen."""
@@ -107,3 +102,13 @@ class StreamPath:
             effects.append(job.delivery())
 
         self._ops.run(close, job)
+
+
+def tell_next_holder(permit: Permit) -> None:
+    """At a boundary the dispatcher wakes nobody for the permit, as it takes the holder to be the
+    caller. After a stream's chunk that is asleep. A guest's must find that it may leave."""
+    slot = permit.slot
+    if slot is not None and slot.has_own_thread:
+        slot.pass_permit(permit)
+    elif slot is not None or permit.retired or not permit.bit:
+        permit.wake()

@@ -12,6 +12,7 @@ from __future__ import annotations
 import functools
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 from ..dispatch import Dispatcher
 from ..guard import Effects
@@ -20,12 +21,14 @@ from ..permits import Permit, Tally, do_nothing
 from ..routes import PRIORITIES
 from .turns import PATIENCE
 
+_LESSER = ((1, 2), (2,), ())  # by urgency
+
 
 class Copy:
     """The right to use one of an actor's objects. Its thread is not the scheduler's concern."""
 
-    def __init__(self, number: int) -> None:
-        self.number = number
+    def __init__(self, number: int, copies: int) -> None:
+        self.number, self._copies = number, copies
         self.job: StreamJob | None = None
         self.is_away = True  # before its first job, while it cleans up, and once it has left
         self.has_left = False
@@ -43,7 +46,7 @@ class Copy:
         job = self.job  # Its thread sets `has_started` before it can give the permit up.
         return None if job is None or job.running or job.has_started else job
 
-    def begin(self, permit: Permit, now: float) -> StreamJob | None:
+    def begin(self, permit: Permit, now: float) -> Any:
         """On its thread, without the lock: its job, if that has been given this permit.
 
         Nobody takes a copy from a job that has a permit, so the answer stays true.
@@ -52,6 +55,7 @@ class Copy:
         if job is None or permit.slot is not job or job.has_started:
             return None
         job.has_started, job.queued_at = True, job.arrived_at
+        job.index, job.count = self.number, self._copies
         self.last_permit, self.used_at = permit, now
         return job
 
@@ -59,7 +63,7 @@ class Copy:
 class Mailbox:
     def __init__(self, name: str, copies: int, max_pending: int | None) -> None:
         self.name, self.max_pending = name, max_pending
-        self.copies = tuple(map(Copy, range(copies)))
+        self.copies = tuple(Copy(number, copies) for number in range(copies))
         self.refusal: str | None = None  # why it takes no more jobs; anyone may set it
         self.rejected = 0
         self.waiting = tuple(OrderedDict[StreamJob, None]() for _ in PRIORITIES)  # by urgency
@@ -127,7 +131,7 @@ class Mailbox:
         job.copy, copy.job, copy.is_away = copy, job, False
         self.waiting[urgency].pop(job, None)
         self._passed[urgency] = 0
-        for other in range(urgency + 1, 3):
+        for other in _LESSER[urgency]:
             if self.waiting[other]:
                 self._passed[other] += 1
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import queue
 import threading
+from sys import modules
 from typing import Any, Protocol
 
 from ..._clock import perf_counter
 from ..._reporting import log
-from ..._sched import Copy, Mailbox, Permit, Route
+from ..._sched import CHUNK_SECONDS, EARLY_WAKE_SECONDS, Copy, Mailbox, Permit, Route
 from ..._system.promise import Promise
 from .local import Shared
 from .stream import StreamThread, ThreadedJob
@@ -62,12 +63,10 @@ class ActorThread(StreamThread):
         scheduler, copy = self.shared.scheduler, self._copy
         job: Any = None
         try:
-            permit = None
-            while permit := permit or self._wait_for_a_job():
-                job, given, permit = copy.begin(permit, now := perf_counter()), permit, None
-                if job is not None:
-                    self._serve_job(job, given, now)
-                    permit = scheduler.finish_actor_job(job)
+            while permit := self._wait_for_a_job():
+                is_placed = False
+                while permit and (job := copy.begin(permit, now := perf_counter())):
+                    permit, is_placed = self._serve_job(job, permit, now, is_placed)
                     # Without our reference, the job's objects are freed when its caller drops them.
                     sink, receipt, job = job.sink, job.receipt, None
                     sink.deliver(receipt)
@@ -86,28 +85,68 @@ class ActorThread(StreamThread):
             return False
         return True
 
-    def _serve_job(self, job: ThreadedJob, permit: Permit, now: float) -> None:
-        copy = self._copy
-        self._job, job.thread = job, self
-        job.index, job.count = copy.number, len(self._mailbox.copies)
+    def _serve_job(
+        self, job: ThreadedJob, permit: Permit, now: float, is_placed: bool
+    ) -> tuple[Permit | None, bool]:
+        """Run and finish it. Return the permit if that has gone straight to the next job, and
+        whether this thread and its libraries are still placed for that."""
+        copy, self._job, job.thread = self._copy, job, self
         try:
             if job.is_endless:  # Its reader waits to hear that it cannot be refused any more.
                 job.sink.deliver(None)
-            if self._use(job, permit) and not job.is_cancelled():
-                if not self.tenant.is_made:
-                    self.make_copy(job)
-                if job.first_copy is None and not job.is_cancelled():
-                    copy.tally.count(now - job.arrived_at)
-                    job.context.run(job.run, self)
+            if is_placed:
+                self.current, self._has_permit = job, True
+                self._began, self.chunk_ends = now, now + CHUNK_SECONDS
+            else:
+                self._use(job, permit)
+            if not (self.tenant.is_made or job.is_cancelled()):
+                self.make_copy(job)
+            if job.first_copy is None and not job.is_cancelled():
+                copy.tally.count(now - job.arrived_at)
+                job.context.run(job.run, self)
         except BaseException as error:
             self.fail(job, error)
+            self.alert()  # It may have come as this thread was being placed.
         if self.hooks is not None:
             self.drop_hooks()
-        self._end_chunk(job, goes_on=False)
-        self._job = job.thread = None
-        copy.is_made, self._idle_since = self.tenant.is_made, perf_counter()
+        ended = self._idle_since = perf_counter()
+        if (is_brief := ended - now < EARLY_WAKE_SECONDS) and self._may_stay_placed(job):
+            with self._permit_lock:
+                is_placed, self._has_permit = self._has_permit, False
+            self.current, self.items, items = None, 0, 1 if is_placed else None
+        else:
+            if is_brief and ended - job.arrived_at < EARLY_WAKE_SECONDS:
+                job.sink.expect()
+            is_placed, items = False, self._leave_chunk(job)
         if job.is_endless:
             job.release()
+        self._job = job.thread = None
+        copy.is_made = self.tenant.is_made
+        finish = self.shared.scheduler.finish_actor_job
+        following = finish(job) if items is None else finish(job, self.permit, items)
+        if is_placed and following is None:
+            self.grant.give_up()
+            self.grant.team.end_chunk()
+        return following, is_placed
+
+    def _may_stay_placed(self, job: ThreadedJob) -> bool:
+        """Ending a grant and making it again would take longer than a tiny call does.
+
+        The same one will do for the next call if that is like this, and nothing else has happened.
+        """
+        route = job.route
+        return bool(
+            self._mailbox.waiting[route.urgency]
+            and (self.prepared_for is route.request or self.prepared_for is route)
+            and route.lane.busy == 1
+            and len(modules) == self._module_count
+            and not (job.is_endless or self.grant.is_watched or self.shared.observers)
+        )
+
+    def _ring(self) -> None:
+        if (job := self._job) is not None and job.is_endless:
+            job.bell.put(None)
+        self.jobs.put(True)
 
     def make_copy(self, job: ThreadedJob) -> None:
         """Within this job's chunk."""

@@ -51,9 +51,6 @@ class ThreadedJob(StreamJob):
             thread.on_job_cancelled(self)
 
     def pass_permit(self, permit: Permit) -> None:
-        if self.copy is not None and not self.has_started:
-            self.copy.ring(permit)
-            return
         if (thread := self.thread) is not None:
             thread.move_if_queued(permit, self)
         self.bell.put(permit)
@@ -196,18 +193,24 @@ class StreamThread(PlacedThread):
         return None if job.stopped else permit
 
     def _end_chunk(self, job: ThreadedJob, *, goes_on: bool) -> bool:
+        if (items := self._leave_chunk(job)) is None:
+            return False
+        return self.shared.scheduler.end_stream_chunk(self.permit, items, goes_on=goes_on)
+
+    def _leave_chunk(self, job: ThreadedJob) -> int | None:
+        """Tidy up. Return the chunk's number of items, or None if it has no permit any more."""
         self.current = None
         with self._permit_lock:
             items, self.items = self.items, 0
             if not self._has_permit:
                 self.grant.end_demand()
                 self.grant.team.end_chunk()
-                return False
+                return None
             self._has_permit = False
         job.busy_seconds += perf_counter() - self._began
         if self.has_afterwork or self.shared.observers or self.grant.keeps_demand:
             self._end_grant(self._began, items)
-        return self.shared.scheduler.end_stream_chunk(self.permit, items, goes_on=goes_on)
+        return items
 
     # From any thread
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import weakref
-from asyncio import CancelledError, Future
+from asyncio import CancelledError
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping
 from functools import partial
 from types import FunctionType
@@ -107,6 +107,7 @@ class Actor(Generic[T_co]):
             await session.start(for_a_call=True)
         await raise_if_cancelled()
         route, outbox, pool = session.modes.for_block(self._power), session.outbox(), session.pool()
+        self._scheduler = pool.scheduler
         if mailbox.max_pending is None:
             mailbox.max_pending = pool.scheduler.max_pending
         self._request, self._loop = route.request, weakref.ref(outbox.loop)
@@ -137,7 +138,7 @@ class Actor(Generic[T_co]):
         route = self._session.modes.rotated(route) if route.rotates else route
         calls = []
         for copy in self._mailbox.copies:
-            call = self._new_call(self._factory, (), route, outbox, self._plain)
+            call = ActorCall(self._factory, (), route, outbox, self._mailbox, self._terms)
             call.first_copy, call.admission = copy, Admission.UNBOUNDED
             calls.append(call)
             outbox.scheduler.submit_actor_job(call)
@@ -176,7 +177,7 @@ class Actor(Generic[T_co]):
             require_sync(fn)
         how = self._check("actor.run", options) if options else self._plain
         route, outbox = self._locate(how.power)
-        call = self._new_call(fn, args, route, outbox, how)
+        call = ActorCall(fn, args, route, outbox, self._mailbox, how.isolate)
         try:
             if in_cancelled_scope(outbox.loop):
                 await raise_if_cancelled()
@@ -232,27 +233,17 @@ class Actor(Generic[T_co]):
             )
         return check_options(method, self._defaults | dict(options))
 
-    def _new_call(
-        self, fn: Any, args: tuple[Any, ...], route: Route, outbox: Outbox, how: Options
-    ) -> ActorCall:
-        call = ActorCall(fn, route, outbox)
-        call.args, call.receipt = args, Future(loop=outbox.loop)
-        call.mailbox, call.terms = self._mailbox, how.isolate
-        return call
-
     def _locate(self, power: Power) -> tuple[Route, Outbox]:
         if not self._is_open:
             raise RuntimeClosed(NOT_OPEN)
-        scheduler, modes = self._crew.pool.scheduler, self._session.modes
-        if scheduler.refusal is not None:  # The runtime may have been started again since.
-            raise RuntimeClosed(scheduler.refusal)
         if self._readers or this_thread.worker is not None:
             self._refuse_to_wait_for_itself()
+        scheduler, modes = self._scheduler, self._session.modes
+        outbox = self._session.outbox() if scheduler.refusal is None else None
+        if outbox is None or outbox.scheduler is not scheduler:  # It may have been started again.
+            raise RuntimeClosed(scheduler.refusal)
         key = modes.in_force(), power
         route = self._routes.get(key) or remember(self._routes, key, self._join(*key))
-        outbox = self._session.outbox()
-        if outbox.scheduler is not scheduler:
-            raise RuntimeClosed(scheduler.refusal)
         return modes.rotated(route) if route.rotates else route, outbox
 
     def _join(self, callers: Route, power: Power) -> Route:

@@ -10,24 +10,47 @@ from functools import partial
 from typing import Any
 
 from ..._isolate.terms import Isolation
-from ..._sched import Call
+from ..._loop.outbox import Outbox
+from ..._sched import Call, Mailbox, Permit, Route
 from ..._workers.functions.owned import Owned
+from ..._workers.functions.runners import CALL_HERE
 from ..._workers.functions.setting_up import present_set_up_lock
 from ..._workers.threads.actor import ActorThread
-from ..._workers.threads.stream import StreamThread, ThreadedJob
+from ..._workers.threads.stream import ThreadedJob
 from .._channel.producer import Producer
 from .._stream import pour_from
 
 
 class ActorCall(ThreadedJob):
+    """It is one chunk, so it has no use for a bell of its own."""
+
     is_endless = False
-    terms: Isolation | None = None
+    thread, busy_seconds = None, 0.0
     receipt: asyncio.Future[None]
 
     is_cancelled = Call.is_cancelled
 
-    def run(self, thread: StreamThread) -> None:
-        assert isinstance(thread, ActorThread)
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        route: Route,
+        outbox: Outbox,
+        mailbox: Mailbox,
+        terms: Isolation | None,
+    ) -> None:
+        Call.__init__(self, fn, args, route, outbox, asyncio.Future(loop=outbox.loop), CALL_HERE)
+        self.mailbox, self.terms = mailbox, terms
+
+    def stop(self) -> None:
+        self.stopped = True
+        if (thread := self.thread) is not None:
+            thread.on_job_cancelled(self)
+
+    def pass_permit(self, permit: Permit) -> None:
+        self.copy.ring(permit)
+
+    def run(self, thread: Any) -> None:
         thread.items = 1
         self.result = thread.tenant.call(thread, self)
 
@@ -42,6 +65,12 @@ class ActorProducer(Producer):
 
     def start(self) -> None:
         pass
+
+    def pass_permit(self, permit: Permit) -> None:
+        if self.has_started:
+            super().pass_permit(permit)
+        else:
+            self.copy.ring(permit)
 
     def close(self) -> None:
         if not self._pool.forked:
