@@ -13,7 +13,7 @@ from typing import Any
 
 ASYNC_FLAGS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
-# docs/limits.md states these.
+# docs/api.md states these.
 MAX_ITEMS = 1_000_000_000  # in one job; their results alone take 8 GB
 MAX_LISTED = 20_000_000  # objects that are made one by one, to fill a list
 MAX_DIMENSIONS = 64  # as in NumPy

@@ -107,9 +107,7 @@ def plan(
         topology, groups, order, len(order) if effective in _ROTATING else count
     )
     if effective in _ROTATING:
-        shift %= len(order)
-        order = order[shift:] + order[:shift]
-        order = list(next(each for each in groups.among(order, count) if order[0] in each)[:count])
+        order = _rotated(topology, groups, order, shift % len(order), count)
     if topology.placement != "pins":
         notes.append(_why_unpinned(topology, requested))
     return Plan(
@@ -162,6 +160,17 @@ def _group_by_group(topology: Topology, groups: Groups, cpus: list[int], count: 
         wanted = count - len(order)
         order += groups.team_first(groups.largest_first(run, order[:count]), wanted)
     return order
+
+
+def _rotated(topology: Topology, groups: Groups, cpus: list[int], by: int, count: int) -> list[int]:
+    """The CPU at that position, and the next ones that are close to it."""
+    order = cpus[by:] + cpus[:by]
+    # Being close is not worth taking a slower core, or a second CPU of the same one.
+    runs = (
+        run for run in _runs_of(topology, cpus).values() if not set(run).isdisjoint(order[:count])
+    )
+    order = list(filter(set().union(*runs).__contains__, order))
+    return list(next(each for each in groups.among(order, count) if order[0] in each)[:count])
 
 
 def _default_pin(topology: Topology, usable: set[int]) -> str:

@@ -50,9 +50,11 @@ def describe_topology(topology: Topology) -> str:
         kind = "little" if tier[0] in topology.little else big
         rows.append((f"Tier {number}", f"{kind}: CPUs {_ids(tier)}"))
         rows += [("", line) for line in _tier_details([topology.cpus[i] for i in tier])]
-    for label, groups in (("Nodes", topology.nodes), ("Caches", topology.cache_groups)):
-        if len(groups) > 1:
-            rows.append((label, _some([_ids(group) for group in groups], "; ")))
+    if len(topology.nodes) > 1:
+        nodes = [f"node {topology.cpus[ids[0]].numa_node}: {_ids(ids)}" for ids in topology.nodes]
+        rows.append(("Nodes", _some(nodes, "; ")))
+    if len(topology.cache_groups) > 1:
+        rows.append(("Caches", _some(list(map(_ids, topology.cache_groups)), "; ")))
     devices = _some(list(map(_device, topology.devices)), "\n", _MAX_DEVICES).splitlines()
     rows += [("" if number else "Devices", line) for number, line in enumerate(devices)]
     features = frozenset.intersection(*(cpu.features for cpu in online))

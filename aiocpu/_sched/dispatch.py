@@ -434,7 +434,7 @@ class Dispatcher:
         return list(dict.fromkeys([*self.splits, *threaded, *(slot.job for slot in slots)]))
 
     def threaded_jobs(self) -> list[StreamJob]:
-        """The open streams, and the jobs of actors. It needs no lock."""
+        """The open streams, and the jobs of actors."""
         of_actors = (job for mailbox in list(self.mailboxes) for job in mailbox.jobs())
         return [*self.streams.copy(), *of_actors]
 

@@ -200,6 +200,7 @@ class StreamJob(Call):
     copy: Any = None  # that it has, or last had
     first_copy: Any = None  # If set, it only makes this copy's object, as the actor opens.
     arrived_at = 0.0
+    was_passed = 0  # how often its priority had been, when it got its copy
 
     def is_cancelled(self) -> bool:
         return self.stopped

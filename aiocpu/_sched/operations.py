@@ -80,9 +80,11 @@ class Operations:
         """Return ``operation(subject, effects)``, or REENTERED if this thread has the lock."""
 
         def with_lanes_shut(subject: object, effects: Effects) -> Any:
-            self.shut_lanes()
+            was_scouted = self.shut_lanes()
             if self.dispatcher.pending.deadlines:
                 self.admission.expire(effects)
+            if was_scouted:  # Those calls came first.
+                self.dispatcher.settle(effects)
             result = operation(subject, effects)
             self.open_lanes(effects)
             return result
@@ -96,12 +98,15 @@ class Operations:
             self.services.post(functools.partial(self.run, operation, subject))
         return result
 
-    def shut_lanes(self) -> None:
-        """With the lock held. If Ctrl-C interrupts this, doing it again completes it."""
+    def shut_lanes(self) -> bool:
+        """With the lock held. If Ctrl-C interrupts this, doing it again completes it.
+
+        Return whether calls that waited for a scout are now queued beside idle permits.
+        """
         dispatcher, route, calls = self.dispatcher, self.line_route, self._leaving_line
         dispatcher.main.open_to = dispatcher.low.open_to = None
         if route is None:
-            return
+            return False
         route.line_is_open = False
         # Workers pop from the line meanwhile. Each call passes from it to a list of ours within one
         # built-in function, so that no signal can strand one in a local variable.
@@ -113,9 +118,16 @@ class Operations:
             self.relief.note_waiting(call)
         if self.admission.max_pending is not None:
             dispatcher.pending.counted[route.urgency].update(calls)
-        dispatcher.must_settle |= route.has_idle_permit()  # They were waiting for a scout.
+        was_scouted = bool(calls) and route.has_idle_permit()
+        dispatcher.must_settle |= was_scouted
         calls.clear()
         self.line_route = None
+        return was_scouted
+
+    def is_scouted(self) -> bool:
+        """Whether calls in line are waiting for idle permits, which no short cut may take."""
+        route = self.line_route
+        return route is not None and bool(route.line) and route.has_idle_permit()
 
     def open_lanes(self, effects: Effects) -> None:
         """With the lock held, as the last step of an operation: put right what it has left."""

@@ -26,6 +26,7 @@ from .look import Look
 from .operations import Chore, Operations, Services
 from .permits import Lane, NestedPermit, Permit, ReliefPermit
 from .routes import Route, Router
+from .rules.actors import Mailbox
 from .rules.admission import MAX_STREAMS
 from .rules.loans import Loans
 from .split import SplitJob
@@ -233,7 +234,8 @@ class Scheduler:
         )
         if must_be_roused:
             ops.on_work[ops.services.rouse_monitor] = None
-            ops.shut_lanes()  # The short cuts would go by without rousing it.
+            if ops.shut_lanes():  # The short cuts would go by without rousing it.
+                dispatcher.settle(effects)
         return seconds and min(seconds, until_due)
 
     def patrol(self) -> bool:
@@ -345,7 +347,13 @@ class Scheduler:
 
     def open_streams(self) -> list[StreamJob]:
         """Those of actors too."""
-        return [job for job in self._dispatcher.threaded_jobs() if job.is_endless]
+        jobs = self._guard.run(lambda *_: self._dispatcher.threaded_jobs(), None)
+        return [job for job in jobs if job.is_endless]
+
+    def jobs_of(self, mailbox: Mailbox) -> list[StreamJob]:
+        """Under the lock, or one could be missed on its way to a copy."""
+        jobs: list[StreamJob] = self._guard.run(lambda *_: mailbox.jobs(), None)
+        return mailbox.jobs() if jobs is REENTERED else jobs
 
     def census(self) -> Census:
         def count(*_: object) -> Census:

@@ -18,6 +18,7 @@ from .permits import Permit
 # A lone "auto" call starts on a node that has at least this share of the largest one's cores. If it
 # had to be the largest, one reserved core would send every process on the host to the other node.
 _NEARLY = 0.75
+_ALIKE = 1.15
 
 
 class Teams:
@@ -35,7 +36,10 @@ class Teams:
         self._all_groups: list[int] = []
         self.speeds = _speeds(places)  # empty if unknown
         by_speed = Counter[int]()
-        for permit, speed in self.speeds.items():
+        self._speed_of = _rounded(
+            self.speeds, {p: layout.tier_of[c] for p, c in self._cpu_of.items()}
+        )
+        for permit, speed in self._speed_of.items():
             by_speed[speed] += permit.bit
         self._by_speed = sorted(by_speed.items(), reverse=True) if len(by_speed) > 1 else []
         self._nodes = Counter[object]()
@@ -46,8 +50,15 @@ class Teams:
         return sum([self._permit_of[cpu].bit for cpu in cpus])
 
     def _own_cores(self, run: list[int], count: int) -> list[int]:
-        """Those that other runtimes leave to this one, if they are enough, and else the run."""
+        """Those that this runtime has claimed, if they make as good a team, and else the run.
+
+        A team that takes all of them keeps to them in any case, since the others have their users.
+        """
         claimed = [cpu for cpu in run if self._rank_of[cpu] < 0]
+        if len(claimed) > count > 1:
+            ours, best = (next(self._groups.among(cpus, count)) for cpus in (claimed, run))
+            if self._groups.tightness(ours) < self._groups.tightness(best):
+                return run
         return claimed if len(claimed) >= count else run
 
     def wake_order(self, count: int, *, is_auto: bool) -> tuple[Permit, ...]:
@@ -67,20 +78,20 @@ class Teams:
         """The bits of the groups in which a team of that size fits, the best first."""
         if not self._groups or not 1 < count < len(self._permit_of):
             return ()
-        cpus: list[int] = []
-        choices = [self._own_cores(self._runs[0], count)]
-        for run in self._runs:  # Slower cores are added only when the faster will not do.
-            choices.append(cpus := cpus + run)
-        groups = (
-            g for cpus in choices if len(cpus) >= count for g in self._groups.among(cpus, count)
-        )
-        return tuple(dict.fromkeys(map(self._bits_of, groups)))
+        faster: list[int] = []  # A team that needs slower cores has all of these.
+        for run in self._runs:
+            if len(faster) + len(run) >= count:
+                break
+            faster += run
+        choices = (self._own_cores(run, count - len(faster)), run)
+        groups = (group for cpus in choices for group in self._groups.among(faster + cpus, count))
+        return tuple(dict.fromkeys(self._bits_of(g) for g in groups if set(faster) <= set(g)))
 
     def worth_borrowing(self, permit: Permit, bits: int, count: int) -> int:
         """Those of ``bits`` from which this permit's "auto" chunk is to take up to ``count``."""
         bits &= self._nodes[self._groups.node_of[self._cpu_of[permit]]]
         if self._by_speed:
-            bits = self._fast_enough(self.speeds[permit], bits, count)
+            bits = self._fast_enough(self._speed_of[permit], bits, count)
         if self._groups and count < bits.bit_count():
             for group in self._groups_of(permit):
                 if (bits & group).bit_count() >= count:
@@ -92,7 +103,8 @@ class Teams:
         best, chosen, so_far = own_speed, 0, 0
         for speed, members in self._by_speed:
             so_far |= members & bits
-            if (together := (1 + min(count, so_far.bit_count())) * min(speed, own_speed)) > best:
+            together = (1 + min(count, so_far.bit_count())) * min(speed, own_speed)
+            if together > best or speed >= own_speed:
                 best, chosen = together, so_far
         return chosen
 
@@ -112,3 +124,10 @@ def _speeds(places: dict[Permit, Place]) -> dict[Permit, int]:
         # seldom rather than too often.
         speeds = [place.cpu.max_khz or 0 for place in places.values()]
     return dict(zip(places, speeds, strict=True)) if all(speeds) else {}
+
+
+def _rounded(speeds: dict[Permit, int], tier_of: dict[Permit, int]) -> dict[Permit, int]:
+    """A tier's favoured cores are a little faster. That is not worth leaving a cache for."""
+    tops = {tier_of[permit]: speeds[permit] for permit in sorted(speeds, key=speeds.__getitem__)}
+    pairs = ((permit, speed, tops[tier_of[permit]]) for permit, speed in speeds.items())
+    return {permit: top if speed * _ALIKE >= top else speed for permit, speed, top in pairs}

@@ -39,11 +39,13 @@ def isolated_batches(fn: Any, isolate: Isolation) -> "IsolatedBatches":
     return IsolatedBatches(fn, isolate)
 
 
-def isolated_tenant(factory: Any, *, is_low: bool, is_lifted: bool) -> "IsolatedTenant":
+def isolated_tenant(
+    factory: Any, terms: Isolation, *, is_low: bool, is_lifted: bool
+) -> "IsolatedTenant":
     """For one of an actor's copies."""
     from .._isolate.parent.actors import IsolatedTenant
 
-    return IsolatedTenant(factory, is_low=is_low, is_lifted=is_lifted)
+    return IsolatedTenant(factory, terms, is_low=is_low, is_lifted=is_lifted)
 
 
 @functools.cache

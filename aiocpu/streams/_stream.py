@@ -116,31 +116,28 @@ def pour_from(args: tuple[Any, ...], producer: Producer) -> None:
 class StreamReader(Reader[T]):
     def __init__(self, outbox: Outbox, new_job: Callable[[Listener], Producer]) -> None:
         super().__init__(outbox)
-        self._job = new_job(self)
-        self._read_from(self._job)
+        self.job = new_job(self)
+        self._read_from(self.job)
 
     async def enter(self) -> None:
-        self._job.open()
-        self._job.start()
-        await self._wait_for_admission(self._job, self._is_decided)
+        self.job.open()
+        self.job.start()
+        await self._wait_for_admission(self.job, self._is_decided)
 
     def _is_decided(self) -> bool:
         """It can be refused for want of a thread and, with `max_queue_wait`, for want of a core.
 
         If an idle thread has taken it at once, entering does not wait at all.
         """
-        job = self._job
+        job = self.job
         has_enough = job.thread is not None and job.route.max_wait is None
         return has_enough or job.has_started or not job.is_open
 
-    def is_read_out(self) -> bool:
-        return not (self._job.is_open or self._job.ready)
-
     def _has_ended(self) -> bool:
-        return not self._job.is_open
+        return not self.job.is_open
 
     async def leave(self, abandon: bool) -> None:
-        job = self._job
+        job = self.job
         self._refuse_reads()
         if job.is_open or not job.finished:  # One that has run to its end leaves nothing to stop.
             job.close()

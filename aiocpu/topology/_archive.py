@@ -8,7 +8,7 @@ import zlib
 from .._errors import TopologyError
 from ._linux.files import Tree
 
-_MAX_BYTES = 256 << 20  # docs/limits.md states these.
+_MAX_BYTES = 256 << 20  # docs/api.md states these.
 _MAX_ENTRIES = 500_000
 _MAX_LINKS = 40  # followed in one path, as in Linux
 _MAX_DEPTH = 64

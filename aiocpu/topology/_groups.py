@@ -76,6 +76,9 @@ class Groups:
         pairs = list(zip(self._kinds, ranks, strict=True))
         return sorted(cpus, key=lambda cpu: [known[kind[cpu]] for kind, known in pairs])
 
+    def tightness(self, cpus: Collection[int]) -> int:
+        return sum(len({kind[cpu] for cpu in cpus}) == 1 for kind in self._kinds)
+
     def around(self, team: Collection[int], cpus: Iterable[int]) -> frozenset[int]:
         """Those of ``cpus`` that are in the tightest group which holds the whole team."""
         for kind in self._kinds:

@@ -131,6 +131,22 @@ def test_a_team_passes_over_a_group_in_which_a_core_is_busy(kind):
     assert tuple(cores) in TWO_NODES.nodes
 
 
+@pytest.mark.parametrize(("busy", "threads", "cores"), [(3, 2, 1), (0, 5, 4)])
+def test_no_team_passes_over_a_faster_core_to_be_closer(busy, threads, cores):
+    world = world_on(server([0] * 10, [0] * 4 + [1] * 6).override(little=range(4, 10)))
+    for _ in range(busy):
+        world.call(1.0, world.route(native_threads=1))
+    team = map_cores(world, world.map(threads, 0.1, world.route(threads=threads), chunk_size=1))
+    assert sum(cpu < 4 for cpu in team) == cores
+
+
+def test_nor_does_a_rand_mode_take_one_core_twice():
+    twins = server([0] * 16, [0, 0, 0, 0, 1, 1, 1, 1] * 2)
+    cpus = {i: dataclasses.replace(c, siblings=(i % 8, i % 8 + 8)) for i, c in twins.cpus.items()}
+    plan = aiocpu.plan(dataclasses.replace(twins, cpus=cpus), "rand_high", 8, smt=True)
+    assert plan.cpus == tuple(range(8))
+
+
 def test_a_wide_call_does_not_wait_for_a_group():
     world = world_on(server([0, 0, 0, 1, 1, 1]))
     for _ in range(2):
@@ -163,6 +179,14 @@ def test_auto_takes_slower_cores_only_if_the_team_gains(big, little, slowness, t
     phone = machine(big, little, slowness=slowness)
     (team,) = auto_calls(phone, threads=threads)
     assert team == tuple(range(cores))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_auto_does_not_leave_its_cache_for_favoured_cores(seed):
+    chip = server([0] * 8, [0] * 4 + [1] * 4)
+    cpus = {i: dataclasses.replace(c, max_khz=5000 + 400 * (i % 2)) for i, c in chip.cpus.items()}
+    (team,) = auto_calls(dataclasses.replace(chip, cpus=cpus), seed=seed, threads=4)
+    assert team in chip.cache_groups
 
 
 def test_a_call_that_is_on_a_slow_core_takes_the_other_slow_ones():

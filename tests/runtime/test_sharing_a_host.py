@@ -165,6 +165,22 @@ def test_each_takes_a_node_of_its_own(start, monkeypatch, nodes, threads, host):
         assert sorted(tuple(nodes_of(each, cores(each))) for each in runtimes) == [(0,), (1,), (2,)]
 
 
+@pytest.mark.parametrize("host", "abcd")
+@pytest.mark.parametrize("nodes", [[0] * 4 + [1] * 4, [0] * 3 + [1] * 4], ids=str)
+def test_a_team_keeps_to_a_node_in_a_runtime_that_is_wider(start, monkeypatch, nodes, host):
+    monkeypatch.setattr("socket.gethostname", lambda: host)
+    runtime = start(server(nodes, first=FIRST), threads=5)
+    assert len(nodes_of(runtime, team(runtime, native_threads=4))) == 1
+    assert len(nodes_of(runtime, cores_of(runtime, threads=4))) == 1
+
+
+@pytest.mark.parametrize("host", "abcd")
+def test_a_reserved_core_does_not_send_both_to_one_node(start, monkeypatch, host):
+    monkeypatch.setattr("socket.gethostname", lambda: host)
+    both = [start(server([0] * 4 + [1] * 4, first=FIRST), reserve=1) for _ in range(2)]
+    assert nodes_of(both[0], team(both[0])) != nodes_of(both[1], team(both[1]))
+
+
 def test_one_spans_nodes_rather_than_share_a_core(start):
     machine = server([0] * 4 + [1] * 4, first=FIRST)
     assert loads(*(start(machine, threads=n) for n in (3, 3, 2))) == [1] * 8

@@ -241,6 +241,29 @@ def test_a_burst_that_one_worker_gets_through_wakes_only_a_few():
     assert world.wakes == 8
 
 
+@pytest.mark.parametrize("later", ["calls", "a map", "a stream", "a look", "Ctrl-C"])
+def test_calls_that_wait_for_a_scout_keep_their_place(later):
+    for point in itertools.count():
+        world = World(machine(16), spill_after=0 if later == "a look" else None)
+        world.waking_seconds = 0.1  # The scout is late.
+        route, last = world.route("high"), world.new_call()
+        callers = [world.call(1.0, route) for _ in range(15 if later == "Ctrl-C" else 16)]
+        if later == "calls":
+            world.call(1.0)
+        elif later != "Ctrl-C" and later != "a look":
+            world.submit((world.new_map if later == "a map" else world.new_stream)(9, 1.0))
+        with interrupted_at(point) as interrupt:
+            if later == "Ctrl-C":
+                world.scheduler.cancel(last.job)
+        for scout in [permit for permit in world.holders if permit.is_scout and interrupt.happened]:
+            world.scheduler.follow_up(scout)  # before the repair
+        world.run(0.9)
+        assert all(each.ran or each.job.error for each in callers)
+        assert sum(not each.ran for each in callers) <= interrupt.happened  # One was being started.
+        if not interrupt.happened:
+            break
+
+
 def test_a_burst_of_long_calls_soon_has_a_core_each():
     world = World(machine(128))
     world.waking_seconds = 1e-4
@@ -422,6 +445,19 @@ def test_a_map_whose_loop_has_closed_is_dropped_with_an_error():
     assert "loop was closed" in str(caller.job.error)
 
 
+def test_a_call_that_keeps_losing_its_copy_is_owed_a_turn():
+    world = World(machine())
+    actor = world.open_actor()
+    for _ in range(500):
+        world.call()
+    normal = world.ask(actor)
+    for _ in range(12):
+        urgent = world.ask(actor, route=world.route("high"))
+        world.run(0.01)
+        assert urgent.is_done
+    assert normal.is_done
+
+
 def test_an_urgent_call_takes_the_copy_from_one_that_waits_for_a_core():
     world = World(machine())
     actor = world.open_actor()
@@ -430,13 +466,12 @@ def test_an_urgent_call_takes_the_copy_from_one_that_waits_for_a_core():
     normal, urgent = world.ask(actor), world.ask(actor, route=world.route("high"))
     began = world.now
     world.run(until=lambda: urgent.is_done)
-    assert world.now - began == pytest.approx(0.012)
+    assert world.now - began == pytest.approx(0.011)
     assert not normal.ran
 
 
-@pytest.mark.parametrize(("priority", "turns"), [("normal", 8), ("low", 46)])
+@pytest.mark.parametrize(("priority", "turns"), [("normal", 8), ("low", 50)])
 def test_urgent_callers_of_an_actor_do_not_starve_the_others(priority, turns):
-    """Low work waits half a second, and each of these takes 11 ms with its stream's pause."""
     world = World(machine())
     actor = world.open_actor()
     urgent = [world.ask(actor, cost=0.01, route=world.route("high")) for _ in range(200)]

@@ -6,10 +6,12 @@ import contextvars
 import functools
 import gc
 import os
+import random
 import signal
 import sqlite3
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -196,6 +198,42 @@ async def test_a_factory_that_fails_fails_the_block_and_the_others_clean_up(
     assert not (actor_threads() or runtime.stats().actors)
 
 
+async def test_no_further_copy_is_made_after_one_has_failed(runtime):
+    def factory():
+        tries.append(1)
+        raise OSError("no such model")
+
+    tries = []
+    with pytest.raises(OSError, match="no such model"):
+        await runtime.actor(factory, copies=4).__aenter__()
+    assert tries == [1]
+
+
+async def test_a_factory_may_wait_for_an_actor_that_has_timed_out(runtime):
+    def factory():
+        return asyncio.run_coroutine_threadsafe(inner.run(len), loop).result(PATIENCE)
+
+    loop = asyncio.get_running_loop()
+    async with runtime.actor(lambda: "abc", idle_timeout=0) as inner:
+        await until(lambda: not inner.stats().live)
+        async with runtime.actor(factory) as outer:
+            assert await outer.run(abs) == 3
+
+
+@pytest.mark.parametrize("options", [{"timeout": 0.2}, {"kill_on_cancel": True}], ids=str)
+async def test_an_isolated_clean_up_that_hangs_is_killed(runtime, options):
+    def factory():
+        yield
+        time.sleep(4 * PATIENCE)
+
+    began = time.monotonic()
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(None) as limit, runtime.actor(factory, isolate=True, **options):
+            if "kill_on_cancel" in options:
+                limit.reschedule(asyncio.get_running_loop().time())
+    assert time.monotonic() - began < 2 * PATIENCE
+
+
 @both
 async def test_a_clean_up_that_fails_is_raised_unless_another_error_is(runtime, isolate, caplog):
     def factory():
@@ -264,6 +302,23 @@ async def test_an_idle_copy_is_cleaned_up_and_made_again(runtime, database, isol
         assert await db.run(lambda connection: list(entries(connection))) == ["closed"]
         assert db.stats().starts == 2
     assert saved(*database.args) == ["closed"] * 2
+
+
+async def test_an_idle_object_is_freed_even_if_it_is_in_a_cycle(runtime):
+    def factory():
+        model = Fragile()
+        model.itself = model
+        made.append(weakref.ref(model))
+        return model
+
+    made = []
+    gc.disable()
+    try:
+        async with runtime.actor(factory, idle_timeout=0) as actor:
+            await until(lambda: not actor.stats().live)
+            assert made[0]() is None
+    finally:
+        gc.enable()
 
 
 async def test_a_call_that_comes_during_a_clean_up_waits_for_a_new_object(runtime, gate):
@@ -337,6 +392,57 @@ async def test_a_change_to_an_isolated_argument_is_not_lost_in_silence(runtime):
         await actor.run(list.append, [1])
         with pytest.raises(ValueError, match="changed its argument"):
             await actor.run(lambda _, out: out.append(1), [])
+
+
+async def test_isolated_copies_do_not_repeat_the_parents_draws(runtime):
+    rng = random.Random(0)
+    async with runtime.actor(lambda: rng, copies=2, isolate=True) as actor:
+        with pytest.raises(ValueError, match="draws repeat"):
+            await actor.run(lambda own: own.random())
+
+
+@both
+def test_a_scripts_globals_and_class_attributes_last_until_the_script_changes_them(isolate):
+    source = """
+        import asyncio, sys, aiocpu
+
+        class Tally:
+            seen = 0
+
+            def add(self):
+                self.seen += 1
+
+        CACHE, TALLY, LOADED, SCALE = {}, Tally(), None, 1
+
+        class Model:
+            weights = None
+            calls = 0
+
+            def __init__(self):
+                global LOADED
+                Model.weights, LOADED = [2], "loaded"
+
+            def put(self, key):
+                CACHE[key] = Model.calls = Model.calls + 1
+                TALLY.add()
+
+        def report(model, other):
+            return isinstance(other, Model), Model.weights, LOADED, CACHE, TALLY.seen * SCALE
+
+        async def main():
+            global SCALE
+            async with aiocpu.Runtime() as runtime:
+                async with runtime.actor(Model, isolate=sys.argv[1] == "True") as actor:
+                    for SCALE in (1, 10):
+                        await actor.run(Model.put, SCALE)
+                        print(*await actor.run(report, Model.__new__(Model)))
+
+        asyncio.run(main())
+    """
+    assert run_script(source, isolate).splitlines() == [
+        "True [2] loaded {1: 1} 1",
+        "True [2] loaded {1: 1, 10: 2} 20",
+    ]
 
 
 # Whose turn it is
@@ -458,14 +564,32 @@ async def test_a_streams_error_comes_after_its_items(runtime, isolate):
                 await anext(items)
 
 
-async def test_a_caller_that_holds_every_copy_is_told_so(runtime):
-    async with runtime.actor(lambda: [1, 2]) as actor, actor.stream(iter) as items:
+async def test_a_caller_that_holds_every_copy_is_told_so(default):
+    async with default.actor(lambda: [1, 2]) as actor, actor.stream(iter) as items:
         with pytest.raises(RuntimeError, match="holds every copy"):
             await actor.run(len)
         assert [each async for each in items] == [1, 2]
         assert await actor.run(len) == 2
         with pytest.raises(RuntimeError, match="holds every copy"):
             await actor.run(lambda _: asyncio.run(actor.run(len)))
+
+
+async def test_so_is_one_that_waits_through_another_task(runtime, monkeypatch):
+    monkeypatch.setattr("aiocpu.streams._actors.holders.UNREAD_SECONDS", 0.01)
+    async with runtime.actor(list) as actor, actor.stream(forever):
+        with pytest.raises(RuntimeError, match="holds every copy"):
+            await asyncio.gather(actor.run(len))
+
+
+async def test_a_break_does_not_cost_an_isolated_object(runtime):
+    def slowly(_):
+        while True:
+            yield time.sleep(0.02)
+
+    async with runtime.actor(list, isolate=True, kill_on_cancel=True) as actor:
+        async with actor.stream(slowly) as items:
+            await anext(items)
+        assert (await actor.run(len), actor.stats().starts) == (0, 1)
 
 
 # Cancellation and overload

@@ -122,7 +122,7 @@ def test_a_damaged_device_is_named(root, damage):
 
 def test_they_are_shown(root):
     text = describe_topology(Topology.read(root))
-    assert "Nodes      0,2; 1,3\nCaches     0,2; 1,3\n" in text
+    assert "Nodes      node 0: 0,2; node 2: 1,3\nCaches     0,2; 1,3\n" in text
     assert "Devices    c000:3b:00.0 nvidia gpu: node 2, CPUs 1,3\n" in text
 
 

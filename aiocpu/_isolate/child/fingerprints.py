@@ -21,6 +21,7 @@ from typing import Any
 
 import cloudpickle
 
+from ..._checks import name_of
 from ..._clock import perf_counter
 from ..._workers.functions.instances import PerWorker
 from ..memory.shared_memory import storage_of
@@ -50,16 +51,21 @@ class _Pickler(pickle.Pickler):
     generator_types: tuple[type, ...]
     held: set[tuple[type, str]]  # those private attributes
     is_first_look: bool
+    globals_last = False  # If so, a change to those or to a class is no change to a copy.
 
     def reducer_override(self, obj: Any) -> Any:
         if obj is _stand_in:
             return NotImplemented
         kind = type(obj)
         if kind is FunctionType:
-            return _stand_in, (id(obj),), _variables_of(obj) if is_a_copy(obj) else None
+            return _stand_in, (id(obj),), self._variables_of(obj) if is_a_copy(obj) else None
         if issubclass(kind, type):
             is_of_script = obj.__module__ == "__main__" or "<locals>" in obj.__qualname__
-            return _stand_in, (id(obj),), _data_of(obj) if is_of_script else None
+            return (
+                _stand_in,
+                (id(obj),),
+                _data_of(obj) if is_of_script and not self.globals_last else None,
+            )
         if (
             issubclass(kind, _OPAQUE)
             or draws.is_generator_type(kind, self.generator_types)
@@ -67,8 +73,7 @@ class _Pickler(pickle.Pickler):
         ):
             return _stand_in, (id(obj),)
         if (storage := storage_of(obj)) is not None:  # Its own pickle is ten times as slow.
-            memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-            return _stand_in, (zlib.crc32(memory),)
+            return _stand_in, (_checksum_of(storage),)
         has_attributes = kind.__dictoffset__ or hasattr(kind, "__slots__")
         if not has_attributes or kind in self.dispatch_table:
             return NotImplemented
@@ -81,6 +86,11 @@ class _Pickler(pickle.Pickler):
         kept = [part for part in kept if (part if type(part) is dict else part is not None)]
         return *recipe[:2], kept, *recipe[3:]
 
+    def _variables_of(self, fn: FunctionType) -> object:
+        names = {} if self.globals_last else fn.__globals__
+        names = {name: value for name, value in names.items() if not name.startswith("__")}
+        return names, fn.__closure__, fn.__defaults__, fn.__kwdefaults__, vars(fn)
+
     def _without_caches(self, kind: type, attributes: dict[Any, Any]) -> dict[Any, Any]:
         kept = {}
         for name, value in attributes.items():
@@ -92,6 +102,34 @@ class _Pickler(pickle.Pickler):
             if type(name) is not str or type(getattr(kind, name, None)) is not cached_property:
                 kept[name] = value
         return kept
+
+
+class _ContentPickler(pickle.Pickler):
+    """For comparing two arrivals of one value, whose parts have different ids."""
+
+    dispatch_table = cloudpickle.Pickler.dispatch_table
+
+    def reducer_override(self, obj: Any) -> Any:
+        if _is_mapped(obj):
+            return _stand_in, (id(obj),)
+        if obj is not _stand_in and isinstance(obj, (FunctionType, type, *_OPAQUE)):
+            return _stand_in, (name_of(obj),)
+        if (storage := storage_of(obj)) is not None:  # Its own pickle has its address.
+            return _stand_in, (_checksum_of(storage),)
+        return NotImplemented
+
+
+def digest_of(value: object) -> int | None:
+    checksum = _Checksum()
+    try:
+        _ContentPickler(checksum, 5).dump(value)
+    except Exception:
+        return None
+    return checksum.value
+
+
+def _checksum_of(storage: Any) -> int:
+    return zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
 
 
 @cache
@@ -112,11 +150,6 @@ def is_a_copy(fn: object) -> bool:
         home = sys.modules.get(fn.__globals__.get("__name__", ""))
         return getattr(home, "__dict__", None) is not fn.__globals__
     return not (type(fn) is BuiltinFunctionType and type(fn.__self__) is ModuleType)
-
-
-def _variables_of(fn: FunctionType) -> object:
-    names = {name: value for name, value in fn.__globals__.items() if not name.startswith("__")}
-    return names, fn.__closure__, fn.__defaults__, fn.__kwdefaults__, vars(fn)
 
 
 def _data_of(cls: type) -> dict[str, object]:
@@ -143,8 +176,8 @@ def can_change(values: Iterable[Any]) -> bool:
 class Watched:
     """A copy, and how it was when it arrived."""
 
-    def __init__(self, obj: object) -> None:
-        self._obj, began = obj, perf_counter()
+    def __init__(self, obj: object, *, globals_last: bool) -> None:
+        self._obj, self._globals_last, began = obj, globals_last, perf_counter()
         self._held: set[tuple[type, str]] = set()
         self._before = self._fingerprint(is_first_look=True)
         self._seconds, self._looked_at = perf_counter() - began, -float("inf")
@@ -159,6 +192,7 @@ class Watched:
         pickler = _Pickler(checksum, 5, buffer_callback=checksum.add_buffer)
         pickler.generator_types = draws.generator_types()
         pickler.held, pickler.is_first_look = self._held, is_first_look
+        pickler.globals_last = self._globals_last
         try:
             pickler.dump(self._obj)
         except Exception:

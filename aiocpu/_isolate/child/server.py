@@ -39,6 +39,7 @@ from ..protocol.surroundings import Follower
 from ..protocol.wire import Kind, Wire
 from .fingerprints import Watched, can_change, is_a_copy
 from .journal import Journal
+from .lasting import Lasting
 from .main_thread import MainThread
 from .speaker import Speaker
 
@@ -64,7 +65,7 @@ class _Server:
         self._speaker = Speaker(self._wire)
         self._follower = Follower()
         forward_records(self._speaker.send_record, lambda: self._follower.levels)
-        self._imports = Imports()
+        self._imports, self._lasting = Imports(), Lasting()
         self._dropped_bytes = 0
         self._ignore_signals = children.leave_signals_to_the_parent()
         link.on_silence = self._collect
@@ -137,7 +138,7 @@ class _Server:
         journal.start_clock()
         try:
             OF_MAIN.update(function.of_main)  # Another job may have brought other copies.
-            items, generators, _ = unpack(item_parts, self._thread.off_the_clock)
+            items, generators, _ = self._unpacker(request)(item_parts, self._thread.off_the_clock)
             words[CLOCK] = 0
             self._imports.look()
             self._follower.after_loading()
@@ -174,7 +175,7 @@ class _Server:
         watched = function.watched if is_due else None
         looks = watched is not None and (must_look or watched.is_worth_a_look())
         return Report(
-            has_drawn_from_function=bool(function.clones.drawn_from()),
+            has_drawn_from_function=bool(function.clones.drawn_from()) | self._lasting.has_drawn(),
             lent_states=lent.drawn_from(),
             modules_generators=self._imports.drawn_from(),
             has_changed_function=watched is not None and looks and watched.has_changed(),
@@ -182,12 +183,16 @@ class _Server:
             is_look_owed=watched is not None and not looks,
         )
 
+    def _unpacker(self, request: Request) -> Callable[..., tuple[Any, list[Any], dict[str, Any]]]:
+        return self._lasting.unpack if request.globals_last else unpack
+
     def _load(self, request: Request, parts: Parts) -> _Function:
         size = size_of(parts)
         if not request.token:
             self._dropped_bytes += size
-        fn, generators, of_main = unpack(parts, contextlib.nullcontext)
-        watched = Watched(fn) if request.watches_function and is_a_copy(fn) else None
+        fn, generators, of_main = self._unpacker(request)(parts, contextlib.nullcontext)
+        is_watched = request.watches_function and is_a_copy(fn)
+        watched = Watched(fn, globals_last=request.globals_last) if is_watched else None
         function = _Function(fn, Clones(generators), watched, size, of_main)
         if request.token:
             KEPT[request.token] = function
@@ -199,7 +204,7 @@ def _watch_items(request: Request, items: list[Any]) -> Watched | None:
         return None
     values = itertools.chain(*items) if request.style == Style.ARGUMENTS else items
     # A batch's function may do as it likes with the list itself, which is not the caller's.
-    return Watched(tuple(items)) if can_change(values) else None
+    return Watched(tuple(items), globals_last=request.globals_last) if can_change(values) else None
 
 
 def main(ends: tuple[Any, ...], parent: int, is_low: bool) -> None:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from ..._checks import name_of
+from ..._clock import monotonic
 from ..._reporting import log
-from ..._sched import Route, StreamJob
+from ..._sched import StreamJob
+from ..._system import ctrl_c
 from ..._workers.threads.actor import ActorThread
 from ..._workers.threads.local import LocalWorker
 from ..child import actor as child
 from ..errors import WorkerCrashed
 from ..terms import Isolation
 from .choosing import launch_for
-from .companion import Companion
+from .companion import GRACE_SECONDS, Companion
 from .runners import call_in_companion
 
 
@@ -23,10 +26,35 @@ class _Gone(Exception):
     """The companion has died with its object, and the request has not begun."""
 
 
-class IsolatedTenant:
-    _route: Route  # of its last job
+class _Errand(StreamJob):
+    """A request that has to be made even if its job has been stopped. It is never submitted.
 
-    def __init__(self, factory: Callable[[], Any], *, is_low: bool, is_lifted: bool) -> None:
+    Its process is killed only once it has been unwanted for a while, as the object goes with that.
+    """
+
+    def __init__(self, fn: Callable[..., Any], like: Any, is_unwanted: Callable[[], bool]) -> None:
+        super().__init__(fn, (), like.route, cast(Any, None), None, cast(Any, None))
+        self.index, self.count = like.index, like.count
+        self._is_unwanted, self._kill_at = is_unwanted, math.inf
+
+    @property
+    def stopped(self) -> bool:
+        if self._kill_at == math.inf and self._is_unwanted():
+            self._kill_at = monotonic() + GRACE_SECONDS
+        return monotonic() >= self._kill_at
+
+    @stopped.setter
+    def stopped(self, _: bool) -> None:
+        pass
+
+
+class IsolatedTenant:
+    _last: _Errand  # which is like its last job
+
+    def __init__(
+        self, factory: Callable[[], Any], terms: Isolation, *, is_low: bool, is_lifted: bool
+    ) -> None:
+        self._terms = terms
         self._factory, self._is_low, self._is_lifted = factory, is_low, is_lifted
         self._companion: Companion | None = None
         self._has_object = False
@@ -37,7 +65,7 @@ class IsolatedTenant:
 
     def make(self, thread: ActorThread, job: Any) -> None:
         """It has no timeout, since one that cut it short would do so again, for ever."""
-        self._has_object = False
+        self._has_object, self._last = False, _Errand(int, job, bool)
         request, terms = child.Request(child.make, self._factory), job.terms._replace(timeout=None)
         self._has_object = bool(self._ask(thread, job, request, (self._is_lifted,), terms))
 
@@ -50,18 +78,26 @@ class IsolatedTenant:
         if not self._use(thread, job, child.Request(child.begin_stream, job.fn)):
             return
         step = child.Request(child.next_item, None, name_of(job.fn))
+        kills = job.terms.kills_on_cancel
         try:
-            while any(answer := self._ask(thread, job, step, (), job.terms)):
+            while not job.stopped:
+                # A reader may leave with a plain `break`, which must not cost the object.
+                asker = _Errand(job.fn, job, job.is_cancelled) if kills else job
+                if not any(answer := self._ask(thread, asker, step, (), job.terms)):
+                    return
                 yield answer.pop()[0]
         except _Gone:
             raise _crash(job, "between two of its items") from None
         finally:
-            self._tidy(thread, child.end_stream, job.terms.timeout)
+            self._tidy(thread, child.end_stream, job, job.terms, job.is_cancelled)
 
     def clean_up(self, thread: ActorThread) -> None:
         """The process ends too, which is the sure way to give its memory back."""
         try:
-            self._tidy(thread, child.clean_up, None)
+            if self.is_made:
+                self._tidy(
+                    thread, child.clean_up, self._last, self._terms, lambda: thread.is_cut_short
+                )
         finally:
             companion, self._companion, self._has_object = self._companion, None, False
             if companion is not None:
@@ -77,18 +113,30 @@ class IsolatedTenant:
         except _Gone:
             raise _crash(job, "before it could begin, twice") from None
 
-    def _tidy(self, thread: ActorThread, action: Callable[[], bool], timeout: float | None) -> None:
-        """It must run even if a job was stopped, so it goes under one that nobody can stop."""
-        if self.is_made:
-            nobody = cast(Any, None)
-            job = StreamJob(action, (), self._route, nobody, None, nobody)
-            with contextlib.suppress(_Gone):
-                self._ask(thread, job, action, (), Isolation(timeout))
+    def _tidy(
+        self,
+        thread: ActorThread,
+        action: Callable[[], bool],
+        like: Any,
+        terms: Isolation,
+        is_cancelled: Callable[[], bool],
+    ) -> None:
+        """It is killed for the same reasons as a call, but has a moment's grace."""
+
+        def is_unwanted() -> bool:
+            is_urgent = thread.shared.is_abandoned or ctrl_c.was_pressed_since(began)
+            return is_urgent or (terms.kills_on_cancel and is_cancelled())
+
+        began, errand = ctrl_c.moment(), _Errand(action, like, is_unwanted)
+        with contextlib.suppress(_Gone):
+            if self.is_made and not self._ask(
+                thread, errand, action, (), terms._replace(kills_on_cancel=True)
+            ):
+                log("the process of %s was killed as it cleaned up", name_of(self._factory))
 
     def _ask(
         self, thread: ActorThread, job: Any, fn: Any, args: tuple[Any, ...], terms: Isolation
     ) -> list[Any]:
-        self._route = job.route
         return call_in_companion(thread, job, fn, args, terms, self._take_companion)
 
     def _take_companion(self, worker: LocalWorker) -> Companion:

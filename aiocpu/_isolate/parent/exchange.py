@@ -109,7 +109,7 @@ class Exchange:
         """
         function = self._shipment.parcel()
         try:
-            parcel = pack(items, self.budget)
+            parcel = pack(items, self.budget, globals_last=self._shipment.globals_last)
         except OverBudget:
             self.bytes_sent += self.budget or 0
             return 0
@@ -232,6 +232,7 @@ class Exchange:
             watches_function=aftermath.watches_function,
             keeps_state=aftermath.keeps_state,
             items_left=items_left(companion),
+            globals_last=self._shipment.globals_last,
         )
         parcels = (function, parcel) if sends_function else (parcel,)
         for each in parcels:

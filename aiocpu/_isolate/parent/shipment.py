@@ -39,6 +39,7 @@ class Shipment:
         self.aftermath = Aftermath(self.name, keeps_state=keeps_state)
         self.home = Home(self.name, self.aftermath) if keeps_state else None
         self.take_companion: TakeCompanion | None = None  # if it has one of its own
+        self.globals_last = False  # there, from call to call
         self._parcel: Parcel | None = None
         self._lock = threading.Lock()
 
@@ -47,7 +48,7 @@ class Shipment:
         with self._lock:
             if self._parcel is None:
                 try:
-                    self._parcel = pack(self.fn)
+                    self._parcel = pack(self.fn, globals_last=self.globals_last)
                 except Exception as error:
                     raise unpicklable(_culprit_in(self.fn), error) from error
             return self._parcel

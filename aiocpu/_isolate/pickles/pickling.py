@@ -36,7 +36,7 @@ _dump = pickle.Pickler.dump
 # Classes that travel by value (from scripts and functions) go home by number. Unpickling a copy
 # there would overwrite the original's methods with ones bound to copied globals.
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
-_received_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+received_classes: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 
 class Parcel(NamedTuple):
@@ -117,6 +117,8 @@ class _Output:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    globals_last = False
+
     def __init__(self, output: _Output, *, is_outbound: bool) -> None:
         # A plain dict, since each object of a class is looked up in it.
         self.dispatch_table = {}
@@ -150,7 +152,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return token_of(obj)
 
     def reduce_class(self, cls: type) -> Any:
-        if not self._is_outbound and (number := _received_classes.get(cls)) is not None:
+        if not self._is_outbound and (number := received_classes.get(cls)) is not None:
             recipe = _sent_class, (number,)
         elif (recipe := super().reducer_override(cls)) is not NotImplemented:
             self.by_value.append((token_of(cls), cls))
@@ -160,6 +162,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return recipe
 
     def reduce_function(self, fn: FunctionType) -> Any:
+        if self.globals_last:  # cloudpickle makes a function with the dict that it finds here.
+            key = id(fn.__globals__)
+            self.globals_ref.setdefault(key, script_objects.LastingGlobals(key))
         if (recipe := script_objects.reduce_dispatcher(fn)) is NotImplemented:
             recipe = super().reducer_override(fn)
         if recipe is NotImplemented:
@@ -229,10 +234,14 @@ def _reducer_for(kind: Any) -> Callable[[_Pickler, Any], Any] | None:
     return _Pickler.reduce_generator if draws.is_generator_type(kind) else None
 
 
-def pack(obj: object, budget: int | None = None) -> Parcel:
-    """Past ``budget`` bytes it raises `OverBudget`, early."""
+def pack(obj: object, budget: int | None = None, *, globals_last: bool = False) -> Parcel:
+    """Past ``budget`` bytes it raises `OverBudget`, early.
+
+    With ``globals_last``, a script's functions share their globals with those that came before.
+    """
     output = _Output(_OUTBOUND_COPY_BYTES, budget)
     pickler = _Pickler(output, is_outbound=True)
+    pickler.globals_last = globals_last
     pickler.dump(obj)
     generators = [generator for generator, _ in pickler.generators]
     if pickler.by_value or pickler.of_main or generators:
@@ -283,7 +292,7 @@ def unpack(
     classes, of_main, generators = unpickler.load()
     script_objects.OF_MAIN.update(of_main)
     for number, cls in classes:
-        _received_classes[cls] = number
+        received_classes[cls] = number
     return obj, generators, of_main
 
 

@@ -34,6 +34,22 @@ _MISSING = object()
 OF_MAIN: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
+# In an actor's companion: the globals of the functions that have arrived, by their original's id.
+NAMESPACES: dict[int, dict[str, Any]] = {}
+
+
+class LastingGlobals(dict[str, Any]):
+    def __init__(self, key: int) -> None:
+        self._key = key
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _namespace, (self._key, dict(self))
+
+
+def _namespace(key: int, names: dict[str, Any]) -> dict[str, Any]:
+    return NAMESPACES.setdefault(key, names)
+
+
 def find_in_main(name: str) -> Any:
     """The ``__getattr__`` of a companion's main module."""
     if (found := OF_MAIN.get(name)) is None:

@@ -46,3 +46,4 @@ class Request(NamedTuple):
     watches_function: bool
     keeps_state: bool  # whether a change of the function matters even if it has results
     items_left: int | None  # before the companion is replaced; it begins no more than those
+    globals_last: bool  # in an actor's companion

@@ -51,7 +51,7 @@ class ActorPath:
         """Give it the copy and an idle permit, or else neither. Its lane is open."""
         route, permit = job.route, copy.last_permit
         lane = route.lane
-        if not (lane.idle & route.bits and lane.busy < lane.limit):
+        if not route.has_idle_permit() or self._ops.is_scouted():
             return None
         # On its last core the thread finds its cache warm, and its libraries as it left them.
         is_free = permit in route.places and permit is not None and lane.idle & permit.bit

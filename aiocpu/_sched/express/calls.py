@@ -75,7 +75,10 @@ class CallPath:
         try:
             try:
                 lock.acquire()
-                if route.router is not lane.open_to:  # It has been shut since we looked.
+                # It may have been shut since we looked.
+                if route.router is not lane.open_to or (
+                    self._ops.line_route and self._ops.is_scouted()
+                ):
                     pass
                 elif lane.idle & route.bits and lane.busy < lane.limit:
                     permit = route.permits[0]
@@ -125,7 +128,7 @@ class CallPath:
         ops, scout.is_scout = self._ops, False
         effects: Effects = []
         with self._guard.lock:
-            if (route := ops.line_route) is None:
+            if (route := ops.line_route) is None or self._guard.casualties:  # A repair will do it.
                 return
             # As in `become_idle`: shut the line first, and look in it second.
             route.line_is_open, lane, now = False, route.lane, self._clock()
@@ -133,7 +136,7 @@ class CallPath:
                 if not route.has_idle_permit():
                     break
                 try:
-                    call = route.line.popleft()
+                    call = ops.dispatcher.in_hand = route.line.popleft()
                 except IndexError:
                     ops.line_route = None
                     break
@@ -141,7 +144,7 @@ class CallPath:
                 permit.count_wait(route.rank, now - call.queued_at)
                 if not to_go and route.has_idle_permit():
                     permit.is_scout = route.line_is_open = True
-                call.running, permit.slot = 1, call
+                call.running, permit.slot, ops.dispatcher.in_hand = 1, call, None
                 effects.append(permit.wake)
             if (
                 ops.line_route is not None and not route.line_is_open

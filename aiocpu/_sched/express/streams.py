@@ -33,7 +33,7 @@ class StreamPath:
             if job.running:  # Opening it has given it one already.
                 return self._permit_of(job)
             is_open = route.express_key is lane.open_to and not job.stopped
-            if is_open and lane.idle & route.bits and lane.busy < lane.limit:
+            if is_open and route.has_idle_permit() and not self._ops.is_scouted():
                 is_free = last in route.places and lane.idle & last.bit and not lane.loans
                 permit = last if is_free and last not in route.faster else route.first_of(lane.idle)
                 job.running, job.queued_at = 1, self._clock()

@@ -69,14 +69,12 @@ class Mailbox:
         self.waiting = tuple(OrderedDict[StreamJob, None]() for _ in PRIORITIES)  # by urgency
         self._passed = [0, 0, 0]  # by urgency: how many jobs have gone ahead since its last
 
-    # These may also be called without the lock.
-
     def jobs(self) -> list[StreamJob]:
         held = [job for copy in self.copies if (job := copy.job) is not None]
         return [*held, *(job for waiting in self.waiting for job in list(waiting))]
 
     def count_waiting(self, urgency: int = 2) -> int:
-        """The jobs that have not started, of this priority or a higher one."""
+        """The jobs that have not started, of this priority or a higher one. It needs no lock."""
         unstarted = filter(None, map(Copy.unstarted_job, self.copies))
         count = sum(job.route.urgency <= urgency for job in unstarted)
         return count + sum(map(len, self.waiting[: urgency + 1]))
@@ -130,7 +128,7 @@ class Mailbox:
         urgency = job.route.urgency
         job.copy, copy.job, copy.is_away = copy, job, False
         self.waiting[urgency].pop(job, None)
-        self._passed[urgency] = 0
+        job.was_passed, self._passed[urgency] = self._passed[urgency], 0
         for other in _LESSER[urgency]:
             if self.waiting[other]:
                 self._passed[other] += 1
@@ -141,9 +139,10 @@ class Mailbox:
             job, is_owed = self.next_in_turn(dispatcher.clock())
             if job is None:
                 return
-            copy = job.first_copy or self.free_copy() or (None if is_owed else self._take_for(job))
-            if copy is None:
-                return
+            if (copy := job.first_copy or self.free_copy()) is None:
+                if is_owed or not self._free_a_copy_for(job):
+                    return
+                continue  # The job that has lost it may be owed a turn by now.
             route = dispatcher.router.successor(job.route)
             if is_owed:  # It holds up the most urgent job, so it waits for a core as that would.
                 priority = next(p for p, jobs in zip(PRIORITIES, self.waiting, strict=True) if jobs)
@@ -156,21 +155,21 @@ class Mailbox:
             if job.running:
                 dispatcher.pending.discard(job)
 
-    def _take_for(self, job: StreamJob) -> Copy | None:
+    def _free_a_copy_for(self, job: StreamJob) -> bool:
         """Free the copy of the least urgent job that waits for a core, if this one outranks it."""
         unstarted = filter(None, map(Copy.unstarted_job, self.copies))
         other = max(unstarted, key=lambda each: (each.route.urgency, each.arrived_at), default=None)
         if other is None or other.route.urgency <= job.route.urgency:
-            return None
+            return False
         other.route.level.remove(other, other.route.bits)
-        copy: Copy = other.copy
-        self._put_back(other, copy)
-        return copy
+        self._put_back(other, other.copy)
+        return True
 
     def _put_back(self, job: StreamJob, copy: Copy) -> None:
         waiting = self.waiting[job.route.urgency]
         waiting[job] = None
         waiting.move_to_end(job, last=False)
+        self._passed[job.route.urgency] += job.was_passed  # That was no turn after all.
         copy.job = None
 
     def repair(self, dispatcher: Dispatcher) -> None:

@@ -8,7 +8,7 @@ from ..parallel import ParallelJob
 from .actors import Mailbox
 from .relief import Relief
 
-MAX_STREAMS = 1024  # by default; docs/limits.md states it
+MAX_STREAMS = 1024  # by default; docs/api.md states it
 
 _OUTLAST_CLOSING = (Admission.RESERVED, Admission.CONTINUED)
 _NEVER_OVERLOADED = (Admission.UNBOUNDED, Admission.CONTINUED)
@@ -129,8 +129,9 @@ class AdmissionControl:
             dispatcher.in_hand = job
             if not job.stopped:
                 self._count_refusal(job)
+                what = f"copy of {job.mailbox.name}, or no core," if job.mailbox else "worker"
                 job.error = Overloaded(
-                    f"no worker was free within max_queue_wait={job.route.max_wait} seconds, so "
+                    f"no {what} was free within max_queue_wait={job.route.max_wait} seconds, so "
                     "this job was dropped before it began. Retry later, or raise max_queue_wait."
                 )
             dispatcher.cancel(job, effects)

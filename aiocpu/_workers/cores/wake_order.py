@@ -16,7 +16,6 @@ import functools
 import os
 import socket
 import zlib
-from collections import Counter
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from typing import NamedTuple
@@ -73,9 +72,21 @@ class WakeOrder:
         for thing in _things(run, set(used))[:_MAX_CLAIMS] if run.used else ():
             self._claims.take([thing])
         if len(run.blocks) > 1 and not run.are_siblings:
-            starts = _node_by_node(_far_apart(len(used)), used, run, groups)
-            used = _rotated(used, starts[self._claims.take([f"first-{used[i]}" for i in starts])])
+            near = self._claim_node(run, used, groups)
+            starts = [near[position] for position in _far_apart(len(near))]
+            first = starts[self._claims.take([f"first-{core}" for core in starts])]
+            used = _rotated(used, used.index(first))
         return list(dict.fromkeys([*used, *cores]))
+
+    def _claim_node(self, run: _Run, cores: list[int], groups: Groups) -> list[int]:
+        """Return those of the cores that are on the node where the fewest others begin."""
+        # A node is named by its first core of this kind, so that each kind is shared out.
+        names = {groups.node_of[core]: core for core in sorted(run.blocks, reverse=True)}
+        if len(names) == 1:
+            return cores
+        nodes = list(dict.fromkeys(groups.node_of[core] for core in cores))
+        chosen = nodes[self._claims.take([f"node-{names[node]}" for node in nodes])]
+        return [core for core in cores if groups.node_of[core] == chosen]
 
     def close(self) -> None:
         self._claims.close()
@@ -124,18 +135,10 @@ def _least_used(run: _Run, cores: list[int], groups: Groups) -> list[int]:
     near = set(next(groups.among(quiet, run.used)))
     cores = [core for core in cores if run.workers[core] in near]
     lead = min(cores, key=lambda core: (users[core], holders_of(f"first-{core}")))
-    chosen = set(sorted(cores, key=lambda core: (users[core], core != lead))[: run.used])
+    core_of = {run.workers[core]: core for core in (lead, *cores)}
+    together = map(core_of.__getitem__, groups.team_first(list(core_of), len(cores)))
+    chosen = set(sorted(together, key=users.__getitem__)[: run.used])
     return [core for core in cores if core in chosen]
-
-
-def _node_by_node(positions: list[int], cores: list[int], run: _Run, groups: Groups) -> list[int]:
-    """Reorder positions in ``cores``, so that no node comes twice before each has come once."""
-    taken = Counter[object]()
-    rounds = {}
-    for position in positions:
-        rounds[position] = taken[node := groups.node_of[run.workers[cores[position]]]]
-        taken[node] += 1
-    return sorted(positions, key=rounds.__getitem__)
 
 
 def _things(run: _Run, cores: Collection[int]) -> list[str]:

@@ -6,10 +6,10 @@ import contextlib
 import contextvars
 import inspect
 from collections.abc import Callable
-from types import GeneratorType
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from ..._checks import is_generator, name_of
+from ..._checks import brief, is_generator, name_of
 
 
 class Owned:
@@ -29,6 +29,12 @@ class Owned:
             raise RuntimeError(
                 f"the factory {name_of(self._factory)} ended without yielding. Have it yield the "
                 "object once, and clean up after that."
+            )
+        if isinstance(made, CoroutineType | AsyncGeneratorType):
+            getattr(made, "close", int)()  # Else Python would also warn that it was never awaited.
+            raise TypeError(
+                f"the factory {name_of(self._factory)} returned {brief(made)}, and nothing would "
+                "await that. Have it make the object without await."
             )
         is_decorated = is_generator(inspect.unwrap(getattr(self._factory, "func", self._factory)))
         if is_decorated and isinstance(made, contextlib.AbstractContextManager):

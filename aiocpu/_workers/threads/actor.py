@@ -45,7 +45,7 @@ class ActorThread(StreamThread):
         super().__init__(shared, route)
         self.tenant: Any = tenant
         self.left = Promise[None]()  # with the error of its last clean-up, if that `is_awaited`
-        self.is_awaited = False
+        self.is_awaited = self.is_cut_short = False  # The second: leaving has been cancelled.
         self._mailbox, self._copy, self._idle_timeout = mailbox, copy, idle_timeout
         self._is_leaving = False
         self._idle_since = 0.0
@@ -147,6 +147,9 @@ class ActorThread(StreamThread):
         if (job := self._job) is not None and job.is_endless:
             job.bell.put(None)
         self.jobs.put(True)
+
+    def waits_for_companion(self) -> bool:
+        return getattr(self.current, "terms", None) is not None or super().waits_for_companion()
 
     def make_copy(self, job: ThreadedJob) -> None:
         """Within this job's chunk."""

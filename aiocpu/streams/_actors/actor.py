@@ -25,7 +25,7 @@ from ..._exports import export
 from ..._loop.outbox import Outbox
 from ..._loop.scopes import in_cancelled_scope, raise_if_cancelled
 from ..._loop.waiting import cancel_and_wait, is_orphan
-from ..._sched import Admission, Mailbox, Request, Route, remember
+from ..._sched import Admission, Mailbox, Request, Route, StreamJob, remember
 from ..._session.options import ActorCallOptions, Options, Power, check_options
 from ..._session.session import Session
 from ..._work.runners import isolated_tenant
@@ -34,13 +34,14 @@ from ..._workers.observing.stats import ActorStats, stats_of
 from .._channel.listener import Listener
 from .._stream import Stream, StreamReader
 from .crew import NOT_OPEN, Crew
+from .holders import Holders
 from .jobs import ActorCall, ActorProducer, LocalTenant, pour_from_copy
 
 T_co = TypeVar("T_co", covariant=True)
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
-_MAX_COPIES = 1024  # docs/limits.md states it.
+_MAX_COPIES = 1024  # docs/api.md states it.
 _INHERITED = ("isolate", "timeout", "kill_on_cancel", "abandon_on_cancel")  # by each call
 
 
@@ -89,7 +90,7 @@ class Actor(Generic[T_co]):
         self._defaults = {name: options[name] for name in _INHERITED if options.get(name)}
         self._plain = check_options("actor.run", self._defaults)
         self._routes: dict[tuple[Route, Power], Route] = {}  # by the caller's, and the call's own
-        self._readers: dict[StreamReader[Any], object] = {}  # with the task that has entered each
+        self._holders = Holders(self._mailbox.name, copies)
         self._was_entered = self._is_open = False
 
     def stats(self) -> ActorStats:
@@ -117,7 +118,7 @@ class Actor(Generic[T_co]):
         new_tenant: Any = partial(LocalTenant, self._factory, is_lifted=is_lifted)
         if self._terms:
             new_tenant = partial(
-                isolated_tenant, self._factory, is_low=own.is_low, is_lifted=is_lifted
+                isolated_tenant, self._factory, self._terms, is_low=own.is_low, is_lifted=is_lifted
             )
         crew = self._crew = Crew(pool, mailbox, own, new_tenant, self._idle_timeout)
         self._dismiss = weakref.finalize(self, crew.dismiss)
@@ -178,6 +179,8 @@ class Actor(Generic[T_co]):
         how = self._check("actor.run", options) if options else self._plain
         route, outbox = self._locate(how.power)
         call = ActorCall(fn, args, route, outbox, self._mailbox, how.isolate)
+        if self._holders.tasks or this_thread.worker is not None:
+            self._refuse_to_wait_for_itself(call)
         try:
             if in_cancelled_scope(outbox.loop):
                 await raise_if_cancelled()
@@ -236,8 +239,6 @@ class Actor(Generic[T_co]):
     def _locate(self, power: Power) -> tuple[Route, Outbox]:
         if not self._is_open:
             raise RuntimeClosed(NOT_OPEN)
-        if self._readers or this_thread.worker is not None:
-            self._refuse_to_wait_for_itself()
         scheduler, modes = self._scheduler, self._session.modes
         outbox = self._session.outbox() if scheduler.refusal is None else None
         if outbox is None or outbox.scheduler is not scheduler:  # It may have been started again.
@@ -257,16 +258,9 @@ class Actor(Generic[T_co]):
             request = request._replace(shift=theirs.shift)
         return callers.router.route(request.within(*self._power).within(*power))
 
-    def _refuse_to_wait_for_itself(self) -> None:
-        task = asyncio.current_task()
-        held = sum(its is task and not r.is_read_out() for r, its in self._readers.copy().items())
-        held += this_thread.worker in self._crew.threads
-        if held >= len(self._crew.threads):
-            raise RuntimeError(
-                f"this caller holds every copy of the actor {self._mailbox.name}, so a further "
-                "call could wait for ever. Leave its stream, or return from its call, first; or "
-                "pass more copies."
-            )
+    def _refuse_to_wait_for_itself(self, job: StreamJob) -> None:
+        is_on_a_copy = this_thread.worker in self._crew.threads
+        self._holders.check(job, self._scheduler, is_on_a_copy=is_on_a_copy)
 
 
 class _ActorStream(Stream[R]):
@@ -285,6 +279,7 @@ class _ActorStream(Stream[R]):
                 self._fn, pour_from_copy, route, actor._crew.pool, reader, self._buffer
             )
             job.args, job.mailbox, job.terms = self._args, actor._mailbox, self._options.isolate
+            actor._refuse_to_wait_for_itself(job)
             return job
 
         return StreamReader(outbox, new_job)
@@ -292,10 +287,10 @@ class _ActorStream(Stream[R]):
     async def __aenter__(self) -> AsyncIterator[R]:
         items = await super().__aenter__()
         assert self._reader is not None
-        self._actor._readers[self._reader] = asyncio.current_task()
+        self._actor._holders.add(self._reader.job)
         return items
 
     async def __aexit__(self, kind: object, error: object, traceback: object) -> None:
         if self._reader is not None:
-            self._actor._readers.pop(self._reader, None)
+            self._actor._holders.tasks.pop(self._reader.job, None)
         await super().__aexit__(kind, error, traceback)

@@ -66,11 +66,11 @@ class Crew:
         """Return the errors of the clean-ups. If cancelled, it fails the jobs that are left."""
         threads = [thread for thread in self.threads if thread.thread is not None]
         for thread in threads:
-            thread.is_awaited = True
+            thread.is_awaited, thread.is_cut_short = True, is_cut_short
         self.dismiss()
         try:
             if not is_cut_short:
-                if any(job.is_endless for job in self._mailbox.jobs()):
+                if any(job.is_endless for job in self.pool.scheduler.jobs_of(self._mailbox)):
                     control = self.pool.control
                     control.post(partial(control.set_alarm, CLOSING_SECONDS, self._stop_streams))
                 for thread in threads:
@@ -79,7 +79,8 @@ class Crew:
             self.log_all(await self.close(is_cut_short=True))
             raise
         self._fail(
-            self._mailbox.jobs(), "the actor's block was cancelled before this could finish."
+            self.pool.scheduler.jobs_of(self._mailbox),
+            "the actor's block was cancelled before this could finish.",
         )
         await _wait_for_all(threads)
         return _errors_of(threads)
@@ -90,7 +91,7 @@ class Crew:
 
     def _stop_streams(self) -> None:
         self._fail(
-            [job for job in self._mailbox.jobs() if job.is_endless],
+            [job for job in self.pool.scheduler.jobs_of(self._mailbox) if job.is_endless],
             f"the actor's block was left, and this stream had not ended {CLOSING_SECONDS:g} "
             "seconds later. Read it to its end, or leave it, before the actor.",
         )

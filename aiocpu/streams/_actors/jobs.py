@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
+import gc
+import weakref
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from ..._isolate.terms import Isolation
@@ -19,6 +20,7 @@ from ..._workers.threads.actor import ActorThread
 from ..._workers.threads.stream import ThreadedJob
 from .._channel.producer import Producer
 from .._stream import pour_from
+from .crew import NOT_OPEN
 
 
 class ActorCall(ThreadedJob):
@@ -98,19 +100,35 @@ class LocalTenant:
     def instance(self) -> Any:
         return self._owned.instance
 
-    def make(self, thread: ActorThread, job: object) -> None:
+    def make(self, thread: ActorThread, job: ThreadedJob) -> None:
         """As for `per_worker`: beside no other factory, and free to start threads anywhere."""
 
-        def set_up() -> Owned:
-            return present_set_up_lock().run(partial(Owned, self._factory), thread.shared.scheduler)
+        def set_up() -> None:
+            # It may have waited long for the other copies, and one of those may have failed.
+            if job.is_cancelled() or (job.first_copy and job.mailbox.refusal):
+                return
+            try:
+                self._owned, self.is_made = Owned(self._factory), True
+            finally:
+                if job.first_copy and not self.is_made:
+                    job.mailbox.refusal = NOT_OPEN
 
+        # The lock is the call's, since that may have come from another factory, which holds one.
+        lock = job.context.copy().run(present_set_up_lock)
         with thread.lift_pin() if self._is_lifted else contextlib.nullcontext():
-            self._owned, self.is_made = self._context.copy().run(set_up), True
+            self._context.copy().run(lock.run, set_up, thread.shared.scheduler)
 
     def call(self, thread: ActorThread, job: ActorCall) -> Any:
         return self._owned.call(job.fn, job.args)
 
     def clean_up(self, thread: ActorThread) -> None:
         owned, self._owned, self.is_made = self._owned, None, False
-        if owned is not None:
-            owned.clean_up()
+        if owned is None:
+            return
+        watcher = None
+        with contextlib.suppress(TypeError):  # Built-in containers cannot be referred to weakly.
+            watcher = weakref.ref(owned.instance)
+        owned.clean_up()
+        # Its memory is the point of a timeout, and an idle program may never collect by itself.
+        if watcher is not None and watcher() is not None and not thread.is_awaited:
+            gc.collect()
