@@ -186,12 +186,11 @@ async def test_a_factory_that_fails_fails_the_block_and_the_others_clean_up(
     runtime, tmp_path, isolate
 ):
     def factory():
-        if aiocpu.current_worker().index:
-            raise OSError("no such model")
+        (tmp_path / "taken").mkdir()  # Whichever copy comes second fails.
         yield
         (tmp_path / "clean").touch()
 
-    with pytest.raises(OSError, match="no such model"):
+    with pytest.raises(FileExistsError):
         async with runtime.actor(factory, copies=2, isolate=isolate):
             pytest.fail("it was entered")
     assert (tmp_path / "clean").exists()

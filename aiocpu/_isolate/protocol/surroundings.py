@@ -30,8 +30,13 @@ class Surroundings:
 
     def __init__(self, own_variables: Collection[str]) -> None:
         self._own_variables = own_variables
-        self.environment = _copy_environment()  # to start it with
+        self._variables = _read_variables()
         self._told: dict[str, Any] = {}
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """To start it with."""
+        return {os.fsdecode(name): os.fsdecode(value) for name, value in self._variables.items()}
 
     def changes(self, context: contextvars.Context) -> Changes:
         """Since the last call. ``context`` is the job's, which has settings of its own."""
@@ -47,11 +52,12 @@ class Surroundings:
         if now != self._told:
             changes = {k: _TO_SEND[k](v) for k, v in now.items() if self._told.get(k, ...) != v}
             self._told = now
-        before, self.environment = self.environment, _copy_environment()
-        if before != self.environment:
-            names = {name for name, _ in before.items() ^ self.environment.items()}
+        if (variables := _read_variables()) != self._variables:
+            names = {os.fsdecode(name) for name, _ in variables.items() ^ self._variables.items()}
             names.difference_update(self._own_variables)
-            changes["environment"] = {name: self.environment.get(name) for name in names}
+            self._variables = variables
+            environment = self.environment
+            changes["environment"] = {name: environment.get(name) for name in names}
         return changes
 
     def doubt(self) -> None:
@@ -59,15 +65,10 @@ class Surroundings:
         self._told = {}
 
 
-def _copy_environment() -> dict[str, str]:
-    """``os.environ.copy()`` raises KeyError if another thread removes a variable meanwhile."""
-    environ, copy = os.environ, {}
-    for name in list(environ):
-        try:  # noqa: SIM105 - This runs for each variable and request, and `suppress` is slower.
-            copy[name] = environ[name]
-        except KeyError:
-            pass
-    return copy
+def _read_variables() -> dict[Any, Any]:
+    """Undecoded. ``os.environ.copy()`` would add a tenth to a short call, and it raises KeyError if
+    another thread removes a variable meanwhile."""
+    return dict(getattr(os.environ, "_data", os.environ))  # A test may have put a dict there.
 
 
 def _name_folder(identity: object) -> str | None:

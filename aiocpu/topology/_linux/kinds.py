@@ -3,6 +3,12 @@
 A CPU is known by up to two things: its design, and its level in the first column of speeds that
 shows a real gap. CPUs that agree in both form a tier. A CPU that lacks either joins the nearest
 CPU that it does not contradict, so a missing file never makes a core look slow.
+
+A design comes from Intel's `cpu_core` and `cpu_atom` lists, or from ARM's implementer and part.
+In-order designs rank last, whatever their frequency. The columns are tried in the order
+`cpu_capacity`, base frequency, CPPC, maximum frequency, MediaTek's `big_cpumask` and
+`scaling_max_freq`. Missing values are taken from `related_cpus`, and `soc_table.py` fills what is
+still unknown.
 """
 
 from bisect import bisect_left
