@@ -34,6 +34,7 @@ def load_model(runtime: aiocpu.Runtime, cores: int) -> Model:
 
 def create_app(max_pending: int) -> FastAPI:
     runtime = aiocpu.Runtime(max_pending=max_pending)
+    open_bulk_texts = 0
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
@@ -42,7 +43,10 @@ def create_app(max_pending: int) -> FastAPI:
                 model = await asyncio.to_thread(load_model, runtime, plan.threads)
 
             def embed_many(texts: list[str]) -> list[bytes]:
-                return model.embed_as_json(texts, aiocpu.current_worker().native_threads)
+                # A wide session's threads cannot be placed or lowered. When bulk work fills the
+                # cores, the kernel often wakes them on their caller's, and one thread is quicker.
+                threads = 1 if open_bulk_texts else aiocpu.current_worker().native_threads
+                return model.embed_as_json(texts, threads)
 
             async with runtime.batcher(embed_many, BATCH_SIZE, sort_key=len) as app.state.embed:
                 yield
@@ -51,12 +55,16 @@ def create_app(max_pending: int) -> FastAPI:
     bulk_places = asyncio.Semaphore(max(1, max_pending // 2))
 
     async def embed_in_bulk(text: str) -> bytes:
-        # A wide session's threads are not low-priority, and interactive texts need them.
-        async with bulk_places, runtime.power(native_threads=1):
-            while True:
-                with contextlib.suppress(aiocpu.Overloaded):
-                    return await app.state.embed(text)
-                await asyncio.sleep(0.05)  # Interactive texts have filled the batcher.
+        nonlocal open_bulk_texts
+        open_bulk_texts += 1
+        try:
+            async with bulk_places:
+                while True:
+                    with contextlib.suppress(aiocpu.Overloaded):
+                        return await app.state.embed(text)
+                    await asyncio.sleep(0.05)  # Interactive texts have filled the batcher.
+        finally:
+            open_bulk_texts -= 1
 
     def vectors_of(texts: list[str]) -> aiocpu.Pipeline[bytes]:
         # For each core, one batch runs and the next is ready.
