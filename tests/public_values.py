@@ -21,6 +21,7 @@ def constants():
         "a topology": machine,
         "its cpus": machine.cpus,
         "a cpu": machine.cpus[1],
+        "a device": aiocpu.Device("0000:3b:00.0", "gpu", "nvidia", 0, (0, 1)),
         "a plan": aiocpu.plan(machine, "low"),
         "a mode": aiocpu.PowerMode.HIGH,
         "a window": aiocpu.Window(2, range(1, 9, 2)),
@@ -35,7 +36,8 @@ async def public_values():
             pipeline = runtime.pipeline([1, 2]).map(abs)
             async with pipeline as results:
                 assert [each async for each in results] == [1, 2]
-        stats = runtime.stats()
+        async with runtime.actor(list):
+            stats = runtime.stats()
     kinds = [each for each in constants().values() if isinstance(each, type)]
     return {
         "constants": constants(),

@@ -35,6 +35,8 @@ ROWS = [
     "an LSTM's streams, 64 at once",
     "tokens for 1 at once",
     "tokens for 16 at once",
+    "a model that is not thread-safe, 8 clients",
+    "an actor's no-op, 1 at once (uvloop)",
 ]
 
 

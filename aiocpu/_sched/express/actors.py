@@ -51,7 +51,7 @@ class ActorPath:
         """Give it the copy and an idle permit, or else neither. Its lane is open."""
         route, permit = job.route, copy.last_permit
         lane = route.lane
-        if not route.has_idle_permit() or self._ops.is_scouted():
+        if not route.has_idle_permit() or (self._ops.line_route and self._ops.is_scouted()):
             return None
         # On its last core the thread finds its cache warm, and its libraries as it left them.
         is_free = permit in route.places and permit is not None and lane.idle & permit.bit
@@ -60,7 +60,7 @@ class ActorPath:
         job.is_open = True
         job.mailbox.assign(job, copy)
         job.running = 1
-        permit.take(self._clock())
+        permit.take(job.queued_at)
         permit.slot = job
         return permit
 
@@ -74,15 +74,17 @@ class ActorPath:
         if permit is not None:
             with self._guard.lock:
                 now = self._clock()
-                permit.run_seconds += now - permit.chunk_began()
+                if self._ops.relief.spills:  # Only its rule reads this.
+                    permit.run_seconds += now - permit.chunk_began()
                 permit.count_chunk(route.rank, items)
                 is_open = route.express_key is route.lane.open_to and self._ops.line_route is None
                 if is_open and permit.bit:
-                    following, is_owed = mailbox.next_in_turn(now)
-                    if following is None:
+                    if not any(mailbox.waiting):
                         mailbox.remove(job)
                         permit.free(now)
                         return None
+                    following, is_owed = mailbox.next_in_turn(now)
+                    assert following is not None
                     if following.route is route and route.max_wait is None and not is_owed:
                         mailbox.remove(job)
                         mailbox.assign(following, job.copy)

@@ -110,13 +110,12 @@ class ActorThread(StreamThread):
         if self.hooks is not None:
             self.drop_hooks()
         ended = self._idle_since = perf_counter()
-        if (is_brief := ended - now < EARLY_WAKE_SECONDS) and self._may_stay_placed(job):
+        followers = self._mailbox.waiting[job.route.urgency]
+        if followers and ended - now < EARLY_WAKE_SECONDS and self._may_stay_placed(job):
             with self._permit_lock:
                 is_placed, self._has_permit = self._has_permit, False
             self.current, self.items, items = None, 0, 1 if is_placed else None
         else:
-            if is_brief and ended - job.arrived_at < EARLY_WAKE_SECONDS:
-                job.sink.expect()
             is_placed, items = False, self._leave_chunk(job)
         if job.is_endless:
             job.release()
@@ -136,8 +135,7 @@ class ActorThread(StreamThread):
         """
         route = job.route
         return bool(
-            self._mailbox.waiting[route.urgency]
-            and (self.prepared_for is route.request or self.prepared_for is route)
+            (self.prepared_for is route.request or self.prepared_for is route)
             and route.lane.busy == 1
             and len(modules) == self._module_count
             and not (job.is_endless or self.grant.is_watched or self.shared.observers)

@@ -26,8 +26,13 @@ from .crew import NOT_OPEN
 class ActorCall(ThreadedJob):
     """It is one chunk, so it has no use for a bell of its own."""
 
+    # Its bases keep these in a dict, with defaults in the class, which slows a short call.
+    __slots__ = (
+        *("arrived_at", "busy_seconds", "copy", "count", "first_copy", "has_started", "index"),
+        *("is_open", "mailbox", "terms", "thread", "was_passed"),
+    )
+
     is_endless = False
-    thread, busy_seconds = None, 0.0
     receipt: asyncio.Future[None]
 
     is_cancelled = Call.is_cancelled
@@ -43,6 +48,10 @@ class ActorCall(ThreadedJob):
     ) -> None:
         Call.__init__(self, fn, args, route, outbox, asyncio.Future(loop=outbox.loop), CALL_HERE)
         self.mailbox, self.terms = mailbox, terms
+        self.copy = self.first_copy = self.thread = None
+        self.is_open = self.has_started = False
+        self.arrived_at = self.busy_seconds = 0.0
+        self.index, self.count, self.was_passed = 0, 1, 0
 
     def stop(self) -> None:
         self.stopped = True
