@@ -11,6 +11,7 @@ import signal
 import sqlite3
 import threading
 import time
+import types
 import weakref
 
 import pytest
@@ -206,6 +207,19 @@ async def test_no_further_copy_is_made_after_one_has_failed(runtime):
     with pytest.raises(OSError, match="no such model"):
         await runtime.actor(factory, copies=4).__aenter__()
     assert tries == [1]
+
+
+async def test_a_factorys_error_is_raised_even_before_every_copy_is_asked_for(runtime, monkeypatch):
+    def submit_and_wait(job):
+        submit(job)
+        while not job.finished:
+            time.sleep(0.001)
+
+    scheduler = runtime._session.pool().scheduler
+    submit = scheduler.submit_actor_job
+    monkeypatch.setattr(scheduler, "submit_actor_job", submit_and_wait)
+    with pytest.raises(ZeroDivisionError):
+        await runtime.actor(lambda: 1 / 0, copies=2).__aenter__()
 
 
 async def test_a_factory_may_wait_for_an_actor_that_has_timed_out(runtime):
@@ -444,6 +458,105 @@ def test_a_scripts_globals_and_class_attributes_last_until_the_script_changes_th
     ]
 
 
+@both
+def test_any_change_by_the_script_arrives_and_nothing_else_is_taken_for_one(isolate):
+    source = """
+        import asyncio, sys, numpy as np, aiocpu
+
+        class Kind:
+            number = 1
+
+        def multiplier():
+            factor = 1
+            def set_factor(new):
+                nonlocal factor
+                factor = new
+            return [lambda x: x * factor], set_factor
+
+        TIMES, set_factor = multiplier()
+        PLUS, IS_PAUSED = [lambda x: x + 1], False
+        SHARED, KINDS = [0, aiocpu.share(np.zeros(4))], [0, {Kind() for _ in range(30)}]
+
+        def pause(_):
+            global IS_PAUSED
+            IS_PAUSED = True
+
+        def report(_):
+            SHARED[0] += 1
+            KINDS[0] += 1
+            return SHARED[0], KINDS[0], IS_PAUSED, PLUS[0](1), TIMES[0](1), Kind.number
+
+        async def main():
+            global PLUS, IS_PAUSED, Kind
+            async with aiocpu.Runtime() as runtime:
+                async with runtime.actor(list, isolate=sys.argv[1] == "True") as actor:
+                    await actor.run(pause)
+                    IS_PAUSED = True
+                    print(*await actor.run(report))
+                    PLUS, IS_PAUSED = [lambda x: x + 10], False
+                    set_factor(5)
+                    class Kind:
+                        number = 2
+                    print(*await actor.run(report))
+
+        asyncio.run(main())
+    """
+    assert run_script(source, isolate).splitlines() == ["1 1 True 2 1 1", "2 2 False 11 5 2"]
+
+
+def test_the_parents_value_of_a_global_is_not_seen_even_while_a_call_arrives():
+    source = """
+        import asyncio, aiocpu
+
+        MODEL = None
+
+        def load():
+            global MODEL
+            MODEL = "loaded"
+
+        def peek():
+            return MODEL
+
+        class Peeker:  # It looks as it is unpickled, as one of the actor's threads could.
+            def __reduce__(self):
+                return peek, ()
+
+        async def main():
+            async with aiocpu.Runtime() as runtime, runtime.actor(load, isolate=True) as actor:
+                print(await actor.run(lambda _, seen: seen, Peeker()))
+
+        asyncio.run(main())
+    """
+    assert run_script(source) == "loaded"
+
+
+def test_a_generator_is_lent_as_an_argument_and_refused_as_a_global():
+    source = """
+        import asyncio, random, aiocpu
+
+        RNG = random.Random(0)
+
+        class Options:
+            size = 3
+
+        def keep(functions):
+            functions.append(lambda: RNG.random())
+
+        async def main():
+            async with aiocpu.Runtime() as runtime, runtime.actor(list, isolate=True) as actor:
+                drawn = await actor.run(lambda _, r, __: r.random(), random.Random(1), Options())
+                assert drawn == random.Random(1).random()
+                await actor.run(keep)
+                try:
+                    await actor.run(lambda functions: functions[0]())
+                except ValueError as error:
+                    print(error)
+
+        asyncio.run(main())
+    """
+    assert "the draws repeat" in run_script(source)
+
+
 # Whose turn it is
 
 
@@ -578,6 +691,32 @@ async def test_so_is_one_that_waits_through_another_task(runtime, monkeypatch):
     async with runtime.actor(list) as actor, actor.stream(forever):
         with pytest.raises(RuntimeError, match="holds every copy"):
             await asyncio.gather(actor.run(len))
+
+
+async def test_a_stream_that_is_being_read_is_not_taken_for_that(runtime, monkeypatch):
+    def emit_from_a_thread(_):
+        emit = aiocpu.current_worker().emit
+        thread = threading.Thread(target=lambda: [emit(number) for number in range(5)])
+        thread.start()
+        thread.join()
+
+    looks = []  # The test decides when each one's time is up.
+    loop = types.SimpleNamespace(call_later=lambda _, *look: looks.append(look))
+    fake = types.SimpleNamespace(current_task=asyncio.current_task, get_running_loop=lambda: loop)
+    monkeypatch.setattr("aiocpu.streams._actors.holders.asyncio", fake)
+    async with runtime.actor(list) as actor:
+        stream = actor.stream(emit_from_a_thread, buffer=1)
+        async with stream as items:
+            producer, call = stream._reader.job, asyncio.ensure_future(actor.run(len))
+            for number in range(3):
+                await until(lambda: looks and producer.blocked and producer.ready)
+                assert await anext(items) == number
+                await until(lambda: producer.blocked and producer.ready)
+                look, *args = looks.pop()
+                look(*args)
+                assert looks
+            assert [each async for each in items] == [3, 4]
+        assert await call == 0
 
 
 async def test_a_break_does_not_cost_an_isolated_object(runtime):

@@ -9,41 +9,24 @@ library's private attributes, only those count that held something at the first 
 
 from __future__ import annotations
 
-import ctypes
-import mmap
 import pickle
 import sys
-import zlib
 from collections.abc import Iterable
 from functools import cache, cached_property
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
-from ..._checks import name_of
 from ..._clock import perf_counter
-from ..._workers.functions.instances import PerWorker
 from ..memory.shared_memory import storage_of
 from ..pickles import draws
-from ..pickles.script_objects import CACHED_FUNCTION
+from ..pickles.checksums import OPAQUE, Checksum, checksum_of, map_under, stand_in
 
 _ATOMS = frozenset({int, float, complex, bool, str, bytes, range, type(None)})
 _DATA = _ATOMS | {list, dict, set, tuple, bytearray}
-_OPAQUE = (CodeType, ModuleType, PerWorker, CACHED_FUNCTION, cached_property, mmap.mmap)
 _CHEAP_SECONDS = 0.001
 _MAX_SHARE = 0.05  # of a job's time, for looks that are not cheap
-
-
-class _Checksum:
-    value = 0
-
-    def write(self, data: Any) -> None:
-        self.value = zlib.crc32(data, self.value)
-
-    def add_buffer(self, buffer: pickle.PickleBuffer) -> None:
-        if not (raw := buffer.raw()).readonly:
-            self.write(raw)
 
 
 class _Pickler(pickle.Pickler):
@@ -54,26 +37,26 @@ class _Pickler(pickle.Pickler):
     globals_last = False  # If so, a change to those or to a class is no change to a copy.
 
     def reducer_override(self, obj: Any) -> Any:
-        if obj is _stand_in:
+        if obj is stand_in:
             return NotImplemented
         kind = type(obj)
         if kind is FunctionType:
-            return _stand_in, (id(obj),), self._variables_of(obj) if is_a_copy(obj) else None
+            return stand_in, (id(obj),), self._variables_of(obj) if is_a_copy(obj) else None
         if issubclass(kind, type):
             is_of_script = obj.__module__ == "__main__" or "<locals>" in obj.__qualname__
             return (
-                _stand_in,
+                stand_in,
                 (id(obj),),
                 _data_of(obj) if is_of_script and not self.globals_last else None,
             )
         if (
-            issubclass(kind, _OPAQUE)
+            issubclass(kind, OPAQUE)
             or draws.is_generator_type(kind, self.generator_types)
-            or _is_mapped(obj)
+            or map_under(obj) is not None
         ):
-            return _stand_in, (id(obj),)
+            return stand_in, (id(obj),)
         if (storage := storage_of(obj)) is not None:  # Its own pickle is ten times as slow.
-            return _stand_in, (_checksum_of(storage),)
+            return stand_in, (checksum_of(storage),)
         has_attributes = kind.__dictoffset__ or hasattr(kind, "__slots__")
         if not has_attributes or kind in self.dispatch_table:
             return NotImplemented
@@ -104,44 +87,12 @@ class _Pickler(pickle.Pickler):
         return kept
 
 
-class _ContentPickler(pickle.Pickler):
-    """For comparing two arrivals of one value, whose parts have different ids."""
-
-    dispatch_table = cloudpickle.Pickler.dispatch_table
-
-    def reducer_override(self, obj: Any) -> Any:
-        if _is_mapped(obj):
-            return _stand_in, (id(obj),)
-        if obj is not _stand_in and isinstance(obj, (FunctionType, type, *_OPAQUE)):
-            return _stand_in, (name_of(obj),)
-        if (storage := storage_of(obj)) is not None:  # Its own pickle has its address.
-            return _stand_in, (_checksum_of(storage),)
-        return NotImplemented
-
-
-def digest_of(value: object) -> int | None:
-    checksum = _Checksum()
-    try:
-        _ContentPickler(checksum, 5).dump(value)
-    except Exception:
-        return None
-    return checksum.value
-
-
-def _checksum_of(storage: Any) -> int:
-    return zlib.crc32((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
-
-
 @cache
 def _is_installed(module: str) -> bool:
     """The caller's own classes may well keep their state in private attributes."""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     is_standard = module.partition(".")[0] in sys.stdlib_module_names
     return is_standard or "site-packages" in file or "dist-packages" in file
-
-
-def _stand_in(*_: object) -> None:
-    """Pickle wants a function to name."""
 
 
 def is_a_copy(fn: object) -> bool:
@@ -159,14 +110,6 @@ def _data_of(cls: type) -> dict[str, object]:
         for name, value in vars(cls).items()
         if type(value) is FunctionType or (type(value) in _DATA and not name.startswith("_"))
     }
-
-
-def _is_mapped(obj: Any) -> bool:
-    """An array that has crossed by reference, or a view of one."""
-    ndarray = getattr(sys.modules.get("numpy"), "ndarray", ())
-    while issubclass(type(obj), ndarray):
-        obj = obj.base
-    return type(obj) is mmap.mmap
 
 
 def can_change(values: Iterable[Any]) -> bool:
@@ -188,7 +131,7 @@ class Watched:
 
     def _fingerprint(self, *, is_first_look: bool = False) -> int | None:
         """None if it cannot be pickled."""
-        checksum = _Checksum()
+        checksum = Checksum()
         pickler = _Pickler(checksum, 5, buffer_callback=checksum.add_buffer)
         pickler.generator_types = draws.generator_types()
         pickler.held, pickler.is_first_look = self._held, is_first_look

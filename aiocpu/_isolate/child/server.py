@@ -17,6 +17,7 @@ from ..._system import children, lower_priority
 from ..._workers.functions.current import this_thread
 from .. import kept
 from ..kept import KEPT
+from ..pickles import lasting
 from ..pickles.draws import Clones, Imports
 from ..pickles.pickling import Parts, size_of, unpack, unpack_result
 from ..pickles.remote_errors import pack_error
@@ -39,7 +40,6 @@ from ..protocol.surroundings import Follower
 from ..protocol.wire import Kind, Wire
 from .fingerprints import Watched, can_change, is_a_copy
 from .journal import Journal
-from .lasting import Lasting
 from .main_thread import MainThread
 from .speaker import Speaker
 
@@ -65,7 +65,8 @@ class _Server:
         self._speaker = Speaker(self._wire)
         self._follower = Follower()
         forward_records(self._speaker.send_record, lambda: self._follower.levels)
-        self._imports, self._lasting = Imports(), Lasting()
+        self._imports = Imports()
+        self._factorys_clones: Clones | None = None  # An actor's object may keep these.
         self._dropped_bytes = 0
         self._ignore_signals = children.leave_signals_to_the_parent()
         link.on_silence = self._collect
@@ -138,7 +139,7 @@ class _Server:
         journal.start_clock()
         try:
             OF_MAIN.update(function.of_main)  # Another job may have brought other copies.
-            items, generators, _ = self._unpacker(request)(item_parts, self._thread.off_the_clock)
+            items, generators, _ = unpack(item_parts, self._thread.off_the_clock)
             words[CLOCK] = 0
             self._imports.look()
             self._follower.after_loading()
@@ -174,8 +175,9 @@ class _Server:
         is_due = request.watches_function and (request.keeps_state or not has_results)
         watched = function.watched if is_due else None
         looks = watched is not None and (must_look or watched.is_worth_a_look())
+        has_drawn = bool(function.clones.drawn_from())
         return Report(
-            has_drawn_from_function=bool(function.clones.drawn_from()) | self._lasting.has_drawn(),
+            has_drawn_from_function=has_drawn | self._has_drawn_from_lasting_clones(),
             lent_states=lent.drawn_from(),
             modules_generators=self._imports.drawn_from(),
             has_changed_function=watched is not None and looks and watched.has_changed(),
@@ -183,14 +185,17 @@ class _Server:
             is_look_owed=watched is not None and not looks,
         )
 
-    def _unpacker(self, request: Request) -> Callable[..., tuple[Any, list[Any], dict[str, Any]]]:
-        return self._lasting.unpack if request.globals_last else unpack
+    def _has_drawn_from_lasting_clones(self) -> bool:
+        clones = self._factorys_clones
+        return clones is not None and bool(clones.drawn_from()) | lasting.has_drawn()
 
     def _load(self, request: Request, parts: Parts) -> _Function:
         size = size_of(parts)
         if not request.token:
             self._dropped_bytes += size
-        fn, generators, of_main = self._unpacker(request)(parts, contextlib.nullcontext)
+        fn, generators, of_main = unpack(parts, contextlib.nullcontext)
+        if request.globals_last and self._factorys_clones is None:
+            self._factorys_clones = Clones(generators)
         is_watched = request.watches_function and is_a_copy(fn)
         watched = Watched(fn, globals_last=request.globals_last) if is_watched else None
         function = _Function(fn, Clones(generators), watched, size, of_main)

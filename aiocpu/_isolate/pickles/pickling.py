@@ -20,7 +20,7 @@ from ..._workers.functions.instances import PerWorker
 from ..kept import token_of
 from ..memory.arrays import reduce_array, reduce_masked_array
 from ..memory.shared_memory import CTYPES, SharedMemoryGuard
-from . import draws, script_objects
+from . import draws, lasting, script_objects
 
 # Only Windows has the second.
 _CONNECTIONS = connection.Connection, getattr(connection, "PipeConnection", ())
@@ -132,6 +132,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.guard = SharedMemoryGuard() if is_outbound else None
         self._output, self._is_outbound = output, is_outbound
         self._reducers: dict[type, Callable[[_Pickler, Any], Any] | None] = {}
+        self._marks: dict[int, lasting.Mark] = {}
         self._named: dict[int, tuple[Any, object]] = {}  # Each result would look them up again.
 
     def reducer_override(self, obj: Any) -> Any:
@@ -154,7 +155,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reduce_class(self, cls: type) -> Any:
         if not self._is_outbound and (number := received_classes.get(cls)) is not None:
             recipe = _sent_class, (number,)
-        elif (recipe := super().reducer_override(cls)) is not NotImplemented:
+        elif (recipe := self._reduce_by_value(cls)) is not NotImplemented:
             self.by_value.append((token_of(cls), cls))
             self._note_if_of_main(cls)
             return recipe
@@ -166,11 +167,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             key = id(fn.__globals__)
             self.globals_ref.setdefault(key, script_objects.LastingGlobals(key))
         if (recipe := script_objects.reduce_dispatcher(fn)) is NotImplemented:
-            recipe = super().reducer_override(fn)
+            recipe = self._reduce_by_value(fn)
         if recipe is NotImplemented:
             self._named[id(fn)] = recipe, fn
         else:
             self._note_if_of_main(fn)
+        return recipe
+
+    def _reduce_by_value(self, thing: Any) -> Any:
+        recipe = super().reducer_override(thing)
+        if self.globals_last and recipe is not NotImplemented:
+            return lasting.with_marks(recipe, self._marks)
         return recipe
 
     def _note_if_of_main(self, thing: Any) -> None:

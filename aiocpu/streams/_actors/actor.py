@@ -141,8 +141,13 @@ class Actor(Generic[T_co]):
         for copy in self._mailbox.copies:
             call = ActorCall(self._factory, (), route, outbox, self._mailbox, self._terms)
             call.first_copy, call.admission = copy, Admission.UNBOUNDED
+            try:
+                outbox.scheduler.submit_actor_job(call)
+            except RuntimeClosed:
+                if self._mailbox.refusal is None:
+                    raise
+                break  # An earlier copy's factory has failed already, and its error says more.
             calls.append(call)
-            outbox.scheduler.submit_actor_job(call)
         for call in calls:
             await call.receipt
             if call.error is not None:

@@ -46,7 +46,7 @@ class Holders:
     ) -> None:
         if job.has_started or job.finished:
             return
-        progress = [stream.busy_seconds for stream in held]
+        progress = [(stream.busy_seconds, stream.foreign_items) for stream in held]
         if progress == before and not any(stream.has_room() for stream in held):
             scheduler.cancel(job, self._error())
         else:

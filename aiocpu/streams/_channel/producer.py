@@ -53,6 +53,7 @@ class Producer(ThreadedJob, Channel):
         self.is_open = False  # until the scheduler admits it
         self.wake_writer = partial(self.bell.put, None)
         self.has_emitted = False  # whether `fn` has called `Worker.emit`
+        self.foreign_items = 0  # that other threads have emitted, which `busy_seconds` misses
         self._body = body
         self._pool = pool
         self._is_started = self._has_returned = False
@@ -165,6 +166,7 @@ class Producer(ThreadedJob, Channel):
         else:
             self._require_running()
             self.wait_until(self.has_room)
+            self.foreign_items += 1
             self.put(item)
 
     def announce(self) -> None:
