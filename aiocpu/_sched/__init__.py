@@ -4,7 +4,6 @@ These names are the wall: the rest of the package imports nothing else from here
 """
 
 from .census import Census
-from .express.calls import EARLY_WAKE_SECONDS
 from .fork import ForkJob, ForkSlot, PhasedJob
 from .job import Admission, Call, Job, Reservation, Runner, Sink, Slot, StreamJob
 from .look import SOON_SECONDS, Look
@@ -24,7 +23,6 @@ from .split import SplitJob, SplitSlot
 
 __all__ = [
     "CHUNK_SECONDS",
-    "EARLY_WAKE_SECONDS",
     "IDLE_SECONDS",
     "MAX_STREAMS",
     "ONE_CORE_EACH",

@@ -45,7 +45,7 @@ class Guard:
         CPython looks for signals on entering a function, after a call and on looping back. Each
         handler here has done what it must before any of those.
         """
-        if self.lock._is_owned():  # type: ignore[attr-defined]
+        if self.is_held_here():
             return REENTERED
         effects: Effects = []
         try:

@@ -244,6 +244,8 @@ def test_a_variable_may_go_while_the_environment_is_being_read(blocking, monkeyp
     assert blocking.run(os.getenv, "AIOCPU_TEST_GOES", isolate=True) == "1"
     monkeypatch.setattr(type(os.environ), "__iter__", list_and_then_remove)
     assert blocking.run(abs, -1, isolate=True) == 1
+    list(os.environ)  # It goes now, unless that call has listed the names already.
+    assert blocking.run(os.getenv, "AIOCPU_TEST_GOES", isolate=True) is None
 
 
 def test_it_follows_an_environment_that_a_test_has_replaced(blocking):

@@ -54,7 +54,7 @@ def call_in_companion(
     """Return ``[fn(*args)]``, or an empty list if ``call`` was stopped before it had an outcome."""
     sent_fn, sent_args = _with_generators_as_arguments(fn, args)
     shipment = Shipment(sent_fn, is_reused=False)
-    shipment.take_companion, shipment.globals_last = take_companion, take_companion is not None
+    shipment.take_companion = take_companion
     shipment.aftermath.has_results = terms.expects_copies  # Then nothing is watched.
     out: list[Any] = []
     errors: list[BaseException] = []

@@ -39,9 +39,13 @@ class Shipment:
         self.aftermath = Aftermath(self.name, keeps_state=keeps_state)
         self.home = Home(self.name, self.aftermath) if keeps_state else None
         self.take_companion: TakeCompanion | None = None  # if it has one of its own
-        self.globals_last = False  # there, from call to call
         self._parcel: Parcel | None = None
         self._lock = threading.Lock()
+
+    @property
+    def globals_last(self) -> bool:
+        """From call to call, as they do in a companion of its own."""
+        return self.take_companion is not None
 
     def parcel(self) -> Parcel:
         """Raise TypeError, naming the culprit, if it cannot be pickled."""

@@ -33,7 +33,7 @@ from ..rules.relief import has_running_submitter, running_job
 # asleep, and will take about as long to wake as we take to finish the call: we start waking it
 # first. After a longer time the loop may be busy, and waking it early would only make it take the
 # GIL.
-EARLY_WAKE_SECONDS = 100e-6
+_EARLY_WAKE_SECONDS = 100e-6
 
 BUSY_BEFORE_SCOUTS = 8
 
@@ -146,9 +146,8 @@ class CallPath:
                     permit.is_scout = route.line_is_open = True
                 call.running, permit.slot, ops.dispatcher.in_hand = 1, call, None
                 effects.append(permit.wake)
-            if (
-                ops.line_route is not None and not route.line_is_open
-            ):  # The rest wait for busy cores.
+            if ops.line_route is not None and not route.line_is_open:
+                # The rest wait for busy cores.
                 ops.relieve_line(now, effects)
                 if ops.is_keen():
                     ops.pace.hurry()
@@ -191,7 +190,7 @@ class CallPath:
                 call = permit.slot = route.line.popleft()
             except IndexError:  # Another worker was quicker.
                 pass
-        elif self._clock() - done.queued_at < EARLY_WAKE_SECONDS:
+        elif self._clock() - done.queued_at < _EARLY_WAKE_SECONDS:
             done.sink.expect()
         tally = permit.tallies[route.rank]
         tally.chunks += 1
@@ -228,7 +227,7 @@ class CallPath:
         """The same for a guest, which takes from the line only as far as the rule allows."""
         done = guest.slot
         route = done.route
-        if self._clock() - done.queued_at < EARLY_WAKE_SECONDS and not done.is_parallel:
+        if self._clock() - done.queued_at < _EARLY_WAKE_SECONDS and not done.is_parallel:
             done.sink.expect()
         guest.count_chunk(route.rank, items)
         effects: Effects = []

@@ -13,10 +13,12 @@ from typing import Any, Protocol
 
 from ..._clock import perf_counter
 from ..._reporting import log
-from ..._sched import CHUNK_SECONDS, EARLY_WAKE_SECONDS, Copy, Mailbox, Permit, Route
+from ..._sched import CHUNK_SECONDS, Copy, Mailbox, Permit, Route
 from ..._system.promise import Promise
 from .local import Shared
 from .stream import StreamThread, ThreadedJob
+
+_TINY_CALL_SECONDS = 100e-6  # Beside a longer call, placing the thread again costs little.
 
 
 class Tenant(Protocol):
@@ -111,7 +113,7 @@ class ActorThread(StreamThread):
             self.drop_hooks()
         ended = self._idle_since = perf_counter()
         followers = self._mailbox.waiting[job.route.urgency]
-        if followers and ended - now < EARLY_WAKE_SECONDS and self._may_stay_placed(job):
+        if followers and ended - now < _TINY_CALL_SECONDS and self._may_stay_placed(job):
             with self._permit_lock:
                 is_placed, self._has_permit = self._has_permit, False
             self.current, self.items, items = None, 0, 1 if is_placed else None
